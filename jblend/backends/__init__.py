@@ -1,0 +1,1 @@
+"""Back ends carry out plans. They own bytes, padding and executables."""

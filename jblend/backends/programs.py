@@ -1,0 +1,48 @@
+"""What each executable does: one op, in the calling convention of `Executables.get`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jblend import ops
+from jblend.model.batch import Batch
+from jblend.model.pool import Pool
+from jblend.model.weights import Model
+from jblend.ops import probing, sampling
+from jblend.ops.chunks import KV
+from jblend.ops.sampling import Draws
+
+
+def step(model: Model, pool: Pool, host: tuple[Batch, Draws]) -> tuple[tuple[Array, Draws], Pool]:
+    """The draws pass through to `sample`, which then needs no upload of its own."""
+    hidden, pool = ops.step(model, pool, host[0])
+    return (hidden, host[1]), pool
+
+
+def sample(model: Model, outputs: tuple[Array, Draws], host: Any, rows: int) -> tuple[Array, Array, Array]:
+    """Apart from `step`, so that the ladders of tokens and of outputs do not multiply."""
+    hidden, draws = jax.tree.map(lambda each: each[:rows], outputs)
+    logits = ops.logits(model, hidden)
+    tokens, logprobs = sampling.sample(logits, draws), jax.nn.log_softmax(logits)
+    return tokens, logprobs[jnp.arange(rows), tokens], logprobs
+
+
+def encode(model: Model, pool: Pool, batch: Batch) -> tuple[KV, Pool]:
+    return ops.encode(model, pool, batch)
+
+
+def place(model: Model, pool: Pool, kv: KV, host: tuple[Batch, Array]) -> tuple[None, Pool]:
+    return None, ops.place(model, pool, host[0], kv, host[1])
+
+
+def probe(model: Model, pool: Pool, host: tuple[Batch, Array], layers: tuple[int, ...]) -> tuple[Array, Pool]:
+    batch, weights = host
+    queries, pool = ops.probe(model, pool, batch, layers)
+    return ops.importance(model, pool, batch, queries, layers, weights), pool
+
+
+def digest(model: Model, pool: Pool, batch: Batch) -> tuple[Array, Pool]:
+    queries, pool = ops.probe(model, pool, batch, range(model.config.layers))
+    return probing.peak_attention(model, pool, batch, queries)[:, 0], pool

@@ -1,0 +1,29 @@
+"""Size ladders. Work is padded up to a rung, so that a few executables serve every size."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Ladder:
+    sizes: tuple[int, ...]
+
+    @staticmethod
+    def doubling(least: int, most: int) -> "Ladder":
+        """For work that is cheap, or bound by memory, where padding costs little."""
+        return Ladder((*(2**n for n in range(most.bit_length()) if least <= 2**n < most), most))
+
+    @staticmethod
+    def fine(least: int, most: int) -> "Ladder":
+        """For matrix products: doubling up to 32, then steps of 32 tokens or of at most an eighth."""
+        sizes = [least]
+        while (size := sizes[-1]) < most:
+            sizes.append(size + (size if size < 32 else max(32, 2 ** (size.bit_length() - 4))))
+        return Ladder((*sizes[:-1], most))
+
+    def fit(self, size: int) -> int:
+        return self.sizes[bisect_left(self.sizes, size)]
+
+    def up_to(self, size: int) -> tuple[int, ...]:
+        """Every rung that work of at most `size` can land on."""
+        return self.sizes[: bisect_left(self.sizes, size) + 1]

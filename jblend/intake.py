@@ -1,0 +1,115 @@
+"""Turn what a caller gave into a `Request`, refusing here whatever could never run."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jblend import errors
+from jblend.config import Limits, ModelConfig
+from jblend.errors import JblendError
+from jblend.prompt import Ids, Prompt, TokenPrompt
+from jblend.request import DIGEST_OPENING, Chunk, Request, Sampling
+from jblend.selectors import FullPrefill, QCFuse, Selector
+from jblend.store.keys import chunk_key, digest_key
+from jblend.tokenizer import Tokenizer
+
+DEFAULT_SELECTOR = QCFuse(ratio=0.15, digest=1.0)
+
+
+@dataclass(frozen=True)
+class Intake:
+    config: ModelConfig
+    limits: Limits
+    tokenizer: Tokenizer | None
+    model_key: bytes
+    preamble: Ids
+    instruction: Ids
+    critical_layers: tuple[int, ...]
+
+    def tokenize(self, prompt: Prompt | TokenPrompt) -> TokenPrompt:
+        if isinstance(prompt, TokenPrompt):
+            return prompt
+        if not isinstance(prompt, Prompt):
+            raise errors.wrong("the prompt", "a Prompt, such as Prompt(question=...)", prompt)
+        texts = (prompt.system or "", prompt.question, prompt.answer_start, *map(str.rstrip, prompt.documents))
+        return self._tokenizer_for(*texts, *(turn["content"] for turn in prompt.history)).lay_out(prompt)
+
+    def request(
+        self, prompt: Prompt | TokenPrompt, sampling: Sampling | None, selector: Selector | None, forced: Ids = ()
+    ) -> Request:
+        prompt, sampling = self.tokenize(prompt), Sampling() if sampling is None else sampling
+        selector = self.selector(selector)
+        if not isinstance(sampling, Sampling):
+            raise errors.wrong("sampling", "a Sampling", sampling)
+        if sampling.stop and self.tokenizer is None:
+            raise JblendError("stop strings need text, and this model has no tokenizer.json")
+        if not prompt.ids:
+            raise JblendError("the prompt has no tokens")
+        errors.in_vocabulary("the prompt", prompt.ids, self.config.vocabulary)
+        errors.in_vocabulary("the continuation", forced, self.config.vocabulary)
+        room = self.limits.context + 1 - len(prompt.ids)
+        if room < max(len(forced), 1):
+            what = f"{len(prompt.ids):,} tokens" + (f" and {len(forced):,} to score" if forced else "")
+            raise JblendError(f"the prompt has {what}, over the model's context of {self.limits.context:,}; shorten it")
+        seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+        sampling = replace(sampling, seed=seed, max_tokens=len(forced) or min(sampling.max_tokens, room))
+        request = Request(prompt, sampling, selector, self.layers(selector), self._chunks(prompt, selector), forced)
+        if (pages := self.limits.pages_for(request.slots)) > self.limits.pages:
+            raise JblendError(
+                f"a prompt of {len(prompt.ids):,} tokens and an answer of up to {sampling.max_tokens:,} need {pages:,} "
+                f"pages, and the pool has {self.limits.pages:,}; shorten them or raise the `pages` setting"
+            )
+        return request
+
+    def documents(self, documents: Sequence[str | Sequence[int]], selector: Selector | None) -> list[Request]:
+        """A request for each document that only fills the cache."""
+        requests = []
+        for index, document in enumerate(errors.items("documents", documents, "strings or lists of token ids")):
+            try:
+                ids = document
+                if isinstance(document, str):
+                    ids = self._tokenizer_for(errors.text("it", document).rstrip()).chunk(document)
+                prompt = Prompt.from_ids((), [ids], ())
+                if prompt.ids and (request := self.request(prompt, Sampling(1), selector)).chunks:
+                    requests.append(replace(request, encode_only=True))
+            except JblendError as error:
+                raise JblendError(f"document {index}: {error}") from None
+        return requests
+
+    def selector(self, selector: Any) -> Selector:
+        if selector is None:
+            return DEFAULT_SELECTOR
+        if not isinstance(selector, Selector):
+            raise errors.wrong("the selector", "a Selector, such as selectors.QCFuse(0.15)", selector)
+        errors.finite("ratio", selector.ratio)  # a subclass may have replaced __post_init__
+        return selector
+
+    def layers(self, selector: Selector) -> tuple[int, ...]:
+        return selector.needs().layers(self.critical_layers, self.config.layers)
+
+    def ranks_tokens(self, selector: Selector) -> bool:
+        """Whether the selector needs the digest pass."""
+        return selector.ratio > 0 and bool(self.layers(selector)) and 0 < selector.needs().digest < 1
+
+    def _chunks(self, prompt: TokenPrompt, selector: Selector) -> tuple[Chunk, ...]:
+        if isinstance(selector, FullPrefill):
+            return ()
+        share, ranks, chunks = selector.needs().digest, self.ranks_tokens(selector), []
+        for ids, (start, _) in zip(prompt.chunks, prompt.chunk_spans, strict=True):
+            if ids:
+                preamble = self.preamble[: self.limits.context - len(ids)]
+                digest = min(len(ids), max(DIGEST_OPENING, int(len(ids) * share))) if share else 0
+                ranking = digest_key(self.model_key, self.instruction, ids) if ranks and len(ids) > DIGEST_OPENING else None
+                chunks.append(Chunk(start, ids, chunk_key(self.model_key, preamble, ids), len(preamble), digest, ranking))
+        return tuple(chunks)
+
+    def _tokenizer_for(self, *texts: str) -> Tokenizer:
+        """Refuses at once what cannot fit, since tokenizing takes a second for every few megabytes."""
+        if self.tokenizer is None:
+            raise JblendError("this model has no tokenizer.json, so it takes only Prompt.from_ids")
+        if (size := sum(map(len, texts))) > self.limits.context * self.tokenizer.longest_token:
+            raise JblendError(
+                f"the prompt has {size:,} characters, far over the model's context of {self.limits.context:,} tokens"
+            )
+        return self.tokenizer

@@ -1,0 +1,81 @@
+"""The flat, ragged batch that every operation takes, and how the host builds one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+from jaxtyping import Int
+
+from jblend import errors
+from jblend.errors import JblendError
+from jblend.model.pool import Pool
+from jblend.model.weights import Model
+
+Numbers = Sequence[int] | np.ndarray
+
+
+@dataclass(frozen=True)
+class Run:
+    """Some tokens of one sequence at ascending positions, its page table, and how many last rows yield an output."""
+
+    ids: Numbers
+    positions: Numbers
+    pages: Numbers
+    outputs: int = 1
+
+
+@struct.dataclass
+class Batch:
+    """Runs laid end to end. Padding rows come last, and their sequence is past the end of `tables`."""
+
+    ids: Int[Array | np.ndarray, " tokens"]
+    positions: Int[Array | np.ndarray, " tokens"]
+    sequences: Int[Array | np.ndarray, " tokens"]
+    tables: Int[Array | np.ndarray, "sequences width"]
+    outputs: Int[Array | np.ndarray, " outputs"]
+
+
+def slots(batch: Batch, pool: Pool) -> Int[Array, " tokens"]:
+    """Each row's slot. Padding gets one past the pool's end, since a scatter to -1 would write the last slot."""
+    page, offset = jnp.divmod(batch.positions, pool.page_size)
+    return jnp.asarray(batch.tables).at[batch.sequences, page].get(mode="fill", fill_value=pool.pages) * pool.page_size + offset
+
+
+def pack(runs: Sequence[Run], tokens: int, sequences: int, width: int, outputs: int) -> Batch:
+    """Pad trusted runs to the given sizes."""
+    ids, positions = np.zeros((2, tokens), np.int32)
+    owners, tables = np.full(tokens, sequences, np.int32), np.zeros((sequences, width), np.int32)
+    wanted: list[int] = []
+    stop = 0
+    for index, run in enumerate(runs):
+        start, stop = stop, stop + len(run.ids)
+        ids[start:stop], positions[start:stop], owners[start:stop] = run.ids, run.positions, index
+        tables[index, : len(run.pages)] = run.pages[:width]
+        wanted += range(stop - run.outputs, stop)
+    return Batch(ids, positions, owners, tables, np.array(wanted + [0] * (outputs - len(wanted)), np.int32))
+
+
+def batch(model: Model, pool: Pool, *runs: Run, size: int | None = None) -> Batch:
+    """Check runs on the host, where a bad index can still raise, and pad them to `size` rows."""
+    if not runs:
+        raise JblendError("a batch needs at least one run")
+    for index, run in enumerate(runs):
+        name = f"run {index}"
+        ids = errors.in_vocabulary(name, errors.token_ids(name, run.ids), model.config.vocabulary)
+        positions, pages = np.asarray(run.positions), np.asarray(run.pages)
+        if not ids or positions.shape != (len(ids),) or positions.dtype.kind not in "iu":
+            raise JblendError(f"{name} needs at least one id, and a whole-numbered position for each")
+        if positions[0] < 0 or (positions[1:] <= positions[:-1]).any():
+            raise JblendError(f"the positions of {name} must ascend, from 0 or later")
+        if positions[-1] >= (room := min(len(pages) * pool.page_size, model.config.context)):
+            raise JblendError(f"{name} reaches position {positions[-1]:,}; its pages and the model hold {room:,} tokens")
+        if pages.min() < 0 or pages.max() >= pool.pages or len(set(pages.tolist())) < len(pages):
+            raise JblendError(f"the pages of {name} must differ, and lie from 0 to {pool.pages - 1}")
+        if errors.whole("outputs", run.outputs) > len(ids):
+            raise JblendError(f"{name} asks for {run.outputs} outputs from {len(ids)} tokens")
+    tokens = sum(len(run.ids) for run in runs)
+    tokens = tokens if size is None else errors.whole("size", size, tokens)
+    return pack(runs, tokens, len(runs), max(len(run.pages) for run in runs), sum(run.outputs for run in runs))

@@ -1,0 +1,63 @@
+"""The paged KV pool: fixed shapes, donated to each call and updated in place."""
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Float, Int
+
+from jblend import errors
+from jblend.model.loading import require_memory
+from jblend.model.weights import Model
+
+
+@struct.dataclass
+class Pool:
+    """Keys here are rotated to their positions. `hidden` marks placed tokens outside the digest, which probes skip."""
+
+    keys: Float[Array, "layers kv_heads pages page_size head_dim"]
+    values: Float[Array, "layers kv_heads pages page_size head_dim"]
+    hidden: Int[Array, "layers pages page_size"]
+
+    @property
+    def pages(self) -> int:
+        return self.keys.shape[2]
+
+    @property
+    def page_size(self) -> int:
+        return self.keys.shape[3]
+
+
+def new_pool(model: Model, pages: int, page_size: int = 16) -> Pool:
+    config, pages, page_size = model.config, errors.whole("pages", pages, 1), errors.whole("page_size", page_size, 1)
+    require_memory(pages * page_size * bytes_per_token(model), f"a pool of {pages:,} pages of {page_size:,} tokens")
+    zeros = lambda: jnp.zeros((config.layers, config.kv_heads, pages, page_size, config.head_dim), model.norm.dtype)
+    return Pool(zeros(), zeros(), jnp.zeros((config.layers, pages, page_size), jnp.int8))
+
+
+def bytes_per_token(model: Model) -> int:
+    return 2 * model.config.layers * model.config.kv_heads * model.config.head_dim * model.norm.dtype.itemsize
+
+
+def write(
+    pool: Pool,
+    layers: Int[Array, " picked"],
+    slots: Int[Array, " tokens"],
+    keys: Float[Array, "picked tokens kv_heads head_dim"],
+    values: Float[Array, "picked tokens kv_heads head_dim"],
+) -> Pool:
+    """A slot past the pool's end is padding, and writes nothing."""
+    count, heads, pages, page_size, head_dim = pool.keys.shape
+    size, slots = pages * page_size, slots[None, :, None]
+    # Rows of a flat view: given several index axes, XLA would transpose the whole pool.
+    planes = layers[:, None, None] * heads + jnp.arange(heads)[None, None]
+    rows = jnp.where(slots < size, planes * size + slots, count * heads * size)
+    put = lambda old, new: old.reshape(-1, head_dim).at[rows].set(new, mode="drop").reshape(old.shape)
+    return Pool(put(pool.keys, keys), put(pool.values, values), pool.hidden)
+
+
+def hide(pool: Pool, slots: Int[Array, " tokens"], hidden: Array | bool) -> Pool:
+    """Set, for every layer, whether probes skip these slots. `hidden` is [layers, tokens], or one value for all."""
+    count, size = len(pool.hidden), pool.pages * pool.page_size
+    index = jnp.where(slots[None] < size, jnp.arange(count)[:, None] * size + slots[None], count * size)
+    marks = pool.hidden.reshape(-1).at[index].set(jnp.asarray(hidden, jnp.int8), mode="drop")
+    return Pool(pool.keys, pool.values, marks.reshape(pool.hidden.shape))

@@ -1,0 +1,97 @@
+"""A prompt, as text or as token ids."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, chain, pairwise
+from typing import Any
+
+from jblend import errors
+from jblend.errors import JblendError
+
+Ids = tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompt:
+    """A question over documents, laid out by the model's chat template.
+
+    `history` holds earlier turns as {"role": ..., "content": ...}. `answer_start` opens the assistant's turn.
+    `question_span` is an (offset, length) in characters of `question`: only those words steer the selection.
+    """
+
+    question: str
+    system: str | None = None
+    history: Sequence[Mapping[str, str]] = ()
+    documents: Sequence[str] = ()
+    answer_start: str = ""
+    question_span: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        errors.text("question", self.question)
+        errors.text("answer_start", self.answer_start)
+        if self.system is not None:
+            errors.text("system", self.system)
+        documents = errors.items("documents", self.documents, "strings")
+        for index, document in enumerate(documents):
+            errors.text(f"document {index}", document)
+        history = errors.items("history", self.history, "turns")
+        object.__setattr__(self, "documents", documents)
+        object.__setattr__(self, "history", tuple(_turn(index, turn) for index, turn in enumerate(history)))
+        object.__setattr__(self, "question_span", _span(self.question_span, len(self.question), "characters"))
+
+    @staticmethod
+    def from_ids(
+        prefix: Sequence[int],
+        chunks: Sequence[Sequence[int]],
+        question: Sequence[int],
+        *,
+        question_span: tuple[int, int] | None = None,
+    ) -> "TokenPrompt":
+        """A prompt of token ids, used as they are. Here `question_span` counts tokens."""
+        question = errors.token_ids("question", question)
+        chunks = errors.items("chunks", chunks, "lists of token ids")
+        return TokenPrompt(
+            errors.token_ids("prefix", prefix),
+            tuple(errors.token_ids(f"chunk {index}", chunk) for index, chunk in enumerate(chunks)),
+            question,
+            _span(question_span, len(question), "tokens"),
+        )
+
+
+@dataclass(frozen=True)
+class TokenPrompt:
+    """What `Prompt.from_ids` and `Engine.tokenize` return."""
+
+    prefix: Ids
+    chunks: tuple[Ids, ...]
+    question: Ids
+    question_span: tuple[int, int] | None = None
+
+    @cached_property
+    def ids(self) -> Ids:
+        return tuple(chain(self.prefix, *self.chunks, self.question))
+
+    @cached_property
+    def chunk_spans(self) -> tuple[tuple[int, int], ...]:
+        """The (start, stop) positions of each chunk."""
+        return tuple(pairwise(accumulate(map(len, self.chunks), initial=len(self.prefix))))
+
+
+def _turn(index: int, turn: Any) -> dict[str, str]:
+    if not isinstance(turn, Mapping) or set(turn) != {"role", "content"}:
+        raise errors.wrong(f"history turn {index}", 'a dict of "role" and "content"', turn)
+    if turn["role"] not in ("system", "user", "assistant"):
+        raise errors.wrong(f"the role of history turn {index}", "system, user or assistant", turn["role"])
+    return {"role": turn["role"], "content": errors.text(f"history turn {index}", turn["content"])}
+
+
+def _span(span: Any, size: int, unit: str) -> tuple[int, int] | None:
+    if span is None:
+        return None
+    if not isinstance(span, tuple | list) or len(span) != 2:
+        raise errors.wrong("question_span", "a pair (offset, length)", span)
+    offset, length = errors.whole("question_span's offset", span[0]), errors.whole("question_span's length", span[1], 1)
+    if offset + length > size:
+        raise JblendError(f"question_span ({offset}, {length}) ends past the question's {size} {unit}")
+    return offset, length

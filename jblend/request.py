@@ -1,0 +1,108 @@
+"""What a caller asks for, and what comes back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from jaxtyping import Float
+
+from jblend import errors
+from jblend.prompt import Ids, TokenPrompt
+from jblend.selectors import Selector
+
+DIGEST_OPENING = 4  # a digest always keeps a chunk's first tokens
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are chosen: greedily at temperature 0, and otherwise by temperature, then top-k, then top-p."""
+
+    max_tokens: int = 128
+    temperature: float = field(default=0.0, kw_only=True)
+    top_k: int | None = field(default=None, kw_only=True)
+    top_p: float = field(default=1.0, kw_only=True)
+    seed: int | None = field(default=None, kw_only=True)
+    stop: str | Sequence[str] = field(default=(), kw_only=True)
+    ignore_eos: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        errors.whole("max_tokens", self.max_tokens, 1)
+        errors.finite("temperature", self.temperature, 0, 1e6)
+        errors.finite("top_p", self.top_p, 0, 1)
+        errors.flag("ignore_eos", self.ignore_eos)
+        if self.top_k is not None:
+            errors.whole("top_k", self.top_k)
+        if self.seed is not None and errors.whole("seed", self.seed) >= 2**64:
+            raise errors.wrong("seed", "below 2**64", self.seed)
+        given = () if self.stop is None else (self.stop,) if isinstance(self.stop, str) else self.stop
+        stop = tuple(errors.text("a stop string", each) for each in errors.items("stop", given, "strings"))
+        if "" in stop:
+            raise errors.wrong("a stop string", "at least one character", "")
+        object.__setattr__(self, "stop", stop)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """prompt_tokens = prefix_hit + reused + recomputed + computed. `encoded` tokens missed the chunk cache."""
+
+    prompt_tokens: int
+    prefix_hit: int
+    reused: int
+    recomputed: int
+    computed: int
+    encoded: int
+    completion_tokens: int
+
+
+@dataclass(frozen=True)
+class Blend:
+    """The recomputed positions, each chunk token's score, each chunk's (start, stop), and seconds by phase."""
+
+    recomputed: list[int]
+    scores: Float[np.ndarray, " chunk_tokens"] = field(compare=False, repr=False)
+    chunks: list[tuple[int, int]]
+    times: dict[str, float] = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Completion:
+    """`finish_reason` is stop, length, cancelled or error. `ttft` is seconds to the first token, if there was one."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: str
+    ttft: float | None = field(compare=False)
+    usage: Usage
+    blend: Blend = field(repr=False)
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A chunk of a request. It is encoded behind `preamble` tokens; a probe sees `digest` of its tokens."""
+
+    start: int
+    ids: Ids
+    key: bytes
+    preamble: int
+    digest: int
+    digest_key: bytes | None  # None where the digest is all or nothing, and so needs no ranking
+
+
+@dataclass(frozen=True)
+class Request:
+    """Checked work for the scheduler. `sampling` has its seed, and the `max_tokens` that the context leaves."""
+
+    prompt: TokenPrompt
+    sampling: Sampling
+    selector: Selector
+    layers: tuple[int, ...]  # at which the selector wants the question's attention
+    chunks: tuple[Chunk, ...]  # those to reuse: none under full prefill
+    forced: Ids = ()  # a continuation to score, in place of sampling
+    encode_only: bool = False
+
+    @property
+    def slots(self) -> int:
+        """The last token of an answer is never fed back, so it takes none."""
+        return len(self.prompt.ids) + self.sampling.max_tokens - 1

@@ -1,0 +1,1 @@
+"""Where chunk KV is kept between requests, and under which keys."""

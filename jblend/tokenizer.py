@@ -1,0 +1,167 @@
+"""Between text and token ids: lay out a prompt, and turn generated tokens into streaming text."""
+
+import json
+import re
+import uuid
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from jblend.config import read_json
+from jblend.errors import JblendError
+from jblend.prompt import Ids, Prompt, TokenPrompt
+from jblend.template import ChatTemplate
+
+# For models without a chat template: the turns as paragraphs, behind BOS if the tokenizer adds one.
+PLAIN_TEMPLATE = "{{ opening }}{{ messages | map(attribute='content') | join('\n\n') }}"
+UNFINISHED = "\ufffd"  # what half a character decodes to
+
+
+class Tokenizer:
+    """A model's tokenizer and chat template. Only the template makes control tokens; in users' text they stay text."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        source = read_json(path) | {"truncation": None, "padding": None}
+        try:
+            self._opening = tokenizers.Tokenizer.from_str(json.dumps(source))
+        except Exception as error:  # the library raises nothing narrower
+            raise JblendError(f"{path} is not a tokenizer: {error}") from None
+        spaceless = source | {name: _no_leading_space(source.get(name)) for name in ("normalizer", "pre_tokenizer")}
+        self._continuing = tokenizers.Tokenizer.from_str(json.dumps(spaceless))
+        self._plain = tokenizers.Tokenizer.from_str(json.dumps(spaceless))
+        self._plain.encode_special_tokens = True
+        self._control = {id for id, token in self._opening.get_added_tokens_decoder().items() if token.special}
+        self.longest_token = max(map(len, self._opening.get_vocab()))
+
+        settings = read_json(folder / "tokenizer_config.json", optional=True)
+        named = read_json(folder / "special_tokens_map.json", optional=True) | settings
+        names = {name: each.get("content") if isinstance(each, dict) else each for name, each in named.items()}
+        names = {name: token for name, token in names.items() if name.endswith("_token") and isinstance(token, str)}
+        self.eos = self._opening.token_to_id(names["eos_token"]) if "eos_token" in names else None
+        opening = "".join(token for token in self._opening.encode("").tokens if token == names.get("bos_token"))
+        self._template = ChatTemplate(_template_source(folder, settings), names | {"opening": opening})
+
+    def plain(self, text: str) -> Ids:
+        """The ids of text that stands inside a prompt."""
+        return tuple(self._plain.encode(text, add_special_tokens=False).ids)
+
+    def chunk(self, document: str) -> Ids:
+        """A document's ids, the same wherever it stands. A blank document has none."""
+        return self.plain(document.rstrip() + "\n\n") if document.strip() else ()
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._opening.decode(list(ids), skip_special_tokens=True)
+
+    def lay_out(self, prompt: Prompt, now: datetime | None = None) -> TokenPrompt:
+        """Put the documents and then the question in one user turn, and tokenize the parts apart."""
+        mark = uuid.uuid4().hex
+        controls: list[str] = []
+
+        def disarm(text: str) -> str:
+            """Swap each control token for a numbered mark, which passes through the template untouched."""
+            found, parts, done = self._continuing.encode(text, add_special_tokens=False), [], 0
+            for id, (start, stop) in zip(found.ids, found.offsets, strict=True):
+                if id in self._control and start >= done:
+                    parts.append(f"{text[done:start]}<{mark}{len(controls)}>")
+                    controls.append(text[start:stop])
+                    done = stop
+            return "".join(parts) + text[done:]
+
+        def encode(text: str, opens: bool) -> tuple[Ids, list[int]]:
+            """The ids, and the character at which each ends."""
+            ids, ends, done = [], [], 0
+            for index, part in enumerate(re.split(f"<{mark}([0-9]+)>", text)):
+                if index % 2:
+                    part, tokenizer = controls[int(part)], self._plain
+                else:
+                    tokenizer = self._opening if opens and index == 0 else self._continuing
+                found = tokenizer.encode(part, add_special_tokens=False)
+                ids += found.ids
+                ends += [done + stop for _, stop in found.offsets]
+                done += len(part)
+            return tuple(ids), ends
+
+        chunks = tuple(map(self.chunk, prompt.documents))
+        gap = f"<{mark}>" if any(chunks) else ""
+        turns = [] if prompt.system is None else [{"role": "system", "content": prompt.system}]
+        messages = [{**turn, "content": disarm(turn["content"])} for turn in (*turns, *prompt.history)]
+        messages.append({"role": "user", "content": gap + disarm(prompt.question)})
+        rendered = self._template.render(messages, now or datetime.now()) + disarm(prompt.answer_start)
+        if not gap:  # with nothing to splice in, the ids are those of the whole text, as the model was trained
+            return TokenPrompt((), chunks, encode(rendered, opens=True)[0])
+        if rendered.count(gap) != 1:
+            raise JblendError("the model's chat template does not show the user's message exactly once")
+        before, after = rendered.split(gap)
+        question, ends = encode(after, opens=False)
+        return TokenPrompt(encode(before, opens=True)[0], chunks, question, _in_tokens(prompt.question_span, ends))
+
+
+class TextStream:
+    """Generated text as it becomes final: `text` only grows, and never ends inside a character or a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer | None, stops: Sequence[str], after: int) -> None:
+        """`after` is the prompt's last token, which decides whether SentencePiece keeps a leading space."""
+        self._decode = tokenizer.decode if tokenizer else lambda ids: ""
+        self._stops = stops
+        self._context = [] if UNFINISHED in self._decode([after]) else [after]
+        self._unread: list[int] = []
+        self._held = ""
+        self.text = ""
+        self.stopped = False
+
+    def push(self, token: int) -> None:
+        self._unread.append(token)
+        self._read(final=False)
+
+    def close(self) -> None:
+        if not self.stopped:
+            self._read(final=True)
+
+    def _read(self, final: bool) -> None:
+        new = self._decode(self._context + self._unread)[len(self._decode(self._context)) :]
+        if final or (new and not new.endswith(UNFINISHED)):
+            self._context, self._unread = self._unread, []
+            self._held, new = self._held + new, ""
+        seen = self._held + new.rstrip(UNFINISHED)  # one token can finish a stop string and start a character
+        hits = [at for stop in self._stops if (at := seen.find(stop)) >= 0]
+        if hits:
+            self.text, self.stopped = self.text + seen[: min(hits)], True
+            return
+        may_stop = (at for at in range(len(seen)) if any(stop.startswith(seen[at:]) for stop in self._stops))
+        safe = len(seen) if final else next(may_stop, len(seen))
+        self.text, self._held = self.text + self._held[:safe], self._held[safe:]
+
+
+def _in_tokens(span: tuple[int, int] | None, ends: list[int]) -> tuple[int, int] | None:
+    """The tokens that a span of characters touches."""
+    if span is None or not ends:
+        return None
+    first = min(sum(end <= span[0] for end in ends), len(ends) - 1)
+    last = min(sum(end < sum(span) for end in ends), len(ends) - 1)
+    return first, last - first + 1
+
+
+def _no_leading_space(stage: Any) -> Any:
+    """A tokenizer stage that does not add the space which SentencePiece puts before a text's first word."""
+    if isinstance(stage, list):
+        return [kept for each in stage if (kept := _no_leading_space(each)) is not None]
+    if not isinstance(stage, dict):
+        return stage
+    if stage.get("type") == "Prepend":
+        return None
+    if stage.get("type") == "Metaspace":
+        return stage | {"prepend_scheme": "never", "add_prefix_space": False}
+    return {name: False if name == "add_prefix_space" else _no_leading_space(each) for name, each in stage.items()}
+
+
+def _template_source(folder: Path, settings: dict[str, Any]) -> str:
+    if (path := folder / "chat_template.jinja").exists():
+        return path.read_text(encoding="utf-8")
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        source = next((each["template"] for each in source if each["name"] == "default"), None)
+    return source or PLAIN_TEMPLATE

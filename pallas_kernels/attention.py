@@ -1,0 +1,102 @@
+"""Attention by true position over pages, and the attention that keys receive, on any back end."""
+
+from dataclasses import dataclass
+from functools import reduce
+from importlib import import_module
+from types import ModuleType
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+from pallas_kernels.layout import Layout, lay_out
+from pallas_kernels.visibility import Sight
+
+CAUSAL = Sight()
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """A back end (`xla` or `triton`). With `interpret`, its kernels run on a CPU, slowly."""
+
+    name: str = "xla"
+    interpret: bool = False
+
+    @property
+    def module(self) -> ModuleType:
+        return import_module(f"pallas_kernels.{self.name}")
+
+    def lay_out(
+        self,
+        positions: Int[Array, " tokens"],
+        sequences: Int[Array, " tokens"],
+        tables: Int[Array, "sequences width"],
+        keys: Float[Array, "layers kv_heads pages page_size head_dim"],
+        heads: int,
+        picked: int = 1,
+    ) -> Layout:
+        """Tile a batch for calls over `picked` layers at a time; see `layout.lay_out` for what it must look like."""
+        group = heads // keys.shape[1]
+        tilings = self.module.tilings(len(positions) * group, group, picked * keys.shape[1], len(tables), keys)
+        return lay_out(jnp.repeat(positions, group), jnp.repeat(sequences, group), tables, group, *tilings)
+
+    def attend(
+        self,
+        queries: Float[Array, "tokens heads head_dim"],
+        keys: Float[Array, "layers kv_heads pages page_size head_dim"],
+        values: Float[Array, "layers kv_heads pages page_size head_dim"],
+        layer: Int[Array, ""] | int,
+        layout: Layout,
+        sight: Sight = CAUSAL,
+        hidden: Int[Array, "layers pages page_size"] | None = None,
+    ) -> Float[Array, "tokens heads head_dim"]:
+        """Each query attends to what it can see of its own sequence, less the `hidden` slots. Padding gets zeros."""
+        rows = _in_rows(queries[None], keys)
+        mixed = self._over_tiles(rows, keys, values, jnp.array([layer], jnp.int32), layout, sight, hidden)[0]
+        return mixed.reshape(len(mixed), len(queries), -1).swapaxes(0, 1).reshape(queries.shape)
+
+    def importance(
+        self,
+        queries: Float[Array, "picked tokens heads head_dim"],
+        keys: Float[Array, "layers kv_heads pages page_size head_dim"],
+        layers: Int[Array, " picked"],
+        layout: Layout,
+        weights: Float[Array, " tokens"],
+        sight: Sight = CAUSAL,
+    ) -> Float[Array, "sequences context"]:
+        """Each key's softmax probability: the mean over layers and heads, summed over queries by `weights` (>= 0)."""
+        picked, _, heads, _ = queries.shape
+        rows = _in_rows(queries, keys)
+        lse = self._over_tiles(rows, keys, None, layers, layout, sight, None)[..., 0]
+        # weight * exp(score - lse) is exp(score - shift), and a weight of zero is a shift of infinity.
+        shifts = lse - jnp.log(jnp.repeat(weights, heads // keys.shape[1]) / (picked * heads))[None, None]
+        return self.module.received(rows, keys, layers, layout, sight, shifts, False, self.interpret).sum(0)
+
+    def peak(
+        self,
+        queries: Float[Array, "picked tokens heads head_dim"],
+        keys: Float[Array, "layers kv_heads pages page_size head_dim"],
+        layers: Int[Array, " picked"],
+        layout: Layout,
+        sight: Sight = CAUSAL,
+    ) -> Float[Array, "picked sequences context"]:
+        """In each layer, the most attention that a key gets from any head of any later query."""
+        rows = _in_rows(queries, keys)
+        lse = self._over_tiles(rows, keys, None, layers, layout, sight, None)[..., 0]
+        return self.module.received(rows, keys, layers, layout, sight, lse, True, self.interpret)
+
+    def _over_tiles(
+        self, rows: Array, keys: Array, values: Array | None, layers: Array,
+        layout: Layout, sight: Sight, hidden: Array | None,
+    ) -> Array:  # fmt: skip
+        attend = self.module.attend
+        parts = (attend(rows, keys, values, layers, layout, t, sight, hidden, self.interpret) for t in layout.tiles)
+        return reduce(jnp.add, parts)
+
+
+def _in_rows(
+    queries: Float[Array, "picked tokens heads head_dim"], keys: Array
+) -> Float[Array, "picked kv_heads rows head_dim"]:
+    picked, tokens, _, head_dim = queries.shape
+    kv_heads = keys.shape[1]
+    return queries.reshape(picked, tokens, kv_heads, -1).swapaxes(1, 2).reshape(picked, kv_heads, -1, head_dim)

@@ -1,0 +1,155 @@
+"""The reference kernels, in plain XLA: serial loops over tiles. They run anywhere, and are the CPU's fast path."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from pallas_kernels.layout import Layout, Tiles, Tiling
+from pallas_kernels.visibility import MASKED, Sight, key_blocks, visible
+
+
+def tilings(rows: int, group: int, planes: int, sequences: int, keys: Array) -> tuple[int, Tiling, Tiling]:
+    """The longest short run, and the tilings of short and of long runs."""
+    *_, page_size, _ = keys.shape
+    whole_pages = lambda count: max(1, count // page_size) * page_size
+    return 8 * group, Tiling(group, whole_pages(128)), Tiling(min(rows, 384), whole_pages(512))
+
+
+def attend(
+    queries: Float[Array, "picked kv_heads rows head_dim"],
+    keys: Float[Array, "layers kv_heads pages page_size head_dim"],
+    values: Float[Array, "layers kv_heads pages page_size head_dim"] | None,
+    layers: Int[Array, " picked"],
+    layout: Layout,
+    tiles: Tiles,
+    sight: Sight,
+    hidden: Int[Array, "layers pages page_size"] | None,
+    interpret: bool,
+) -> Float[Array, "picked kv_heads rows _"]:
+    """Attention for the rows of `tiles`, zero for the others. Without `values`, each row's log-sum-exp."""
+    _, heads, rows, head_dim = queries.shape
+    size = tiles.tiling.rows
+    width = 1 if values is None else head_dim
+
+    def one_layer(queries: Array, layer: Array) -> Array:
+        queries = jnp.pad(queries, ((0, 0), (0, size), (0, 0)))
+
+        def one_tile(tile: Array, out: Array) -> Array:
+            count, scores_at = _scorer(queries, keys, layer, layout, tiles, tile, sight, hidden)
+
+            def one_block(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+                mixed, peak, total = carry
+                scores, pages, key_at = scores_at(i)
+                new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+                weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+                if values is not None:
+                    # Slots past the sequence's end hold anything, and zero times NaN is NaN.
+                    block = jnp.where(key_at[:, None] <= tiles.last[tile], _gather(values, layer, pages), 0)
+                    mixed = mixed * fade + _product("hqk,hkd->hqd", weights.astype(block.dtype), block)
+                return mixed, new_peak, total * fade + weights.sum(-1, keepdims=True)
+
+            filled = lambda columns, value: jnp.full((heads, size, columns), value, jnp.float32)
+            mixed, peak, total = lax.fori_loop(0, count, one_block, (filled(width, 0), filled(1, MASKED), filled(1, 0)))
+            new = peak + jnp.log(total) if values is None else (mixed / total).astype(out.dtype)
+            # Tiles go in ascending order, so the zeros past this one's end overwrite nothing.
+            new = jnp.where(jnp.arange(size)[:, None] < tiles.count[tile], new, 0)
+            return lax.dynamic_update_slice_in_dim(out, new, tiles.start[tile], 1)
+
+        out = jnp.zeros((heads, rows + size, width), jnp.float32 if values is None else queries.dtype)
+        return lax.fori_loop(0, tiles.live, one_tile, out)[:, :rows]
+
+    return _each(one_layer, queries, layers)
+
+
+def received(
+    queries: Float[Array, "picked kv_heads rows head_dim"],
+    keys: Float[Array, "layers kv_heads pages page_size head_dim"],
+    layers: Int[Array, " picked"],
+    layout: Layout,
+    sight: Sight,
+    shifts: Float[Array, "picked kv_heads rows"],
+    peak: bool,
+    interpret: bool,
+) -> Float[Array, "picked sequences context"]:
+    """exp(score - shift) at each key: summed over rows and heads, or with `peak` the largest from a later row."""
+    sequences, width = layout.tables.shape
+    context = width * keys.shape[3]
+
+    def one_layer(queries: Array, shifts: Array, layer: Array) -> Array:
+        out = jnp.zeros((sequences, context + max(tiles.tiling.keys for tiles in layout.tiles)), jnp.float32)
+        for tiles in layout.tiles:
+            out = _add_received(out, queries, shifts, keys, layer, layout, tiles, sight, peak)
+        return out[:, :context]
+
+    return _each(one_layer, queries, shifts, layers)
+
+
+def _add_received(
+    out: Array, queries: Array, shifts: Array, keys: Array, layer: Array,
+    layout: Layout, tiles: Tiles, sight: Sight, peak: bool,
+) -> Array:  # fmt: skip
+    size = tiles.tiling.rows
+    queries = jnp.pad(queries, ((0, 0), (0, size), (0, 0)))
+    shifts, positions = jnp.pad(shifts, ((0, 0), (0, size))), jnp.pad(layout.positions, (0, size))
+
+    def one_tile(tile: Array, out: Array) -> Array:
+        count, scores_at = _scorer(queries, keys, layer, layout, tiles, tile, sight, None)
+        shift = lax.dynamic_slice_in_dim(shifts, tiles.start[tile], size, 1)[..., None]
+        query_at = lax.dynamic_slice_in_dim(positions, tiles.start[tile], size)[:, None]
+        counts = jnp.arange(size)[:, None] < tiles.count[tile]
+
+        def one_block(i: Array, out: Array) -> Array:
+            scores, _, key_at = scores_at(i)
+            heard = counts & (key_at[None] < query_at) if peak else counts
+            shares = jnp.where(heard, jnp.exp(scores - shift), 0)
+            shares, corner = shares.reshape(-1, len(key_at)), (tiles.sequence[tile], key_at[0])
+            old = lax.dynamic_slice(out, corner, (1, len(key_at)))
+            new = jnp.maximum(old, shares.max(0)[None]) if peak else old + shares.sum(0)[None]
+            return lax.dynamic_update_slice(out, new, corner)
+
+        return lax.fori_loop(0, count, one_block, out)
+
+    return lax.fori_loop(0, tiles.live, one_tile, out)
+
+
+def _scorer(
+    queries: Array, keys: Array, layer: Array, layout: Layout,
+    tiles: Tiles, tile: Array, sight: Sight, hidden: Array | None,
+) -> tuple[Array, Callable[[Array], tuple[Array, Array, Array]]]:  # fmt: skip
+    """How many key blocks a tile meets, and a function from the i-th to its masked scores, pages and positions."""
+    size, block_size = tiles.tiling.rows, tiles.tiling.keys
+    *_, page_size, head_dim = keys.shape
+    mine = lax.dynamic_slice_in_dim(queries, tiles.start[tile], size, 1)
+    query_at = layout.positions.at[tiles.start[tile] + jnp.arange(size)].get(mode="clip")[:, None]
+    count, block_at = key_blocks(tiles.first[tile], tiles.last[tile], sight, block_size)
+
+    def scores_at(i: Array) -> tuple[Array, Array, Array]:
+        key_at = block_at(i) * block_size + jnp.arange(block_size)
+        pages = layout.tables.at[tiles.sequence[tile], key_at[::page_size] // page_size].get(mode="clip")
+        seen = visible(query_at, key_at[None], sight)
+        if hidden is not None:
+            seen &= hidden.at[layer, pages].get(mode="clip").reshape(1, -1) == 0
+        scores = _product("hqd,hkd->hqk", mine, _gather(keys, layer, pages)) * head_dim**-0.5
+        return jnp.where(seen[None], scores, MASKED), pages, key_at
+
+    return count, scores_at
+
+
+def _gather(pool: Array, layer: Array, pages: Array) -> Float[Array, "kv_heads keys head_dim"]:
+    """Whole pages of one layer. Indexing a flat view keeps XLA from slicing or transposing the pool."""
+    _, heads, count, page_size, head_dim = pool.shape
+    index = (layer * heads + jnp.arange(heads))[:, None] * count + pages[None]
+    return pool.reshape(-1, page_size, head_dim).at[index].get(mode="clip").reshape(heads, -1, head_dim)
+
+
+def _product(spec: str, left: Array, right: Array) -> Array:
+    return jnp.einsum(spec, left, right, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
+
+
+def _each(function: Callable[..., Array], *stacked: Array) -> Array:
+    """Map over layers one at a time, so that one layer's scores stay in the CPU's cache."""
+    if len(stacked[0]) == 1:
+        return function(*(array[0] for array in stacked))[None]
+    return lax.map(lambda arrays: function(*arrays), stacked)
