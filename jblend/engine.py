@@ -161,6 +161,10 @@ class Engine:
         """The ids that the model will see: `prefix`, `chunks` and `question`, and all of them joined as `ids`."""
         return self._intake.tokenize(prompt)
 
+    def detokenize(self, ids: Sequence[int]) -> str:
+        """The text of token ids, without control tokens."""
+        return self._intake.detokenize(ids)
+
     def submit(self, prompt: AnyPrompt, sampling: Sampling | None = None, selector: Selector | None = None) -> Handle:
         """Queue a request for `step` or `run` to work on."""
         arrival = perf_counter()
@@ -210,6 +214,9 @@ class Engine:
             pages_in_use=sum(len(each.pages) for each in scheduler.running.values()),
             pages_free=len(scheduler.free),
         )
+
+    def __repr__(self) -> str:
+        return f"Engine({self._backend.runner})"
 
     def _enqueue(self, request: Request, arrival: float) -> sequence.Sequence:
         state = sequence.Sequence(next(self._ids), request, arrival, self._intake.tokenizer, self._eos)

@@ -35,6 +35,10 @@ class Intake:
         texts = (prompt.system or "", prompt.question, prompt.answer_start, *map(str.rstrip, prompt.documents))
         return self._tokenizer_for(*texts, *(turn["content"] for turn in prompt.history)).lay_out(prompt)
 
+    def detokenize(self, ids: Sequence[int]) -> str:
+        ids = errors.in_vocabulary("the list", errors.token_ids("the list", ids), self.config.vocabulary)
+        return self._tokenizer_for().decode(ids)
+
     def request(
         self, prompt: Prompt | TokenPrompt, sampling: Sampling | None, selector: Selector | None, forced: Ids = ()
     ) -> Request:

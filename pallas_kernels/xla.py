@@ -14,7 +14,8 @@ def tilings(rows: int, group: int, planes: int, sequences: int, keys: Array) -> 
     """The longest short run, and the tilings of short and of long runs."""
     *_, page_size, _ = keys.shape
     whole_pages = lambda count: max(1, count // page_size) * page_size
-    return 8 * group, Tiling(group, whole_pages(128)), Tiling(min(rows, 384), whole_pages(512))
+    even = -(-rows // -(-rows // 512))  # tiles of up to 512 rows that divide a full bucket with nothing over
+    return 8 * group, Tiling(group, whole_pages(128)), Tiling(even, whole_pages(256))
 
 
 def attend(

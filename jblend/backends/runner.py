@@ -37,6 +37,13 @@ class Runner:
         self.probes_at_once = min(PROBES_AT_ONCE, limits.max_sequences)
         self._width = min(limits.pages_for(limits.context), self.pool.pages)
 
+    def __str__(self) -> str:
+        (device,), limits = self.model.norm.devices(), self.limits
+        return (
+            f"{self.model.config.layers} layers in {self.model.norm.dtype} on {device.device_kind}, "
+            f"{self.model.kernels.name} attention, {limits.pages:,} pages of {limits.page_size}"
+        )
+
     def step(self, runs: Sequence[Run], samplings: Sequence[Sampling], size: int = 0) -> Any:
         """Returns what `sample` takes."""
         batch = self._pack(runs, self.steps, size, self.limits.max_sequences, self.limits.max_outputs)

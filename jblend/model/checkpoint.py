@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 
 from jblend import errors
@@ -49,7 +51,7 @@ class Checkpoint:
         path = Path(os.path.expanduser(model))
         local = os.path.exists(path)
         if not local:
-            path = _download(str(model), SMALL_FILES)
+            path = _download(str(model), SMALL_FILES, tqdm_class=_NoBar)
         folder, raw = (path, read_json(path / "config.json")) if path.is_dir() else (path.parent, read_json(path))
         config = ModelConfig.parse(raw)
         tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
@@ -66,7 +68,8 @@ class Checkpoint:
         shards = sorted(set(index.values())) or [SINGLE]
         if outside := [shard for shard in shards if Path(shard).name != shard]:
             raise JblendError(f"{INDEX} names {outside[0]!r}, which is outside the model's folder")
-        self.fetch(shards)
+        if missing := [shard for shard in shards if not (self.folder / shard).exists()]:
+            self.fetch(missing)
         log.info("reading weights")
         unread: dict[str, Path] = {}
         for shard in shards:
@@ -114,10 +117,17 @@ def _opened(path: Path) -> Iterator[safe_open]:
         raise JblendError(f"cannot read the weights in {path}: {error}") from None
 
 
-def _download(name: str, files: list[str], revision: str | None = None) -> Path:
+class _NoBar(tqdm):
+    """For small files: the hub client would draw a bar even when all are cached."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
+def _download(name: str, files: list[str], **options: Any) -> Path:
     log.info("fetching %s", name)
     try:
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files, **options))
     except hub_errors.HFValidationError:
         raise JblendError(f"the model {name!r} is neither a folder here nor a hub name") from None
     except hub_errors.GatedRepoError:

@@ -26,34 +26,44 @@ def forward(
     model: Model,
     pool: Pool,
     batch: Batch,
-    depth: int,
+    until: int | None = None,
     probing: bool = False,
     notes: Any = None,
     record: Record = lambda notes, *_: notes,
 ) -> tuple[Float[Array, "tokens hidden"], Pool, Any]:
-    """Run the first `depth` layers. In each, the rows overwrite their own KV, then attend by true position."""
-    config, kernels = model.config, model.kernels
+    """Run every layer, or stop at the queries, keys and values of layer `until`.
+
+    In each layer the rows overwrite their own KV, then attend by true position.
+    """
+    config = model.config
     norm = partial(rms_norm, epsilon=config.norm_epsilon)
     turn, where, layout = rotation(config, jnp.asarray(batch.positions)), slots(batch, pool), lay_out(model, pool, batch)
     pool = hide(pool, where, False)  # whatever was placed in these slots before, a probe sees computed tokens
 
+    @jax.named_scope("project")
+    def project(index: Array, use: Use, x: Array, pool: Pool, notes: Any) -> tuple[Array, Pool, Any]:
+        qkv = use(lambda w, x: linear(w.qkv, x), norm(x, use(lambda w: w.attention_norm)))
+        qkv = qkv.reshape(len(x), -1, config.head_dim)
+        queries, keys, values = jnp.split(qkv, [config.heads, config.heads + config.kv_heads], 1)
+        queries = rotate(queries, turn)
+        pool = write(pool, index[None], where, rotate(keys, turn)[None], values[None])
+        return queries, pool, record(notes, index, queries, keys, values)
+
     def layer(index: Array, use: Use, carry: tuple[Array, Pool, Any]) -> tuple[Array, Pool, Any]:
-        x, pool, notes = carry
-        with jax.named_scope("project"):
-            qkv = use(lambda w, x: linear(w.qkv, x), norm(x, use(lambda w: w.attention_norm)))
-            qkv = qkv.reshape(len(x), -1, config.head_dim)
-            queries, keys, values = jnp.split(qkv, [config.heads, config.heads + config.kv_heads], 1)
-            queries = rotate(queries, turn)
-            pool = write(pool, index[None], where, rotate(keys, turn)[None], values[None])
+        x, (queries, pool, notes) = carry[0], project(index, use, *carry)
         with jax.named_scope("attend"):
-            mixed = kernels.attend(queries, pool.keys, pool.values, index, layout, hidden=pool.hidden if probing else None)
+            hidden = pool.hidden if probing else None
+            mixed = model.kernels.attend(queries, pool.keys, pool.values, index, layout, hidden=hidden)
             x += use(lambda w, x: linear(w.out, x), mixed.reshape(len(x), -1))
         with jax.named_scope("mlp"):
             gate, up = jnp.split(use(lambda w, x: linear(w.gate_up, x), norm(x, use(lambda w: w.mlp_norm))), 2, 1)
             x += use(lambda w, x: linear(w.down, x), jax.nn.silu(gate) * up)
-        return x, pool, record(notes, index, queries, keys, values)
+        return x, pool, notes
 
-    return over_layers(model.layers[:depth], model.unroll, layer, (model.embedding[batch.ids], pool, notes))
+    x, pool, notes = over_layers(model.layers[:until], model.unroll, layer, (model.embedding[batch.ids], pool, notes))
+    if until is not None:
+        _, pool, notes = project(jnp.int32(until), partial(_apply, model.layers[until]), x, pool, notes)
+    return x, pool, notes
 
 
 def over_layers(layers: tuple[Layer, ...], unroll: bool, body: Callable[[Array, Use, Carry], Carry], carry: Carry) -> Carry:
@@ -62,7 +72,7 @@ def over_layers(layers: tuple[Layer, ...], unroll: bool, body: Callable[[Array, 
     A GPU wants the layers unrolled, since it would stop for the host at every branch. On a CPU a branch is free, and
     one body that switches between the layers' weights compiles five times faster and runs as fast.
     """
-    if unroll:
+    if unroll or not layers:
         for index, weights in enumerate(layers):
             carry = body(jnp.int32(index), partial(_apply, weights), carry)
         return carry

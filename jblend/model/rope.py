@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jblend.config import ModelConfig
@@ -20,7 +20,8 @@ def rotation(config: ModelConfig, positions: Int[Array, " tokens"]) -> Rotation:
     """Angles are float32 whatever the model's type: bfloat16 cannot tell position 257 from 256."""
     speeds, scale = _frequencies(config)
     angles = positions.astype(jnp.float32)[:, None, None] * speeds[None, None]
-    return Rotation(jnp.cos(angles) * scale, jnp.sin(angles) * scale)
+    # Without the barrier XLA fuses the tables into their users, and computes them anew for every layer and head.
+    return lax.optimization_barrier(Rotation(jnp.cos(angles) * scale, jnp.sin(angles) * scale))
 
 
 def rotate(x: Float[Array, "*layers tokens any_heads head_dim"], by: Rotation) -> Array:

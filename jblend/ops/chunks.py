@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from jblend.errors import JblendError
@@ -34,7 +34,7 @@ def encode(model: Model, pool: Pool, batch: Batch) -> tuple[KV, Pool]:
     def record(kv: KV, layer: Array, queries: Array, keys: Array, values: Array) -> KV:
         return KV(kv.keys.at[layer].set(keys), kv.values.at[layer].set(values))
 
-    _, pool, kv = forward(model, pool, batch, config.layers, notes=KV(empty, empty), record=record)
+    _, pool, kv = forward(model, pool, batch, config.layers - 1, notes=KV(empty, empty), record=record)
     return kv, pool
 
 
@@ -45,6 +45,13 @@ def place(
     """Write `kv` at the batch's positions, keys rotated to them. Probes will see only `digest`; without it, all."""
     if kv.keys.shape[1] != len(batch.ids):
         raise JblendError(f"the KV has {kv.keys.shape[1]} rows and the batch has {len(batch.ids)}; pad both alike")
-    where, keys = slots(batch, pool), rotate(kv.keys, rotation(model.config, jnp.asarray(batch.positions)))
-    pool = write(pool, jnp.arange(model.config.layers), where, keys, kv.values)
+    where, turn = slots(batch, pool), rotation(model.config, jnp.asarray(batch.positions))
+    # A GPU does all layers in one fused rotate-and-scatter. A CPU cannot fuse them, and one layer stays in its cache.
+    at_once = model.config.layers if model.unroll else 1
+
+    def some_layers(index: Array, pool: Pool) -> Pool:
+        keys, values = (lax.dynamic_slice_in_dim(each, index * at_once, at_once) for each in (kv.keys, kv.values))
+        return write(pool, index * at_once + jnp.arange(at_once), where, rotate(keys, turn), values)
+
+    pool = lax.fori_loop(0, model.config.layers // at_once, some_layers, pool)
     return hide(pool, where, False if digest is None else ~jnp.asarray(digest))

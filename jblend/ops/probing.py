@@ -32,7 +32,7 @@ def probe(model: Model, pool: Pool, batch: Batch, layers: Sequence[int]) -> tupl
     def record(kept: Array, layer: Array, queries: Array, keys: Array, values: Array) -> Array:
         return kept.at[rows[layer]].set(queries, mode="drop")
 
-    _, pool, queries = forward(model, pool, batch, max(layers) + 1, probing=True, notes=empty, record=record)
+    _, pool, queries = forward(model, pool, batch, max(layers), probing=True, notes=empty, record=record)
     return queries, pool
 
 

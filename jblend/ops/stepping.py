@@ -16,7 +16,7 @@ from jblend.model.weights import Model
 @partial(jax.jit, donate_argnames="pool")
 def step(model: Model, pool: Pool, batch: Batch) -> tuple[Float[Array, "outputs hidden"], Pool]:
     """Compute the batch's tokens through every layer. Returns the final hidden state of each run's output rows."""
-    x, pool, _ = forward(model, pool, batch, model.config.layers)
+    x, pool, _ = forward(model, pool, batch)
     return rms_norm(x[batch.outputs], model.norm, model.config.norm_epsilon), pool
 
 

@@ -1,0 +1,5 @@
+"""`python -m jblend` is the `jblend` command."""
+
+from jblend.cli.main import main
+
+main()

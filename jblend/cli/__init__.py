@@ -1,0 +1,1 @@
+"""The `jblend` command."""

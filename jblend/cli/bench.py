@@ -1,0 +1,36 @@
+"""`jblend bench`."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+from jblend import Engine
+from jblend.cli import options
+from jblend.cli.terminal import show
+from jblend.evaluation import speed
+
+
+def bench(
+    model: options.Model = options.SMALL_MODEL,
+    random_weights: Annotated[bool, Option("--random-weights", help="Read only the config, which may be a file.")] = False,
+    chunks: Annotated[int, Option(help="Documents in a prompt.")] = 10,
+    chunk_tokens: Annotated[int, Option(help="Tokens in a document.")] = 200,
+    decode_tokens: Annotated[int, Option(help="Tokens to time after the first.")] = 32,
+    ratio: Annotated[list[float] | None, Option(help="Repeat it for several. By default 0.15 and 0.5.")] = None,
+    cold: Annotated[bool, Option(help="Also time a blend with nothing cached.")] = True,
+    repeats: Annotated[int, Option(help="Rounds to take the median of.")] = 3,
+    dtype: options.Dtype = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time the first token by phase, and decoding."""
+    workload = speed.Workload(chunks, chunk_tokens, decode_tokens=decode_tokens)
+    engine = Engine.from_pretrained(model, dtype=dtype, random_weights=random_weights)
+    timings = speed.alternate(speed.engine_cases(engine, workload, ratio or (0.15, 0.5), cold), repeats)
+    if as_json:
+        head = {"version": 1, "model": model, "engine": repr(engine), "workload": asdict(workload), "repeats": repeats}
+        show(json.dumps(head | {"seconds": timings}))
+    else:
+        show(f"{model}: {engine}", f"{workload.tokens:,} prompt tokens, {chunks} chunks of {chunk_tokens:,}\n")
+        show(speed.table(timings))

@@ -1,0 +1,29 @@
+"""The commands, and the one place where an error becomes a line."""
+
+import sys
+
+import typer
+
+from jblend.cli.ask import ask
+from jblend.cli.bench import bench
+from jblend.cli.demo import demo
+from jblend.cli.terminal import printable, progress
+from jblend.errors import JblendError
+
+app = typer.Typer(
+    help="Answer sooner from cached documents.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo, ask, bench):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        with progress():
+            app(prog_name="jblend")
+    except JblendError as error:
+        sys.exit(f"jblend: {printable(' '.join(str(error).splitlines()))}")

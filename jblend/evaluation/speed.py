@@ -1,0 +1,121 @@
+"""Time the first token by phase, and decoding. Cases take turns, so that a drifting machine treats them alike."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from rich.table import Table
+
+from jblend import errors
+from jblend.engine import Engine
+from jblend.prompt import Prompt, TokenPrompt
+from jblend.request import Sampling
+from jblend.selectors import FullPrefill, QCFuse, Selector
+
+log = logging.getLogger(__name__)
+
+FULL, COLD = "full prefill", "nothing cached"
+PHASES = ("encode", "place", "prefill", "probe", "select", "recompute")
+# Seconds: `first_token`, its phases, and for each later token `decode`.
+Timing = dict[str, float]
+Case = Callable[[], Timing]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Prompts of random ids: a transformer's speed does not depend on the words."""
+
+    chunks: int = 10
+    chunk_tokens: int = 200
+    prefix_tokens: int = 20
+    question_tokens: int = 28
+    decode_tokens: int = 32
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            errors.whole(name, value, 1)
+        if self.tokens > 2**24:
+            raise errors.wrong("the prompt", "at most 16 million tokens", self.tokens)
+
+    @property
+    def tokens(self) -> int:
+        return self.prefix_tokens + self.chunks * self.chunk_tokens + self.question_tokens
+
+    def prompt(self, random: np.random.Generator, cached: bool = True) -> TokenPrompt:
+        """A new prefix and question over the same chunks in a new order, or over chunks never seen."""
+        chunks = (np.random.default_rng(0) if cached else random).integers(256, size=(self.chunks, self.chunk_tokens))
+        prefix, question = (random.integers(256, size=n).tolist() for n in (self.prefix_tokens, self.question_tokens))
+        return Prompt.from_ids(prefix, random.permutation(chunks).tolist(), question)
+
+
+def engine_cases(engine: Engine, workload: Workload, ratios: Sequence[float], cold: bool) -> dict[str, Case]:
+    """Full prefill and its decoding, the default selector at each ratio, and with `cold` a blend that must encode."""
+    random = np.random.default_rng(1)
+
+    def case(selector: Selector | None, cached: bool = True, decodes: int = 0) -> Case:
+        def run() -> Timing:
+            prompt = workload.prompt(random, cached)
+            if cached:
+                engine.add_documents(prompt.chunks, selector)
+            started = perf_counter()
+            done = engine.generate(prompt, Sampling(1 + decodes, ignore_eos=True), selector)
+            seconds, later = perf_counter() - started, len(done.token_ids) - 1
+            if cached and done.usage.encoded:
+                raise errors.JblendError("the chunks do not fit in the chunk cache, so they cannot be timed as cached")
+            assert done.ttft is not None
+            return done.blend.times | {"first_token": done.ttft} | ({"decode": (seconds - done.ttft) / later} if later else {})
+
+        return run
+
+    cases = {FULL: case(FullPrefill(), decodes=workload.decode_tokens)}
+    cases |= {f"ratio {ratio:g}": case(QCFuse(ratio, digest=1.0)) for ratio in ratios}
+    return cases | ({COLD: case(None, cached=False)} if cold else {})
+
+
+def transformers_case(model: Any, workload: Workload) -> Case:
+    """Full prefill and greedy decoding by a transformers model, with logits for the last row only."""
+    import torch
+
+    random = np.random.default_rng(2)
+
+    def next_token(ids: Sequence[int], cache: object) -> tuple[int, object]:
+        out = model(torch.tensor([ids], device=model.device), past_key_values=cache, logits_to_keep=1)
+        return int(out.logits[0, -1].argmax()), out.past_key_values  # int() waits for the device
+
+    @torch.inference_mode()
+    def run() -> Timing:
+        ids, started = workload.prompt(random).ids, perf_counter()
+        token, cache = next_token(ids, None)
+        first = perf_counter()
+        for _ in range(workload.decode_tokens):
+            token, cache = next_token([token], cache)
+        return {"first_token": first - started, "decode": (perf_counter() - first) / workload.decode_tokens}
+
+    return run
+
+
+def alternate(cases: Mapping[str, Case], repeats: int) -> dict[str, Timing]:
+    """Medians over `repeats` rounds, after one that warms up and is not counted."""
+    rounds = []
+    for number in range(errors.whole("repeats", repeats, 1) + 1):
+        log.info(f"timing round {number} of {repeats}" if number else "warming up")
+        rounds.append({name: case() for name, case in cases.items()})
+    return {name: {key: median(each[name][key] for each in rounds[1:]) for key in rounds[-1][name]} for name in cases}
+
+
+def table(timings: Mapping[str, Timing]) -> Table:
+    """A column a case, in milliseconds."""
+    shown = Table("median, ms", box=None, pad_edge=False)
+    for name in timings:
+        shown.add_column(name, justify="right")
+    for key in (*PHASES, "first_token"):
+        if any(key in timing for timing in timings.values()):
+            cells = (f"{timing[key] * 1e3:,.1f}" if key in timing else "" for timing in timings.values())
+            shown.add_row(key.replace("_", " "), *cells)
+    shown.add_row("times sooner", *(f"{timings[FULL]['first_token'] / t['first_token']:.2f}" for t in timings.values()))
+    shown.add_row("decode, tokens/s", *(f"{1 / t['decode']:,.1f}" if "decode" in t else "" for t in timings.values()))
+    return shown

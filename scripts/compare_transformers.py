@@ -1,0 +1,23 @@
+"""Time jblend beside transformers in one run: the same model, type, prompt length and threads."""
+
+import argparse
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from jblend import Engine
+from jblend.cli.options import SMALL_MODEL
+from jblend.cli.terminal import progress, show
+from jblend.evaluation import speed
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default=SMALL_MODEL)
+parser.add_argument("--repeats", type=int, default=5)
+arguments = parser.parse_args()
+
+with progress():
+    workload, engine = speed.Workload(), Engine.from_pretrained(arguments.model, dtype="float32")
+    peer = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32, attn_implementation="sdpa")
+    cases = {"transformers": speed.transformers_case(peer.to("cuda" if torch.cuda.is_available() else "cpu"), workload)}
+    timings = speed.alternate(cases | speed.engine_cases(engine, workload, (0.15, 0.5), cold=True), arguments.repeats)
+show(f"{arguments.model}: {engine}; {workload.tokens:,} prompt tokens\n", speed.table(timings))
