@@ -1,6 +1,7 @@
 """The reference kernels, in plain XLA: serial loops over tiles. They run anywhere, and are the CPU's fast path."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,6 +9,9 @@ from jaxtyping import Float, Int
 
 from pallas_kernels.layout import Layout, Tiles, Tiling
 from pallas_kernels.visibility import MASKED, Sight, key_blocks, visible
+
+BUNCH = 4
+Carry = TypeVar("Carry")
 
 
 def tilings(rows: int, group: int, planes: int, sequences: int, keys: Array) -> tuple[int, Tiling, Tiling]:
@@ -38,11 +42,8 @@ def attend(
         queries = jnp.pad(queries, ((0, 0), (0, size), (0, 0)))
 
         def one_tile(tile: Array, out: Array) -> Array:
-            count, scores_at = _scorer(queries, keys, layer, layout, tiles, tile, sight, hidden)
-
-            def one_block(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            def visit(scores: Array, pages: Array, key_at: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
                 mixed, peak, total = carry
-                scores, pages, key_at = scores_at(i)
                 new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
                 weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
                 if values is not None:
@@ -52,7 +53,8 @@ def attend(
                 return mixed, new_peak, total * fade + weights.sum(-1, keepdims=True)
 
             filled = lambda columns, value: jnp.full((heads, size, columns), value, jnp.float32)
-            mixed, peak, total = lax.fori_loop(0, count, one_block, (filled(width, 0), filled(1, MASKED), filled(1, 0)))
+            nothing = filled(width, 0), filled(1, MASKED), filled(1, 0)
+            mixed, peak, total = _over_keys(visit, nothing, queries, keys, layer, layout, tiles, tile, sight, hidden)
             new = peak + jnp.log(total) if values is None else (mixed / total).astype(out.dtype)
             # Tiles go in ascending order, so the zeros past this one's end overwrite nothing.
             new = jnp.where(jnp.arange(size)[:, None] < tiles.count[tile], new, 0)
@@ -76,13 +78,12 @@ def received(
 ) -> Float[Array, "picked sequences context"]:
     """exp(score - shift) at each key: summed over rows and heads, or with `peak` the largest from a later row."""
     sequences, width = layout.tables.shape
-    context = width * keys.shape[3]
 
     def one_layer(queries: Array, shifts: Array, layer: Array) -> Array:
-        out = jnp.zeros((sequences, context + max(tiles.tiling.keys for tiles in layout.tiles)), jnp.float32)
+        out = jnp.zeros((sequences, width * keys.shape[3]), jnp.float32)
         for tiles in layout.tiles:
             out = _add_received(out, queries, shifts, keys, layer, layout, tiles, sight, peak)
-        return out[:, :context]
+        return out
 
     return _each(one_layer, queries, shifts, layers)
 
@@ -96,46 +97,49 @@ def _add_received(
     shifts, positions = jnp.pad(shifts, ((0, 0), (0, size))), jnp.pad(layout.positions, (0, size))
 
     def one_tile(tile: Array, out: Array) -> Array:
-        count, scores_at = _scorer(queries, keys, layer, layout, tiles, tile, sight, None)
         shift = lax.dynamic_slice_in_dim(shifts, tiles.start[tile], size, 1)[..., None]
         query_at = lax.dynamic_slice_in_dim(positions, tiles.start[tile], size)[:, None]
         counts = jnp.arange(size)[:, None] < tiles.count[tile]
 
-        def one_block(i: Array, out: Array) -> Array:
-            scores, _, key_at = scores_at(i)
+        def visit(scores: Array, pages: Array, key_at: Array, out: Array) -> Array:
             heard = counts & (key_at[None] < query_at) if peak else counts
-            shares = jnp.where(heard, jnp.exp(scores - shift), 0)
-            shares, corner = shares.reshape(-1, len(key_at)), (tiles.sequence[tile], key_at[0])
-            old = lax.dynamic_slice(out, corner, (1, len(key_at)))
-            new = jnp.maximum(old, shares.max(0)[None]) if peak else old + shares.sum(0)[None]
-            return lax.dynamic_update_slice(out, new, corner)
+            shares = jnp.where(heard, jnp.exp(scores - shift), 0).reshape(-1, len(key_at))
+            mine = out.at[tiles.sequence[tile], key_at]
+            return mine.max(shares.max(0), mode="drop") if peak else mine.add(shares.sum(0), mode="drop")
 
-        return lax.fori_loop(0, count, one_block, out)
+        return _over_keys(visit, out, queries, keys, layer, layout, tiles, tile, sight, None)
 
     return lax.fori_loop(0, tiles.live, one_tile, out)
 
 
-def _scorer(
-    queries: Array, keys: Array, layer: Array, layout: Layout,
-    tiles: Tiles, tile: Array, sight: Sight, hidden: Array | None,
-) -> tuple[Array, Callable[[Array], tuple[Array, Array, Array]]]:  # fmt: skip
-    """How many key blocks a tile meets, and a function from the i-th to its masked scores, pages and positions."""
+def _over_keys(
+    visit: Callable[[Array, Array, Array, Carry], Carry], carry: Carry, queries: Array, keys: Array, layer: Array,
+    layout: Layout, tiles: Tiles, tile: Array, sight: Sight, hidden: Array | None,
+) -> Carry:  # fmt: skip
+    """Fold `visit(masked scores, pages, key positions, carry)` over the keys that a tile can see.
+
+    Large products run a third faster and small ones overshoot less, so blocks go in bunches until few are left.
+    """
     size, block_size = tiles.tiling.rows, tiles.tiling.keys
     *_, page_size, head_dim = keys.shape
     mine = lax.dynamic_slice_in_dim(queries, tiles.start[tile], size, 1)
     query_at = layout.positions.at[tiles.start[tile] + jnp.arange(size)].get(mode="clip")[:, None]
     count, block_at = key_blocks(tiles.first[tile], tiles.last[tile], sight, block_size)
 
-    def scores_at(i: Array) -> tuple[Array, Array, Array]:
-        key_at = block_at(i) * block_size + jnp.arange(block_size)
+    def visit_blocks(blocks: Array, carry: Carry) -> Carry:
+        key_at = (block_at(blocks)[:, None] * block_size + jnp.arange(block_size)[None]).ravel()
         pages = layout.tables.at[tiles.sequence[tile], key_at[::page_size] // page_size].get(mode="clip")
         seen = visible(query_at, key_at[None], sight)
         if hidden is not None:
             seen &= hidden.at[layer, pages].get(mode="clip").reshape(1, -1) == 0
         scores = _product("hqd,hkd->hqk", mine, _gather(keys, layer, pages)) * head_dim**-0.5
-        return jnp.where(seen[None], scores, MASKED), pages, key_at
+        return visit(jnp.where(seen[None], scores, MASKED), pages, key_at, carry)
 
-    return count, scores_at
+    bunches = 0
+    if layout.tables.shape[1] * page_size >= BUNCH * block_size:
+        bunches = count // BUNCH
+        carry = lax.fori_loop(0, bunches, lambda i, carry: visit_blocks(i * BUNCH + jnp.arange(BUNCH), carry), carry)
+    return lax.fori_loop(bunches * BUNCH, count, lambda i, carry: visit_blocks(i[None], carry), carry)
 
 
 def _gather(pool: Array, layer: Array, pages: Array) -> Float[Array, "kv_heads keys head_dim"]:

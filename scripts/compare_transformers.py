@@ -13,11 +13,14 @@ from jblend.evaluation import speed
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default=SMALL_MODEL)
 parser.add_argument("--repeats", type=int, default=5)
+parser.add_argument("--random-ids", action="store_true")
 arguments = parser.parse_args()
 
 with progress():
-    workload, engine = speed.Workload(), Engine.from_pretrained(arguments.model, dtype="float32")
+    workload = speed.Workload(random_ids=arguments.random_ids)
+    engine = Engine.from_pretrained(arguments.model, dtype="float32")
     peer = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32, attn_implementation="sdpa")
-    cases = {"transformers": speed.transformers_case(peer.to("cuda" if torch.cuda.is_available() else "cpu"), workload)}
+    peer = peer.to("cuda" if torch.cuda.is_available() else "cpu")
+    cases = {"transformers": speed.transformers_case(peer, engine, workload)}
     timings = speed.alternate(cases | speed.engine_cases(engine, workload, (0.15, 0.5), cold=True), arguments.repeats)
 show(f"{arguments.model}: {engine}; {workload.tokens:,} prompt tokens\n", speed.table(timings))

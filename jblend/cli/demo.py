@@ -3,7 +3,6 @@
 import logging
 import random
 from itertools import groupby
-from pathlib import Path
 from typing import Annotated
 
 from rich.table import Table
@@ -12,26 +11,21 @@ from typer import Option
 from jblend import Completion, Engine, Prompt, Sampling, selectors
 from jblend.cli import options
 from jblend.cli.terminal import printable, show
+from jblend.evaluation import sample
 
 log = logging.getLogger(__name__)
-QUESTION = "What colour is the lighthouse on Orrowmere painted?"
-
-
-def sample_documents() -> list[str]:
-    """Ten pages about an invented island, each a title line and a paragraph."""
-    return Path(__file__).with_name("orrowmere.txt").read_text(encoding="utf-8").strip().split("\n\n")
 
 
 def demo(
     model: options.Model = options.SMALL_MODEL,
-    question: Annotated[str, Option("--question", "-q", help="About the island of Orrowmere.")] = QUESTION,
+    question: Annotated[str, Option("--question", "-q", help="About the island of Orrowmere.")] = sample.QUESTIONS[0],
     ratio: options.Ratio = 0.15,
     dtype: options.Dtype = None,
 ) -> None:
     """Answer over sample documents by full prefill and by blending, and compare."""
     methods = {"full prefill": selectors.FullPrefill(), f"blend, ratio {ratio:g}": selectors.QCFuse(ratio, digest=1.0)}
-    engine, documents = Engine.from_pretrained(model, dtype=dtype), sample_documents()
-    prompt = lambda: Prompt(system="Answer from the documents.", documents=documents, question=question)
+    engine, documents = Engine.from_pretrained(model, dtype=dtype), sample.documents()
+    prompt = lambda: Prompt(system=sample.SYSTEM, documents=documents, question=question)
     engine.add_documents(documents)
     for name, method in methods.items():
         log.info("warming up: %s", name)

@@ -1,8 +1,9 @@
 """Time the first token by phase, and decoding. Cases take turns, so that a drifting machine treats them alike."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -12,6 +13,7 @@ from rich.table import Table
 
 from jblend import errors
 from jblend.engine import Engine
+from jblend.evaluation import sample
 from jblend.prompt import Prompt, TokenPrompt
 from jblend.request import Sampling
 from jblend.selectors import FullPrefill, QCFuse, Selector
@@ -27,38 +29,54 @@ Case = Callable[[], Timing]
 
 @dataclass(frozen=True)
 class Workload:
-    """Prompts of random ids: a transformer's speed does not depend on the words."""
+    """The shape of a prompt, and what fills it.
+
+    The words matter a little: the later the selected tokens stand, the more keys each meets, and over random ids a
+    model attends mostly to what is recent.
+    """
 
     chunks: int = 10
     chunk_tokens: int = 200
     prefix_tokens: int = 20
     question_tokens: int = 28
     decode_tokens: int = 32
+    random_ids: bool = False
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            errors.whole(name, value, 1)
-        if self.tokens > 2**24:
-            raise errors.wrong("the prompt", "at most 16 million tokens", self.tokens)
+        for name in ("chunks", "chunk_tokens", "prefix_tokens", "question_tokens", "decode_tokens"):
+            errors.whole(name, getattr(self, name), 1)
+        if self.tokens > 2**20:
+            raise errors.wrong("the prompt", "at most a million tokens", self.tokens)
 
     @property
     def tokens(self) -> int:
         return self.prefix_tokens + self.chunks * self.chunk_tokens + self.question_tokens
 
-    def prompt(self, random: np.random.Generator, cached: bool = True) -> TokenPrompt:
-        """A new prefix and question over the same chunks in a new order, or over chunks never seen."""
-        chunks = (np.random.default_rng(0) if cached else random).integers(256, size=(self.chunks, self.chunk_tokens))
-        prefix, question = (random.integers(256, size=n).tolist() for n in (self.prefix_tokens, self.question_tokens))
-        return Prompt.from_ids(prefix, random.permutation(chunks).tolist(), question)
+    def prompts(self, engine: Engine, cached: bool = True) -> Iterator[TokenPrompt]:
+        """Each has the same chunks in a new order, or chunks that no earlier one had."""
+        random = np.random.default_rng(0)
+        if self.random_ids:
+            text = random.integers(256, size=self.tokens + 1).tolist()
+            ends = [TokenPrompt((), (), tuple(random.integers(256, size=self.question_tokens).tolist()))]
+        else:
+            asking = (Prompt(system=sample.SYSTEM, documents=sample.documents(), question=q) for q in sample.QUESTIONS)
+            ends = list(map(engine.tokenize, asking))
+            text = [id for chunk in ends[0].chunks for id in chunk]
+        for number, end in enumerate(cycle(ends), 1):
+            chunks = np.resize(np.roll(text, 0 if cached else number), (self.chunks, self.chunk_tokens))
+            prefix = np.resize([*end.prefix, *text], self.prefix_tokens)
+            question = np.resize([*text, *end.question][::-1], self.question_tokens)[::-1]
+            yield Prompt.from_ids(prefix.tolist(), random.permutation(chunks).tolist(), question.tolist())
 
 
 def engine_cases(engine: Engine, workload: Workload, ratios: Sequence[float], cold: bool) -> dict[str, Case]:
     """Full prefill and its decoding, the default selector at each ratio, and with `cold` a blend that must encode."""
-    random = np.random.default_rng(1)
 
     def case(selector: Selector | None, cached: bool = True, decodes: int = 0) -> Case:
+        prompts = workload.prompts(engine, cached)
+
         def run() -> Timing:
-            prompt = workload.prompt(random, cached)
+            prompt = next(prompts)
             if cached:
                 engine.add_documents(prompt.chunks, selector)
             started = perf_counter()
@@ -76,11 +94,11 @@ def engine_cases(engine: Engine, workload: Workload, ratios: Sequence[float], co
     return cases | ({COLD: case(None, cached=False)} if cold else {})
 
 
-def transformers_case(model: Any, workload: Workload) -> Case:
+def transformers_case(model: Any, engine: Engine, workload: Workload) -> Case:
     """Full prefill and greedy decoding by a transformers model, with logits for the last row only."""
     import torch
 
-    random = np.random.default_rng(2)
+    prompts = workload.prompts(engine)
 
     def next_token(ids: Sequence[int], cache: object) -> tuple[int, object]:
         out = model(torch.tensor([ids], device=model.device), past_key_values=cache, logits_to_keep=1)
@@ -88,7 +106,7 @@ def transformers_case(model: Any, workload: Workload) -> Case:
 
     @torch.inference_mode()
     def run() -> Timing:
-        ids, started = workload.prompt(random).ids, perf_counter()
+        ids, started = next(prompts).ids, perf_counter()
         token, cache = next_token(ids, None)
         first = perf_counter()
         for _ in range(workload.decode_tokens):

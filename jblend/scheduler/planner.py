@@ -62,7 +62,11 @@ class Planner:
 
     def _compute(self, sequence: Sequence, pages: Pages) -> int:
         """Take the lowest pending positions, and say how many."""
-        request, positions = sequence.request, sequence.pending[: max(self.tokens_left, 0)]
+        request, positions = sequence.request, sequence.pending
+        if len(positions) > self.tokens_left:
+            # The odd remainder goes first, where rows have the fewest keys and a half-empty tile wastes the least.
+            odd = (len(positions) - 1) % self._limits.max_batched_tokens + 1
+            positions = positions[: min(odd, self.tokens_left) if not self._computes else self.tokens_left]
         silent = int(positions.searchsorted(len(request.prompt.ids) - 1))
         positions = positions[: silent + self._outputs_left]
         if count := len(positions):
