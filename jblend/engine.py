@@ -124,7 +124,9 @@ class Engine:
         completions = [state.completion() for state in self._finish(requests, arrival)]
         return completions if many else completions[0]
 
-    def stream(self, prompt: AnyPrompt, sampling: Sampling | None = None, selector: Selector | None = None) -> Iterator[str]:
+    def stream(
+        self, prompt: AnyPrompt, sampling: Sampling | None = None, selector: Selector | None = None
+    ) -> Iterator[str]:
         """The answer's text, piece by piece. Closing the iterator cancels the request."""
         request = self._intake.request(prompt, sampling, selector)
 
@@ -174,8 +176,11 @@ class Engine:
         """End a request now and free what it holds. One that has already ended stays as it is."""
         if not isinstance(handle, Handle):
             raise errors.wrong("the request to cancel", "what submit returned", handle)
+        state, scheduler = handle._state, self._scheduler
+        if not state.finish_reason and state not in (scheduler.running.get(state.id), scheduler.waiting.get(state.id)):
+            raise JblendError("that request was submitted to another engine")
         with uninterrupted():
-            self._scheduler.cancel(handle._state)
+            scheduler.cancel(state)
 
     def step(self) -> str:
         """One iteration. Returns "progressed", or "complete" when there was nothing to do."""

@@ -104,8 +104,12 @@ class Intake:
             if ids:
                 preamble = self.preamble[: self.limits.context - len(ids)]
                 digest = min(len(ids), max(DIGEST_OPENING, int(len(ids) * share))) if share else 0
-                ranking = digest_key(self.model_key, self.instruction, ids) if ranks and len(ids) > DIGEST_OPENING else None
-                chunks.append(Chunk(start, ids, chunk_key(self.model_key, preamble, ids), len(preamble), digest, ranking))
+                ranking = (
+                    digest_key(self.model_key, self.instruction, ids) if ranks and len(ids) > DIGEST_OPENING else None
+                )
+                chunks.append(
+                    Chunk(start, ids, chunk_key(self.model_key, preamble, ids), len(preamble), digest, ranking)
+                )
         return tuple(chunks)
 
     def _tokenizer_for(self, *texts: str) -> Tokenizer:

@@ -71,9 +71,9 @@ class Tokenizer:
                     done = stop
             return "".join(parts) + text[done:]
 
-        def encode(text: str, opens: bool) -> tuple[Ids, list[int]]:
-            """The ids, and the character at which each ends."""
-            ids, ends, done = [], [], 0
+        def encode(text: str, opens: bool) -> tuple[Ids, list[range]]:
+            """The ids, and the characters that each stands for."""
+            ids, covered, done = [], [], 0
             for index, part in enumerate(re.split(f"<{mark}([0-9]+)>", text)):
                 if index % 2:
                     part, tokenizer = controls[int(part)], self._plain
@@ -81,9 +81,9 @@ class Tokenizer:
                     tokenizer = self._opening if opens and index == 0 else self._continuing
                 found = tokenizer.encode(part, add_special_tokens=False)
                 ids += found.ids
-                ends += [done + stop for _, stop in found.offsets]
+                covered += [range(done + start, done + stop) for start, stop in found.offsets]
                 done += len(part)
-            return tuple(ids), ends
+            return tuple(ids), covered
 
         chunks = tuple(map(self.chunk, prompt.documents))
         gap = f"<{mark}>" if any(chunks) else ""
@@ -96,8 +96,8 @@ class Tokenizer:
         if rendered.count(gap) != 1:
             raise JblendError("the model's chat template does not show the user's message exactly once")
         before, after = rendered.split(gap)
-        question, ends = encode(after, opens=False)
-        return TokenPrompt(encode(before, opens=True)[0], chunks, question, _in_tokens(prompt.question_span, ends))
+        question, covered = encode(after, opens=False)
+        return TokenPrompt(encode(before, opens=True)[0], chunks, question, _in_tokens(prompt.question_span, covered))
 
 
 class TextStream:
@@ -136,13 +136,14 @@ class TextStream:
         self.text, self._held = self.text + self._held[:safe], self._held[safe:]
 
 
-def _in_tokens(span: tuple[int, int] | None, ends: list[int]) -> tuple[int, int] | None:
+def _in_tokens(span: tuple[int, int] | None, covered: list[range]) -> tuple[int, int] | None:
     """The tokens that a span of characters touches."""
-    if span is None or not ends:
+    if span is None:
         return None
-    first = min(sum(end <= span[0] for end in ends), len(ends) - 1)
-    last = min(sum(end < sum(span) for end in ends), len(ends) - 1)
-    return first, last - first + 1
+    touched = [index for index, each in enumerate(covered) if each.stop > span[0] and each.start < sum(span)]
+    if not touched:
+        raise JblendError(f"question_span {span} covers none of the question's tokens")
+    return touched[0], touched[-1] - touched[0] + 1
 
 
 def _no_leading_space(stage: Any) -> Any:
@@ -160,7 +161,10 @@ def _no_leading_space(stage: Any) -> Any:
 
 def _template_source(folder: Path, settings: dict[str, Any]) -> str:
     if (path := folder / "chat_template.jinja").exists():
-        return path.read_text(encoding="utf-8")
+        try:
+            return path.read_text(encoding="utf-8")
+        except (OSError, UnicodeDecodeError) as error:
+            raise JblendError(f"cannot read {path}: {error}") from None
     source = settings.get("chat_template")
     if isinstance(source, list):
         source = next((each["template"] for each in source if each["name"] == "default"), None)

@@ -64,7 +64,9 @@ def attend(
             total = jnp.maximum(total, grid.TINY)
             outs["lse"][split, plane, task.tile, :] = peak + jnp.log2(total)
             if values is not None:
-                outs["mixed"][split, plane, task.tile, :, :] = (mixed * (1 / total)[:, None]).astype(outs["mixed"].dtype)
+                outs["mixed"][split, plane, task.tile, :, :] = (mixed * (1 / total)[:, None]).astype(
+                    outs["mixed"].dtype
+                )
 
     inputs = grid.tile_inputs(queries, keys, values, layers, layout, tiles, sight, hidden)
     outputs = grid.tile_outputs(queries, tiles, values is not None)

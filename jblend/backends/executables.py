@@ -26,7 +26,9 @@ class Executables:
         if persistent:
             _use_cache_folder()
 
-    def get(self, program: Callable[..., Any], size: int, resident: tuple, host: Any, **static: Any) -> Callable[[], Any]:
+    def get(
+        self, program: Callable[..., Any], size: int, resident: tuple, host: Any, **static: Any
+    ) -> Callable[[], Any]:
         """The call `program(*resident, host, **static)`, compiled and ready. It consumes any argument named `pool`.
 
         `resident` is on the device already, and `host` goes up as one array. Their shapes follow from `size`.
@@ -59,7 +61,9 @@ def jitted(program: Callable[..., Any], host: Any, static: dict[str, Any]) -> An
 
     def unpacking(*arguments: Any) -> Any:
         def unpack(words: Array, like: jax.ShapeDtypeStruct) -> Array:
-            return (words != 0 if like.dtype == bool else lax.bitcast_convert_type(words, like.dtype)).reshape(like.shape)
+            return (words != 0 if like.dtype == bool else lax.bitcast_convert_type(words, like.dtype)).reshape(
+                like.shape
+            )
 
         parts = jnp.split(arguments[-1], np.cumsum([each.size for each in shapes], dtype=int))
         return program(*arguments[:-1], tree.unflatten(list(map(unpack, parts, shapes))), **static)

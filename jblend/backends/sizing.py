@@ -27,7 +27,8 @@ def choose_limits(model: Model, settings: Settings, preamble: int, instruction: 
     pages_for = lambda tokens: -(-tokens // page_size)
     return Limits(
         context=config.context,
-        pages=settings.pages or max(1, min(pages_for(pool_bytes // per_token), max_sequences * pages_for(config.context))),
+        pages=settings.pages
+        or max(1, min(pages_for(pool_bytes // per_token), max_sequences * pages_for(config.context))),
         scratch_pages=pages_for(scratch),
         page_size=page_size,
         max_sequences=max_sequences,

@@ -26,7 +26,9 @@ def ask(
     files: Annotated[list[Path] | None, Argument(metavar="[FILE]...", help="Text files, each one document.")] = None,
     model: options.Model = options.EVERYDAY_MODEL,
     system: Annotated[str, Option(help="The system prompt.")] = "Answer from the documents.",
-    selector: Annotated[Method, Option(help="Who picks the tokens to recompute; full is full prefill.")] = Method.default,
+    selector: Annotated[
+        Method, Option(help="Who picks the tokens to recompute; full is full prefill.")
+    ] = Method.default,
     ratio: options.Ratio = 0.15,
     max_tokens: Annotated[int, Option(help="The longest answer.")] = 128,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,

@@ -14,8 +14,12 @@ from jblend.evaluation import speed
 
 def bench(
     model: options.Model = options.SMALL_MODEL,
-    random_weights: Annotated[bool, Option("--random-weights", help="Read only the config, which may be a file.")] = False,
-    random_ids: Annotated[bool, Option("--random-ids", help="Not the sample text: the worst case for a blend.")] = False,
+    random_weights: Annotated[
+        bool, Option("--random-weights", help="Read only the config, which may be a file.")
+    ] = False,
+    random_ids: Annotated[
+        bool, Option("--random-ids", help="Not the sample text: the worst case for a blend.")
+    ] = False,
     chunks: Annotated[int, Option(help="Documents in a prompt.")] = 10,
     chunk_tokens: Annotated[int, Option(help="Tokens in a document.")] = 200,
     decode_tokens: Annotated[int, Option(help="Tokens to time after the first.")] = 32,
@@ -26,7 +30,9 @@ def bench(
     as_json: options.Json = False,
 ) -> None:
     """Time the first token by phase, and decoding."""
-    workload = speed.Workload(chunks, chunk_tokens, decode_tokens=decode_tokens, random_ids=random_ids or random_weights)
+    workload = speed.Workload(
+        chunks, chunk_tokens, decode_tokens=decode_tokens, random_ids=random_ids or random_weights
+    )
     engine = Engine.from_pretrained(model, dtype=dtype, random_weights=random_weights)
     timings = speed.alternate(speed.engine_cases(engine, workload, ratio or (0.15, 0.5), cold), repeats)
     if as_json:

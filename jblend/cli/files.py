@@ -22,7 +22,9 @@ def read_text(path: Path) -> str:
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise JblendError(f"{path} is not Unicode text (at byte {error.start:,}); if it is text, save it as UTF-8") from None
+        raise JblendError(
+            f"{path} is not Unicode text (at byte {error.start:,}); if it is text, save it as UTF-8"
+        ) from None
     if BINARY.search(text):
         raise JblendError(f"{path} is not a text file")
     return re.sub("\r*\n|\r", "\n", text)

@@ -85,7 +85,11 @@ def engine_cases(engine: Engine, workload: Workload, ratios: Sequence[float], co
             if cached and done.usage.encoded:
                 raise errors.JblendError("the chunks do not fit in the chunk cache, so they cannot be timed as cached")
             assert done.ttft is not None
-            return done.blend.times | {"first_token": done.ttft} | ({"decode": (seconds - done.ttft) / later} if later else {})
+            return (
+                done.blend.times
+                | {"first_token": done.ttft}
+                | ({"decode": (seconds - done.ttft) / later} if later else {})
+            )
 
         return run
 

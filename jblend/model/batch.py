@@ -41,7 +41,10 @@ class Batch:
 def slots(batch: Batch, pool: Pool) -> Int[Array, " tokens"]:
     """Each row's slot. Padding gets one past the pool's end, since a scatter to -1 would write the last slot."""
     page, offset = jnp.divmod(batch.positions, pool.page_size)
-    return jnp.asarray(batch.tables).at[batch.sequences, page].get(mode="fill", fill_value=pool.pages) * pool.page_size + offset
+    return (
+        jnp.asarray(batch.tables).at[batch.sequences, page].get(mode="fill", fill_value=pool.pages) * pool.page_size
+        + offset
+    )
 
 
 def pack(runs: Sequence[Run], tokens: int, sequences: int, width: int, outputs: int) -> Batch:
@@ -71,7 +74,9 @@ def batch(model: Model, pool: Pool, *runs: Run, size: int | None = None) -> Batc
         if positions[0] < 0 or (positions[1:] <= positions[:-1]).any():
             raise JblendError(f"the positions of {name} must ascend, from 0 or later")
         if positions[-1] >= (room := min(len(pages) * pool.page_size, model.config.context)):
-            raise JblendError(f"{name} reaches position {positions[-1]:,}; its pages and the model hold {room:,} tokens")
+            raise JblendError(
+                f"{name} reaches position {positions[-1]:,}; its pages and the model hold {room:,} tokens"
+            )
         if pages.min() < 0 or pages.max() >= pool.pages or len(set(pages.tolist())) < len(pages):
             raise JblendError(f"the pages of {name} must differ, and lie from 0 to {pool.pages - 1}")
         if errors.whole("outputs", run.outputs) > len(ids):

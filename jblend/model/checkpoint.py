@@ -65,6 +65,8 @@ class Checkpoint:
     def read_weights(self, dtype: str) -> tuple[Model, bytes]:
         """The model, and a hash of its tensors' contents. Only one fused weight is in host memory at a time."""
         index = read_json(self.folder / INDEX, optional=True).get("weight_map", {})
+        if not isinstance(index, dict) or not all(isinstance(shard, str) for shard in index.values()):
+            raise errors.wrong(f"weight_map in {INDEX}", "a map from tensors to files", index)
         shards = sorted(set(index.values())) or [SINGLE]
         if outside := [shard for shard in shards if Path(shard).name != shard]:
             raise JblendError(f"{INDEX} names {outside[0]!r}, which is outside the model's folder")

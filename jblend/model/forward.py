@@ -37,7 +37,11 @@ def forward(
     """
     config = model.config
     norm = partial(rms_norm, epsilon=config.norm_epsilon)
-    turn, where, layout = rotation(config, jnp.asarray(batch.positions)), slots(batch, pool), lay_out(model, pool, batch)
+    turn, where, layout = (
+        rotation(config, jnp.asarray(batch.positions)),
+        slots(batch, pool),
+        lay_out(model, pool, batch),
+    )
     pool = hide(pool, where, False)  # whatever was placed in these slots before, a probe sees computed tokens
 
     @jax.named_scope("project")
@@ -66,7 +70,9 @@ def forward(
     return x, pool, notes
 
 
-def over_layers(layers: tuple[Layer, ...], unroll: bool, body: Callable[[Array, Use, Carry], Carry], carry: Carry) -> Carry:
+def over_layers(
+    layers: tuple[Layer, ...], unroll: bool, body: Callable[[Array, Use, Carry], Carry], carry: Carry
+) -> Carry:
     """Neither form copies a weight, as a scan over stacked weights does.
 
     A GPU wants the layers unrolled, since it would stop for the host at every branch. On a CPU a branch is free, and

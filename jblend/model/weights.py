@@ -52,7 +52,9 @@ def assemble(config: ModelConfig, source: Source) -> Model:
         return source({f"{name}.weight": shape}, False)
 
     def linear(module: str, inputs: int, biased: bool, **outputs: int) -> Linear:
-        weights: dict[str, tuple[int, ...]] = {f"{module}.{n}_proj.weight": (size, inputs) for n, size in outputs.items()}
+        weights: dict[str, tuple[int, ...]] = {
+            f"{module}.{n}_proj.weight": (size, inputs) for n, size in outputs.items()
+        }
         biases: dict[str, tuple[int, ...]] = {f"{module}.{n}_proj.bias": (size,) for n, size in outputs.items()}
         return Linear(source(weights, True), source(biases, False) if biased else None)
 

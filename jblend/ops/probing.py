@@ -58,7 +58,9 @@ def importance(
 
 
 @jax.jit
-def peak_attention(model: Model, pool: Pool, batch: Batch, queries: Queries) -> Float[Array, "layers sequences context"]:
+def peak_attention(
+    model: Model, pool: Pool, batch: Batch, queries: Queries
+) -> Float[Array, "layers sequences context"]:
     """The digest's score: in each layer, the most attention that any head of any later token gives a position."""
     count = model.config.layers
     return model.kernels.peak(queries, pool.keys, jnp.arange(count), lay_out(model, pool, batch, count))

@@ -57,8 +57,7 @@ class Scheduler:
             if compute.outputs and sequence.ttft is None:
                 sequence.ttft = now - sequence.arrival
             if compute.outputs and compute.scoring:
-                sequence.distributions.append(result.distributions[sequence.id])
-                sequence.finish_reason = None if len(sequence.pending) else "length"
+                sequence.append_scores(result.distributions[sequence.id])
             elif compute.outputs:
                 sequence.append(*result.tokens[sequence.id])
         for probe in plan.probes:
@@ -87,7 +86,9 @@ class Scheduler:
             self.running[id].times["place"] += result.seconds["place"]
         for sequence in self.running.values():
             chunks = sequence.request.chunks
-            if sequence.request.encode_only and len(sequence.held) == sum(2 if each.digest_key else 1 for each in chunks):
+            if sequence.request.encode_only and len(sequence.held) == sum(
+                2 if each.digest_key else 1 for each in chunks
+            ):
                 sequence.finish_reason = "length"
 
     def _release(self, sequence: Sequence) -> None:
@@ -98,4 +99,6 @@ class Scheduler:
         sequence.pages, sequence.held = sequence.pages[:0], {}
         sequence.stream.close()
         if not sequence.request.encode_only:
-            self.counts[{"cancelled": "cancelled", "error": "failed"}.get(str(sequence.finish_reason), "completed")] += 1
+            self.counts[
+                {"cancelled": "cancelled", "error": "failed"}.get(str(sequence.finish_reason), "completed")
+            ] += 1

@@ -71,7 +71,9 @@ class Planner:
         positions = positions[: silent + self._outputs_left]
         if count := len(positions):
             ids, scoring = sequence.tokens[positions], bool(request.forced)
-            self._computes.append(Compute(sequence.id, ids, positions, pages, count - silent, request.sampling, scoring))
+            self._computes.append(
+                Compute(sequence.id, ids, positions, pages, count - silent, request.sampling, scoring)
+            )
             self.tokens_left -= count
             self._outputs_left -= count - silent
         return count

@@ -12,11 +12,15 @@ from jblend.selectors.base import Evidence, select
 from jblend.store.memory import Entry
 from jblend.tokenizer import TextStream, Tokenizer
 
+NOT_A_NUMBER = "the model's output is NaN; check its weights, and in float16 try another dtype"
+
 
 class Sequence:
     """`pending` holds the ascending positions still to compute: until the selection is made, only the prefix's."""
 
-    def __init__(self, id: int, request: Request, arrival: float, tokenizer: Tokenizer | None, eos: frozenset[int]) -> None:
+    def __init__(
+        self, id: int, request: Request, arrival: float, tokenizer: Tokenizer | None, eos: frozenset[int]
+    ) -> None:
         prompt = request.prompt
         self.id, self.request, self.arrival = id, request, arrival
         self.pages: Pages = np.zeros(0, np.int32)
@@ -73,7 +77,7 @@ class Sequence:
 
     def append(self, token: int, logprob: float) -> None:
         if math.isnan(logprob):
-            return self.fail("the model's output is NaN; check its weights, and in float16 try another dtype")
+            return self.fail(NOT_A_NUMBER)
         position = len(self.request.prompt.ids) + len(self.logprobs)
         self.tokens[position], self.pending = token, np.array([position])
         self.logprobs.append(logprob)
@@ -82,6 +86,13 @@ class Sequence:
         if token in self._eos or self.stream.stopped:
             self.finish_reason = "stop"
         elif len(self.logprobs) == self.request.sampling.max_tokens:
+            self.finish_reason = "length"
+
+    def append_scores(self, distributions: np.ndarray) -> None:
+        self.distributions.append(distributions)
+        if np.isnan(distributions).any():
+            self.fail(NOT_A_NUMBER)
+        elif not len(self.pending):
             self.finish_reason = "length"
 
     def fail(self, error: str, cause: Exception | None = None) -> None:

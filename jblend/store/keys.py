@@ -20,7 +20,9 @@ def tagged_hash(**fields: bytes) -> bytes:
 
 
 def model_key(weights: bytes, config: ModelConfig, dtype: str) -> bytes:
-    return tagged_hash(weights=weights, config=json.dumps(asdict(config), sort_keys=True).encode(), dtype=dtype.encode())
+    return tagged_hash(
+        weights=weights, config=json.dumps(asdict(config), sort_keys=True).encode(), dtype=dtype.encode()
+    )
 
 
 def chunk_key(model: bytes, preamble: Ids, ids: Ids) -> bytes:

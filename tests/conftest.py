@@ -1,0 +1,53 @@
+"""Strict JAX settings, and the tiny model that most tests share."""
+
+import os
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+import jax
+import pytest
+from hypothesis import settings
+
+from jblend import Engine
+from tests import tiny
+from tests.reference import Reference
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Engines share compiles within a run, and leave the user's own cache alone."""
+    folder = str(tmp_path_factory.mktemp("executables"))
+    jax.config.update("jax_compilation_cache_dir", folder)
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return Reference(tiny.CONFIG, tiny.weights())
+
+
+@pytest.fixture(scope="session")
+def new_engine(folder):
+    return lambda **settings: Engine.from_pretrained(folder, **tiny.SETTINGS | settings)
+
+
+@pytest.fixture(scope="session")
+def shared_engine(new_engine):
+    return new_engine()
+
+
+@pytest.fixture
+def engine(shared_engine):
+    """Every test must leave it idle, with all its pages back."""
+    yield shared_engine
+    assert shared_engine.step() == "complete"
+    assert (shared_engine.stats.pages_in_use, shared_engine.stats.pages_free) == (0, tiny.SETTINGS["pages"])

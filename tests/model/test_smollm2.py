@@ -1,0 +1,45 @@
+"""The real thing: SmolLM2-135M-Instruct from the hub, against transformers."""
+
+import numpy as np
+import pytest
+
+from jblend import Engine, Prompt, Sampling
+from jblend.evaluation import sample
+from jblend.selectors import FullPrefill, QCFuse
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = Prompt(system=sample.SYSTEM, documents=sample.documents()[:6], question=sample.QUESTIONS[0])
+pytestmark = pytest.mark.xdist_group("smollm2")
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return Engine.from_pretrained(MODEL, max_batched_tokens=128, pages=100)
+
+
+def test_full_prefill_gives_the_log_probabilities_and_greedy_text_of_transformers(smol):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    peer, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(MODEL),
+    )
+    ids = list(smol.tokenize(PROMPT).ids)
+    turns = [("system", PROMPT.system), ("user", "\n\n".join([*PROMPT.documents, PROMPT.question]))]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    assert tokenizer.decode(ids) == tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    out = peer.generate(
+        torch.tensor([ids]), max_new_tokens=24, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
+    answer, done = out.sequences[0, len(ids) :].tolist(), smol.generate(PROMPT, Sampling(24), FullPrefill())
+    assert (done.token_ids, done.text) == (answer, tokenizer.decode(answer, skip_special_tokens=True))
+    want = torch.cat(out.logits).log_softmax(-1).numpy()
+    np.testing.assert_allclose(smol.score(PROMPT, answer, FullPrefill()), want, atol=1e-3, rtol=0)
+
+
+def test_the_default_blend_recomputes_the_evidence_and_answers_from_it(smol):
+    done, ids = smol.generate(PROMPT, Sampling(24)), smol.tokenize(PROMPT).ids
+    assert "three hours and twenty minutes" in done.text
+    assert "three hours" in smol.detokenize([ids[position] for position in done.blend.recomputed])
+    assert done.blend.recomputed == smol.generate(PROMPT, Sampling(1), QCFuse(0.15, 1.0, [21, 22, 23])).blend.recomputed

@@ -1,0 +1,111 @@
+"""The jitted functions, with no engine."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from jblend import JblendError, ops
+from jblend.ops.sampling import Draws, sample
+from pallas_kernels.attention import Kernels
+from tests import tiny
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return ops.load(folder)
+
+
+@pytest.mark.parametrize(
+    "form", [{}, {"unroll": True, "kernels": Kernels("triton", interpret=True)}], ids=["cpu", "gpu"]
+)
+def test_blending_by_hand_equals_the_reference(model, reference, form):
+    model, prompt, layers = replace(model, **form), tiny.prompt(0, chunks=(12, 12, 12)), (1, 2)
+    pool, ids = ops.new_pool(model, 20, 4), np.array(prompt.ids)
+    rows = lambda ids, positions: ops.batch(model, pool, ops.Run(ids, positions, range(19, 5, -1)), size=16)
+    cached = []
+    for chunk in prompt.chunks:
+        kv, pool = ops.encode(model, pool, rows(chunk, range(12)))
+        cached.append(kv)
+    _, pool = ops.step(model, pool, rows(prompt.prefix, range(5)))
+    for chunk, kv, span in zip(prompt.chunks, cached, prompt.chunk_spans, strict=True):
+        pool = ops.place(
+            model, pool, rows(chunk, range(*span)), kv, np.pad(reference.digest(chunk, (), 0.5), ((0, 0), (0, 4)))
+        )
+    question, before = rows(prompt.question, range(41, 48)), np.array(pool.keys[:, :, 10:])
+    queries, pool = ops.probe(model, pool, question, layers)
+    assert (before == np.array(pool.keys[:, :, 10:])).all()  # the prefix and the chunks are only read
+    want = reference.blend(prompt, [0], 0.25, layers, digest=0.5)
+    np.testing.assert_allclose(ops.importance(model, pool, question, queries, layers)[0, 5:41], want.scores, rtol=1e-3)
+    again = [*want.selected, *range(41, 48)]
+    hidden, pool = ops.step(model, pool, rows(ids[again], again))
+    np.testing.assert_allclose(jax.nn.log_softmax(ops.logits(model, hidden)), want.logprobs, atol=1e-3)
+
+
+def test_recomputed_tokens_never_see_later_ones(model):
+    def recomputed(later):
+        pool, ids = ops.new_pool(model, 1, 12), np.arange(20, 32)
+        _, pool = ops.step(model, pool, ops.batch(model, pool, ops.Run(ids, range(12), [0])))
+        pool = replace(pool, keys=pool.keys.at[..., 5:, :].add(later), values=pool.values.at[..., 5:, :].add(later))
+        _, pool = ops.step(model, pool, ops.batch(model, pool, ops.Run(ids[[1, 4]], [1, 4], [0])))
+        return np.array([pool.keys[..., :5, :], pool.values[..., :5, :]])
+
+    np.testing.assert_array_equal(recomputed(1e20), recomputed(0))
+
+
+def test_padding_writes_nothing(model):
+    pool = ops.new_pool(model, 3, 4)
+    _, pool = ops.step(model, pool, ops.batch(model, pool, ops.Run([5, 6], [0, 1], [1]), size=16))
+    assert np.flatnonzero(np.array(pool.keys).any((0, 1, 4))).tolist() == [4, 5]
+
+
+@pytest.mark.parametrize("name", ["step", "encode", "probe", "place"])
+def test_the_pool_is_updated_in_place_and_temporaries_do_not_grow_with_it(model, name):
+    def memory(pages):
+        pool = ops.new_pool(model, pages)
+        batch = ops.batch(model, pool, ops.Run([5] * 32, range(32), range(20)))
+        extra = {"probe": [(2,)], "place": [jax.eval_shape(ops.encode, model, pool, batch)[0]]}.get(name, [])
+        found = getattr(ops, name).lower(model, pool, batch, *extra).compile().memory_analysis()
+        assert found.alias_size_in_bytes >= pool.keys.nbytes + pool.values.nbytes
+        return found.temp_size_in_bytes
+
+    assert memory(2000) == memory(20)
+
+
+@pytest.mark.parametrize(
+    ("run", "cause"),
+    [
+        (ops.Run([999], [0], [0]), "vocabulary"),
+        (ops.Run([5, 6], [1, 1], [0]), "must ascend"),
+        (ops.Run([5, 6], [0], [0]), "position for each"),
+        (ops.Run([5], [16], [0]), "reaches position 16"),
+        (ops.Run([5], [0], [2]), "lie from 0 to 1"),
+        (ops.Run([5], [0], [0], outputs=2), "2 outputs"),
+    ],
+)
+def test_a_run_that_the_device_would_clamp_is_refused(model, run, cause):
+    with pytest.raises(JblendError, match=cause):
+        ops.batch(model, ops.new_pool(model, 2), run)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "want"),
+    [
+        (1, 0, 1, [0.1, 0.4, 0.2, 0.3]),
+        (0.5, 0, 1, np.array([1, 16, 4, 9]) / 30),
+        (1, 2, 1, [0, 4 / 7, 0, 3 / 7]),
+        (1, 0, 0.75, [0, 4 / 9, 2 / 9, 3 / 9]),
+        (1, 3, 0.75, [0, 4 / 7, 0, 3 / 7]),
+        (1, 0, 0, [0, 1, 0, 0]),
+        (0, 0, 1, [0, 1, 0, 0]),
+        (1e-30, 0, 1, [0, 1, 0, 0]),
+    ],
+)
+def test_draws_at_successive_positions_follow_the_filtered_distribution(temperature, top_k, top_p, want):
+    count, each = 8000, lambda value, dtype: np.full(8000, value, dtype)
+    seeds, positions = np.full((count, 2), 7, np.uint32), np.arange(count, dtype=np.int32)
+    draws = Draws(each(temperature, np.float32), each(top_k, np.int32), each(top_p, np.float32), seeds, positions)
+    shares = np.bincount(sample(np.tile(np.log(np.float32([1, 4, 2, 3])), (count, 1)), draws), minlength=4) / count
+    np.testing.assert_allclose(shares, want, atol=0.02)
+    assert ((shares == 0) == (np.array(want) == 0)).all()

@@ -1,0 +1,105 @@
+"""The method in dense float64 NumPy, straight from its description. It shares no code with the package."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+
+def softmax(scores, allowed):
+    shares = np.exp(np.where(allowed, scores, -np.inf) - np.where(allowed, scores, -np.inf).max(-1, keepdims=True))
+    return shares / shares.sum(-1, keepdims=True)
+
+
+class Reference:
+    def __init__(self, config, tensors):
+        self.config, self.tensors = config, {name: value.astype(np.float64) for name, value in tensors.items()}
+        self.layers, self.size = config["num_hidden_layers"], config["head_dim"]
+        self.heads, self.kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+
+    def norm(self, x, name):
+        return (
+            x / np.sqrt((x**2).mean(-1, keepdims=True) + self.config["rms_norm_eps"]) * self.tensors[f"{name}.weight"]
+        )
+
+    def times(self, x, name):
+        return x @ self.tensors[f"{name}.weight"].T
+
+    def rope(self, x, positions):
+        half = self.size // 2
+        angles = np.asarray(positions)[:, None, None] / self.config["rope_theta"] ** (np.arange(half) / half)
+        turned = (x[..., :half] + 1j * x[..., half:]) * np.exp(1j * angles)
+        return np.concatenate([turned.real, turned.imag], -1)
+
+    def empty(self, length):
+        """[keys before RoPE or values, layer, position, head, dimension]"""
+        return np.zeros((2, self.layers, length, self.kv_heads, self.size))
+
+    def run(self, ids, positions, kv, shown=None):
+        """Compute `positions` into `kv`. Returns their log-probabilities, and each layer's attention over all keys."""
+        positions, everywhere = np.asarray(positions, int), np.arange(kv.shape[2])
+        x, attention = self.tensors["model.embed_tokens.weight"][np.asarray(ids, int)[positions]], []
+        causal = everywhere <= positions[:, None]
+        for layer in range(self.layers):
+            name = f"model.layers.{layer}"
+            normed = self.norm(x, f"{name}.input_layernorm")
+            q, k, v = (self.times(normed, f"{name}.self_attn.{n}_proj").reshape(len(x), -1, self.size) for n in "qkv")
+            kv[0, layer, positions], kv[1, layer, positions] = k, v
+            keys, values = (np.repeat(each, self.heads // self.kv_heads, 1) for each in kv[:, layer])
+            scores = np.einsum("qhd,khd->hqk", self.rope(q, positions), self.rope(keys, everywhere)) / self.size**0.5
+            attention.append(softmax(scores, causal))
+            shares = attention[-1] if shown is None else softmax(scores, causal & shown[layer])
+            x = x + self.times(
+                np.einsum("hqk,khd->qhd", shares, values).reshape(len(x), -1), f"{name}.self_attn.o_proj"
+            )
+            normed = self.norm(x, f"{name}.post_attention_layernorm")
+            gate, up = self.times(normed, f"{name}.mlp.gate_proj"), self.times(normed, f"{name}.mlp.up_proj")
+            x = x + self.times(gate / (1 + np.exp(-gate)) * up, f"{name}.mlp.down_proj")
+        return np.log(softmax(self.times(self.norm(x, "model.norm"), "lm_head"), True)), np.array(attention)
+
+    def full(self, ids):
+        return self.run(ids, range(len(ids)), self.empty(len(ids)))[0]
+
+    def encode(self, chunk, preamble):
+        ids = [*preamble[: self.config["max_position_embeddings"] - len(chunk)], *chunk]
+        self.run(ids, range(len(ids)), kv := self.empty(len(ids)))
+        return kv[:, :, -len(chunk) :]
+
+    def digest(self, chunk, instruction, share):
+        """[layer, token]: whether the probe sees it."""
+        if share in (0, 1):
+            return np.full((self.layers, len(chunk)), bool(share))
+        most, scores = (self.config["max_position_embeddings"] - len(instruction)) // 2, []
+        for piece in (chunk[start : start + most] for start in range(0, len(chunk), most)):
+            ids = [*piece, *instruction, *piece]
+            attention = self.run(ids, range(len(ids)), self.empty(len(ids)))[1]
+            scores.append(np.tril(attention, -1).max((1, 2))[:, : len(piece)])
+        shown = np.zeros((self.layers, len(chunk)), bool)
+        for layer, row in enumerate(np.concatenate(scores, 1)):
+            best = sorted(range(4, len(chunk)), key=lambda token: (-row[token], token))
+            shown[layer, :4] = shown[layer, best[: max(int(len(chunk) * share) - 4, 0)]] = True
+        return shown
+
+    def blend(self, prompt, answer, ratio, layers=None, digest=1.0, preamble=(), instruction=()):
+        """The selection, its scores, and the log-probabilities at each token of `answer`."""
+        start, end = len(prompt.prefix), len(prompt.prefix) + sum(map(len, prompt.chunks))
+        size = end + len(prompt.question)
+        ids = [*prompt.prefix, *(id for chunk in prompt.chunks for id in chunk), *prompt.question, *answer[:-1]]
+        kv, shown, at = self.empty(len(ids)), np.ones((self.layers, len(ids)), bool), start
+        if start:
+            self.run(ids, range(start), kv)
+        for chunk in filter(None, prompt.chunks):
+            kv[:, :, at : at + len(chunk)] = self.encode(chunk, preamble)
+            shown[:, at : at + len(chunk)] = self.digest(chunk, instruction, digest)
+            at += len(chunk)
+        scores = np.zeros(end - start)
+        if prompt.question and ratio > 0:
+            offset, length = prompt.question_span or (0, len(prompt.question))
+            attention = self.run(ids, range(end, size), kv.copy(), shown)[1]
+            scores = attention[list(layers or range(self.layers)), :, offset : offset + length, start:end].mean(
+                (0, 1, 2)
+            )
+        count = min(end - start, max(1, int((end - start) * ratio))) if ratio > 0 else 0
+        best = sorted(range(start, end), key=lambda position: (-scores[position - start], position))[:count]
+        selected = sorted(set(best) - {size - 1})
+        logprobs = self.run(ids, [*selected, *range(min(end, size - 1), len(ids))], kv)[0]
+        return SimpleNamespace(selected=selected, scores=scores, logprobs=logprobs[-len(answer) :])

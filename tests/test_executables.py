@@ -1,0 +1,52 @@
+"""Ladders, and the caches of compiled executables."""
+
+import os
+import subprocess
+import sys
+from itertools import pairwise
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jblend.backends.executables import Executables
+from jblend.buckets import Ladder
+
+
+@given(st.integers(1, 20000), st.sampled_from([1, 16]), st.data())
+def test_a_ladder_fits_every_size_with_bounded_padding(most, least, data):
+    size = data.draw(st.integers(1, most))
+    for ladder in (Ladder.fine(least, most), Ladder.doubling(least, most)):
+        assert all(low < high for low, high in pairwise(ladder.sizes)) and ladder.sizes[-1] == most
+        assert size <= ladder.fit(size) == ladder.up_to(size)[-1] <= max(2 * size, least)
+    assert Ladder.fine(least, most).fit(size) < size + max(32, size / 8)
+
+
+def test_the_least_recently_used_executable_goes_first():
+    def double(host):
+        return 2 * host
+
+    executables = Executables(persistent=False, capacity=2)
+    for size in (1, 2, 1, 3, 1, 2):
+        assert executables.get(double, size, (), np.full(size, 1.5, np.float32))().tolist() == [3] * size
+    assert executables.counts == {"compiles": 4, "executable_hits": 2, "executable_evictions": 2}
+
+
+def test_a_second_process_loads_its_executables_from_disk(folder, tmp_path):
+    code = f"""
+import jax, jblend
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+engine = jblend.Engine.from_pretrained({str(folder)!r})
+engine.generate(jblend.Prompt.from_ids([5], [], []), jblend.Sampling(1))
+print(engine.stats.compiles, events.count("/jax/compilation_cache/cache_hits"))
+"""
+    environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"} | {
+        "XDG_CACHE_HOME": str(tmp_path)
+    }
+    run = lambda: subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True
+    )
+    first, second = run(), run()
+    assert first.stdout == "2 0\n" and second.stdout.startswith("2 ") and int(second.stdout[2:]) >= 2
+    assert any((tmp_path / "jblend" / "executables").iterdir())

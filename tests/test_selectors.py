@@ -1,0 +1,49 @@
+"""The budget, the top-k, the profiles and the content keys."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jblend.config import ModelConfig
+from jblend.profiles import critical_layers
+from jblend.selectors import Evidence, ProphetKV
+from jblend.selectors.base import budget, select
+from jblend.store.keys import chunk_key, digest_key, model_key, tagged_hash
+from tests import tiny
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ratio", "want"),
+    [(100, 0, 0), (100, -1, 0), (100, 1e-9, 1), (100, 0.159, 15), (100, 0.999, 99), (100, 1e308, 100), (0, 0.5, 0)],
+)
+def test_any_positive_ratio_buys_at_least_one_token(tokens, ratio, want):
+    assert budget(tokens, ratio) == want
+
+
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=60), st.floats(0, 1))
+def test_the_best_scores_are_chosen_with_ties_by_position(scores, ratio):
+    zeros = np.zeros(len(scores), int)
+    chosen = select(ProphetKV(ratio), Evidence(zeros, zeros, zeros, np.array(scores, float)))[0].tolist()
+    assert chosen == sorted(set(chosen)) and len(chosen) == budget(len(scores), ratio)
+    assert all((scores[i], -i) > (scores[j], -j) for i in chosen for j in range(len(scores)) if j not in chosen)
+
+
+def test_a_profile_is_matched_by_the_config():
+    shape = dict(
+        hidden_size=960, intermediate_size=2560, num_attention_heads=15, num_key_value_heads=5, vocab_size=49152
+    )
+    smol = ModelConfig.parse(shape | {"model_type": "llama", "num_hidden_layers": 32, "rope_theta": 1e5})
+    assert critical_layers(smol) == (20, 23, 17)
+    assert critical_layers(replace(smol, layers=4)) == (0, 1, 2, 3)
+
+
+def test_everything_that_shapes_kv_changes_the_key():
+    config = ModelConfig.parse(tiny.CONFIG)
+    other = replace(config, rope=replace(config.rope, theta=1e4))
+    models = [(b"w", config, "float32"), (b"x", config, "float32"), (b"w", other, "float32"), (b"w", config, "float16")]
+    parts = [((1,), (2, 3)), ((1, 2), (3,)), ((), (1, 2, 3)), ((1,), (3, 2))]
+    assert len({key(model_key(*m), *p) for key in (chunk_key, digest_key) for m in models for p in parts}) == 32
+    assert tagged_hash(a=b"ab", b=b"c") != tagged_hash(a=b"a", b=b"bc")
