@@ -9,16 +9,17 @@ class Ladder:
     sizes: tuple[int, ...]
 
     @staticmethod
-    def doubling(least: int, most: int) -> "Ladder":
+    def doubling(most: int) -> "Ladder":
         """For work that is cheap, or bound by memory, where padding costs little."""
-        return Ladder((*(2**n for n in range(most.bit_length()) if least <= 2**n < most), most))
+        return Ladder((*(2**n for n in range(most.bit_length()) if 2**n < most), most))
 
     @staticmethod
-    def fine(least: int, most: int) -> "Ladder":
-        """For matrix products: doubling up to 32, then steps of 32 tokens or of at most an eighth."""
+    def graded(least: int, most: int, rungs: int) -> "Ladder":
+        """For matrix products: doubling up to 32, then 48 and 64, then up to `rungs` a doubling, 32 or more apart."""
         sizes = [least]
         while (size := sizes[-1]) < most:
-            sizes.append(size + (size if size < 32 else max(32, 2 ** (size.bit_length() - 4))))
+            stride = min(size, 16) if size < 64 else max(32, 2 ** (size.bit_length() - 1) // rungs)
+            sizes.append(size + stride)
         return Ladder((*sizes[:-1], most))
 
     def fit(self, size: int) -> int:

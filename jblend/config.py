@@ -189,5 +189,10 @@ class Limits:
         """The rows of one step that can yield logits: one a sequence, or many when scoring."""
         return min(max(self.max_sequences, 32), self.max_batched_tokens)
 
+    @property
+    def short_prefix(self) -> int:
+        """About as many tokens as can be computed in the time that it takes to read the weights."""
+        return self.max_batched_tokens // 16
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

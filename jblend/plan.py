@@ -6,7 +6,6 @@ from typing import Protocol
 import numpy as np
 from jaxtyping import Float, Int
 
-from jblend.prompt import Ids
 from jblend.request import Chunk, Sampling
 from jblend.store.memory import Entry
 
@@ -54,11 +53,11 @@ class Compute:
 
 @dataclass(frozen=True)
 class Probe:
-    """Run `ids` from position `start`, and measure the attention of the last `counted` of them."""
+    """Run these rows, and measure the attention of the last `counted` of them."""
 
     request: int
-    ids: Ids
-    start: int
+    ids: Int[np.ndarray, " tokens"]
+    positions: Int[np.ndarray, " tokens"]
     counted: int
     layers: tuple[int, ...]
     pages: Pages

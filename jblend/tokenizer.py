@@ -39,8 +39,8 @@ class Tokenizer:
 
         settings = read_json(folder / "tokenizer_config.json", optional=True)
         named = read_json(folder / "special_tokens_map.json", optional=True) | settings
-        names = {name: each.get("content") if isinstance(each, dict) else each for name, each in named.items()}
-        names = {name: token for name, token in names.items() if name.endswith("_token") and isinstance(token, str)}
+        named = {name: each.get("content") if isinstance(each, dict) else each for name, each in named.items()}
+        names = {name: token for name, token in named.items() if name.endswith("_token") and isinstance(token, str)}
         self.eos = self._opening.token_to_id(names["eos_token"]) if "eos_token" in names else None
         opening = "".join(token for token in self._opening.encode("").tokens if token == names.get("bos_token"))
         self._template = ChatTemplate(_template_source(folder, settings), names | {"opening": opening})

@@ -53,7 +53,7 @@ def attend(
                 return mixed, new_peak, total * fade + weights.sum(-1, keepdims=True)
 
             filled = lambda columns, value: jnp.full((heads, size, columns), value, jnp.float32)
-            nothing = filled(width, 0), filled(1, MASKED), filled(1, 0)
+            nothing: tuple[Array, ...] = filled(width, 0), filled(1, MASKED), filled(1, 0)
             mixed, peak, total = _over_keys(visit, nothing, queries, keys, layer, layout, tiles, tile, sight, hidden)
             new = peak + jnp.log(total) if values is None else (mixed / total).astype(out.dtype)
             # Tiles go in ascending order, so the zeros past this one's end overwrite nothing.
@@ -135,7 +135,7 @@ def _over_keys(
         scores = _product("hqd,hkd->hqk", mine, _gather(keys, layer, pages)) * head_dim**-0.5
         return visit(jnp.where(seen[None], scores, MASKED), pages, key_at, carry)
 
-    bunches = 0
+    bunches = jnp.int32(0)
     if layout.tables.shape[1] * page_size >= BUNCH * block_size:
         bunches = count // BUNCH
         carry = lax.fori_loop(0, bunches, lambda i, carry: visit_blocks(i * BUNCH + jnp.arange(BUNCH), carry), carry)

@@ -71,6 +71,12 @@ def test_only_the_named_span_of_a_long_question_steers_the_selection(engine, agr
     agrees(engine, tiny.prompt(3, question=45, question_span=span), ProphetKV(0.2))
 
 
+@pytest.mark.parametrize("prefix", [0, 2, 3, 70])
+def test_a_prefix_is_exact_whether_it_rides_with_the_probe_or_is_prefilled_first(engine, agrees, prefix):
+    done = agrees(engine, tiny.prompt(3, prefix=prefix), QCFuse(0.2, layers=[1]))
+    assert ("prefill" in done.blend.times) == (prefix > 2)
+
+
 def test_a_chunk_near_the_context_cuts_the_preamble_and_is_digested_in_pieces(engine, agrees):
     agrees(engine, tiny.prompt(4, chunks=(305,), prefix=2, question=5), QCFuse(0.15, digest=0.2))
 

@@ -19,7 +19,8 @@ SIX = Sampling(6, ignore_eos=True)
 
 
 def test_importing_jblend_and_asking_for_help_do_not_load_jax():
-    code = "import sys, jblend.cli.main as m; sys.argv[1:] = ['--help']\ntry: m.main()\nfinally: print('jax' in sys.modules)"
+    code = "import sys, jblend.cli.main as m; sys.argv[1:] = ['--help']"
+    code += "\ntry: m.main()\nfinally: print('jax' in sys.modules)"
     lines = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.splitlines()
     assert lines[0].startswith("Usage") and lines[-1] == "False"
 

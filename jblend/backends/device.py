@@ -78,7 +78,7 @@ class DeviceBackend:
         calls = []
         for layers in dict.fromkeys(probe.layers for probe in probes):
             for parts in self._in_calls([probe for probe in probes if probe.layers == layers]):
-                runs = [Run(p.ids[rows[0] : rows[-1] + 1], p.start + rows, p.pages, outputs=0) for p, rows in parts]
+                runs = [Run(p.ids[rows], p.positions[rows], p.pages, outputs=0) for p, rows in parts]
                 weights = np.concatenate([(rows >= len(p.ids) - p.counted) / p.counted for p, rows in parts])
                 calls.append(([p.request for p, _ in parts], self.runner.probe(runs, weights, layers)))
         for (requests, _), attention in zip(calls, jax.device_get([call[1] for call in calls]), strict=True):

@@ -56,7 +56,7 @@ def upload(host: Any) -> np.ndarray:
 
 
 def jitted(program: Callable[..., Any], host: Any, static: dict[str, Any]) -> Any:
-    """`program`, taking `upload(host)` for `host`. A new function each time, so JAX keeps no executable that we evict."""
+    """`program`, taking `upload(host)` for `host`. A new function each time, so that JAX keeps nothing we evict."""
     shapes, tree = jax.tree.flatten(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), host))
 
     def unpacking(*arguments: Any) -> Any:
@@ -66,7 +66,7 @@ def jitted(program: Callable[..., Any], host: Any, static: dict[str, Any]) -> An
             )
 
         parts = jnp.split(arguments[-1], np.cumsum([each.size for each in shapes], dtype=int))
-        return program(*arguments[:-1], tree.unflatten(list(map(unpack, parts, shapes))), **static)
+        return program(*arguments[:-1], jax.tree.unflatten(tree, map(unpack, parts, shapes)), **static)
 
     unpacking.__name__ = program.__name__
     names = program.__code__.co_varnames[: program.__code__.co_argcount]

@@ -32,8 +32,8 @@ class Runner:
         self.model, self.limits, self.executables = model, limits, executables
         self.pool = new_pool(model, limits.pages + limits.scratch_pages, limits.page_size)
         most = limits.max_batched_tokens
-        self.steps, self.chunks = Ladder.fine(1, most), Ladder.fine(16, most)
-        self.probes, self.outputs = Ladder.doubling(16, most), Ladder.doubling(1, limits.max_outputs)
+        self.steps, self.chunks = Ladder.graded(1, most, rungs=8), Ladder.graded(16, most, rungs=8)
+        self.probes, self.outputs = Ladder.graded(16, most, rungs=2), Ladder.doubling(limits.max_outputs)
         self.probes_at_once = min(PROBES_AT_ONCE, limits.max_sequences)
         self._width = min(limits.pages_for(limits.context), self.pool.pages)
 

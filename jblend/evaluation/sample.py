@@ -4,10 +4,10 @@ from pathlib import Path
 
 SYSTEM = "Answer from the documents."
 QUESTIONS = (
+    "Which is the rarest animal on the island, and where does it live?",
     "How long does the ferry crossing take in calm weather?",
     "In which year was the lighthouse finished?",
     "What is the stew called brannock made from?",
-    "Which is the rarest animal on the island, and where does it live?",
     "How many members does the council have?",
 )
 

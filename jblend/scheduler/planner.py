@@ -38,8 +38,10 @@ class Planner:
             for chunk in sequence.request.chunks:
                 ranking = held[chunk.digest_key] if chunk.digest_key else None
                 self._placements.append(Placement(sequence.id, chunk, held[chunk.key], ranking, pages))
-        if self._compute(sequence, pages) == len(sequence.pending) and sequence.selected is None:
+        if sequence.selected is None and len(sequence.pending) <= self._limits.short_prefix:
             self._probe(sequence, pages)
+        else:
+            self._compute(sequence, pages)
 
     def _gather(self, sequence: Sequence, pages: Pages) -> dict[bytes, Entry] | None:
         """The sequence's cache entries if all exist. Otherwise None, and builds for the missing ones."""
@@ -60,8 +62,8 @@ class Planner:
                     self.tokens_left -= len(chunk.ids) * (2 if build.is_digest else 1)
         return held if complete else None
 
-    def _compute(self, sequence: Sequence, pages: Pages) -> int:
-        """Take the lowest pending positions, and say how many."""
+    def _compute(self, sequence: Sequence, pages: Pages) -> None:
+        """Take the lowest pending positions."""
         request, positions = sequence.request, sequence.pending
         if len(positions) > self.tokens_left:
             # The odd remainder goes first, where rows have the fewest keys and a half-empty tile wastes the least.
@@ -76,11 +78,12 @@ class Planner:
             )
             self.tokens_left -= count
             self._outputs_left -= count - silent
-        return count
 
     def _probe(self, sequence: Sequence, pages: Pages) -> None:
+        """What is pending of the prefix rides along, and stays pending: that is cheaper than a step of its own."""
         prompt = sequence.request.prompt
         offset, length = prompt.question_span or (0, len(prompt.question))
-        ids, start = prompt.question[: offset + length], len(prompt.ids) - len(prompt.question)
-        self._probes.append(Probe(sequence.id, ids, start, length, sequence.request.layers, pages))
-        self.tokens_left -= len(ids)
+        question = np.arange(offset + length) + len(prompt.ids) - len(prompt.question)
+        rows = np.concatenate([sequence.pending, question])
+        self._probes.append(Probe(sequence.id, sequence.tokens[rows], rows, length, sequence.request.layers, pages))
+        self.tokens_left -= len(rows)

@@ -40,6 +40,6 @@ def test_full_prefill_gives_the_log_probabilities_and_greedy_text_of_transformer
 
 def test_the_default_blend_recomputes_the_evidence_and_answers_from_it(smol):
     done, ids = smol.generate(PROMPT, Sampling(24)), smol.tokenize(PROMPT).ids
-    assert "three hours and twenty minutes" in done.text
-    assert "three hours" in smol.detokenize([ids[position] for position in done.blend.recomputed])
+    assert "silver vole" in done.text
+    assert "silver" in smol.detokenize([ids[position] for position in done.blend.recomputed])
     assert done.blend.recomputed == smol.generate(PROMPT, Sampling(1), QCFuse(0.15, 1.0, [21, 22, 23])).blend.recomputed

@@ -1,0 +1,80 @@
+"""One suite that every back end passes against float64. GPU kernels run in their interpreters."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels import conformance
+from pallas_kernels.attention import Kernels
+from pallas_kernels.conformance import TOLERANCE, Case
+
+CASES = {
+    "ragged": Case(((37, 150), (1, 70), (1, 1), (3, 17), (16, 16)), kv_heads=1),
+    "float32, groups of 3": Case(((50, 129), (2, 63)), group=3, dtype="float32", page_size=64),
+    "float16, groups of 7, heads of 128": Case(((20, 65), (1, 64)), 7, 1, 128, 32, "float16", padding=0),
+    "groups of 1, a digest": Case(((70, 130), (1, 9)), group=1, hides=True),
+    "window and sinks": Case(((12, 400), (1, 333)), kv_heads=1, window=50, sinks=4, page_size=128),
+    "long": Case(((9, 1400), (1, 1100)), kv_heads=1, page_size=64),
+}
+
+
+@pytest.fixture(params=["xla", "triton"])
+def kernels(request):
+    return Kernels(request.param, interpret=True)
+
+
+@pytest.mark.parametrize("op", ["attention", "importance", "peak"])
+@pytest.mark.parametrize("name", CASES)
+def test_a_kernel_equals_float64(kernels, name, op):
+    given = conformance.inputs(CASES[name])
+    error = conformance.error(conformance.compute(kernels, op, given), conformance.expected(op, given))
+    assert error < TOLERANCE[CASES[name].dtype if op == "attention" else "float32"]
+
+
+def test_the_suite_would_catch_queries_taken_for_the_last_rows():
+    given = conformance.inputs(Case(((9, 100),), padding=0))
+    stock = given._replace(positions=np.arange(91, 100, dtype=np.int32))
+    for op in ("attention", "importance", "peak"):
+        assert conformance.error(conformance.expected(op, stock), conformance.expected(op, given)) > 0.3
+
+
+def test_huge_values_after_a_query_change_nothing(kernels):
+    given = conformance.inputs(Case(((2, 12),), kv_heads=1, padding=0))._replace(positions=np.int32([1, 4]))
+    huge = lambda pool: np.where(np.arange(16)[:, None] > 4, 1e30, pool).astype(pool.dtype)
+    spoiled = given._replace(keys=huge(given.keys), values=huge(given.values))
+    assert (
+        conformance.compute(kernels, "attention", spoiled) == conformance.compute(kernels, "attention", given)
+    ).all()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_batches_tile_without_loss(seed):
+    random = np.random.default_rng(seed)
+    keys = random.integers(1, 300, random.integers(1, 7))
+    runs = tuple((int(random.integers(1, min(count, random.choice([3, 12, 300])) + 1)), int(count)) for count in keys)
+    case = Case(runs, int(random.integers(1, 9)), 1, 16, int(random.integers(1, 40)), "float32", padding=seed % 2)
+    given = conformance.inputs(replace(case, window=int(random.integers(1, 400)), sinks=seed), seed)
+    for name in ("xla", "triton"):
+        got = conformance.compute(Kernels(name, interpret=True), "attention", given)
+        assert conformance.error(got, conformance.expected("attention", given)) < TOLERANCE["float32"]
+
+
+@pytest.mark.parametrize("op", ["attention", "importance"])
+def test_no_array_of_queries_by_keys_exists(op):
+    def temporaries(keys):
+        given = conformance.inputs(Case(((512, keys),), 2, 1, 16, dtype="float32"))
+        return conformance.compute.lower(Kernels(), op, given).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(16384) - temporaries(2048) < 16 * 16384 * 4
+
+
+@pytest.mark.parametrize("op", ["attention", "importance", "peak"])
+def test_the_triton_kernels_lower_for_cuda(op):
+    card = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("x",), abstract_device=card)):
+        traced = conformance.compute.trace(
+            Kernels("triton"), op, conformance.inputs(replace(CASES["ragged"], hides=True))
+        )
+        assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
