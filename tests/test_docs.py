@@ -1,0 +1,30 @@
+"""The examples in the docs run."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def run_examples(page, folder):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S))
+    for real, small in [("HuggingFaceTB/SmolLM2-135M-Instruct", str(folder)), ("21, 22, 23", "1, 2"), ("1000, 1110", "100, 210")]:
+        code = code.replace(real, small)
+    exec(code, names := {"__name__": __name__})
+    return names
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_engine_examples_blend(page, folder):
+    assert run_examples(page, folder)["done"].usage.recomputed > 0
+
+
+def test_the_example_by_hand_selects_what_the_reference_does(folder, reference):
+    from jblend import Prompt
+
+    names = run_examples("docs/ops.md", folder)
+    ids = names["ids"]
+    want = reference.blend(Prompt.from_ids(ids[:5], [ids[5:55], ids[55:105]], ids[105:]), [0], 0.15, (1, 2))
+    assert names["again"][:-5].tolist() == want.selected
