@@ -1,11 +1,15 @@
-# `make demo` and `make test` set up what they need in .venv, with the versions in constraints.txt.
-PYTHON ?= python3
+# Each target sets up what it needs in a virtual environment here, with the versions in constraints.txt.
 VENV ?= .venv
+# JAX's CUDA build, where there is an NVIDIA card. `make GPU=` stays on the CPU.
+GPU ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
+PYTHON_312 = "$$(scripts/find_python.sh "$(CURDIR)/.venv-python")"
+PYTHON ?= $(if $(GPU),$(PYTHON_312),python3)
 PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
-# JAX's CUDA build, where there is an NVIDIA card.
-GPU = $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
+# For `make kernels`: a version of jax, or "newest" for the newest that pyproject.toml allows.
+JAX ?= 0.11.2
+KERNELS = .venv-jax-$(JAX)
 
-.PHONY: demo test lint
+.PHONY: demo test lint kernels
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/jblend demo
@@ -19,13 +23,23 @@ lint: $(VENV)/.installed-dev
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
+kernels: $(KERNELS)/.installed
+	$(KERNELS)/bin/python scripts/compile_kernels.py
+	$(KERNELS)/bin/python -m pytest -q -n 2 tests/kernels tests/ops
+
 $(VENV)/.installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 12 if "$(GPU)" else 11) or \
-		sys.exit("jblend needs Python 3.11, and 3.12 with a GPU: make PYTHON=python3.12, or GPU= for the CPU")'
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable '.$(GPU)'
 	@touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(PIP) --editable '.[dev]'
+	@touch $@
+
+# The CUDA plugin and ptxas, without the gigabytes of libraries that only a card would use.
+$(KERNELS)/.installed: pyproject.toml
+	$(PYTHON_312) -m venv $(KERNELS)
+	$(KERNELS)/bin/pip install --quiet --editable '.[test]' $(if $(filter newest,$(JAX)),,jax==$(JAX))
+	$(KERNELS)/bin/pip install --quiet nvidia-cuda-nvcc'>=13,<14' \
+		jax-cuda13-plugin==$$($(KERNELS)/bin/python -c 'import jaxlib; print(jaxlib.__version__)')
 	@touch $@

@@ -15,10 +15,10 @@ class Ladder:
 
     @staticmethod
     def graded(least: int, most: int, rungs: int) -> "Ladder":
-        """For matrix products: doubling up to 32, then 48 and 64, then up to `rungs` a doubling, 32 or more apart."""
-        sizes = [least]
+        """For matrix products: doubling while they are bound by memory, then up to `rungs` in each doubling."""
+        sizes, finest = [least], 32 if most <= 1024 else 128
         while (size := sizes[-1]) < most:
-            stride = min(size, 16) if size < 64 else max(32, 2 ** (size.bit_length() - 1) // rungs)
+            stride = min(size, finest // 2) if size < 2 * finest else max(finest, 2 ** (size.bit_length() - 1) // rungs)
             sizes.append(size + stride)
         return Ladder((*sizes[:-1], most))
 

@@ -11,6 +11,7 @@ from jblend import errors
 from jblend.errors import JblendError
 
 DTYPES = ("float32", "bfloat16", "float16")
+ATTENTION = ("auto", "xla", "triton", "mosaic")
 ROPE_OPTIONS = {  # for each type, its required and its optional parameters
     "default": ((), ()),
     "linear": (("factor",), ()),
@@ -132,6 +133,7 @@ class Settings:
     """The keywords of `Engine.from_pretrained`; docs/api.md describes them. None means: chosen for the device."""
 
     dtype: str | None = None
+    attention: str = "auto"
     preamble: str | Sequence[int] | None = None
     pages: int | None = None
     page_size: int | None = None
@@ -152,6 +154,9 @@ class Settings:
         for name, value in values.items():
             if name == "dtype":
                 values[name] = dtype_name(value)
+            elif name == "attention":
+                if value not in ATTENTION:
+                    raise errors.wrong(name, " or ".join(ATTENTION), value)
             elif name == "preamble" and isinstance(value, str):
                 if value not in ("neutral", "none"):
                     raise errors.wrong(name, '"neutral", "none" or token ids', value)

@@ -96,7 +96,7 @@ class Engine:
         instruction = tokenizer.plain(REPEAT)[: config.context // 3] if tokenizer else ()
         errors.in_vocabulary("the preamble", preamble + instruction, config.vocabulary)
         executables = Executables(chosen.compilation_cache)
-        loaded, weights = materialize(checkpoint, chosen.dtype, chosen.random_weights)
+        loaded, weights = materialize(checkpoint, chosen)
         limits = choose_limits(loaded, chosen, len(preamble), len(instruction))
         key = model_key(weights, config, loaded.norm.dtype.name)
         intake = Intake(config, limits, tokenizer, key, preamble, instruction, critical_layers(config))

@@ -1,15 +1,21 @@
 """Attention by true position over pages, and the attention that keys receive, on any back end."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from pallas_kernels import grid, xla
 from pallas_kernels.layout import Layout, lay_out
+from pallas_kernels.tuning import ANY, Tuning, tuned
 from pallas_kernels.visibility import Sight
 
 CAUSAL = Sight()
@@ -17,10 +23,19 @@ CAUSAL = Sight()
 
 @dataclass(frozen=True)
 class Kernels:
-    """A back end (`xla` or `triton`). With `interpret`, its kernels run on a CPU, slowly."""
+    """A back end (xla, triton or mosaic), and a GPU one's tile sizes. With `interpret` it runs on a CPU, slowly.
+
+    Keys in slots that a query cannot see may hold anything. Values must be finite, since they meet a weight of zero.
+    """
 
     name: str = "xla"
+    tuning: Tuning | None = None
     interpret: bool = False
+
+    @staticmethod
+    def of(name: str, dtype: Any, head_dim: int, card: str = ANY, interpret: bool = False) -> "Kernels":
+        """With the table's tile sizes for this card."""
+        return Kernels(name, None if name == "xla" else tuned(card, name, dtype, head_dim), interpret)
 
     @property
     def module(self) -> ModuleType:
@@ -37,7 +52,10 @@ class Kernels:
     ) -> Layout:
         """Tile a batch for calls over `picked` layers at a time; see `layout.lay_out` for what it must look like."""
         group = heads // keys.shape[1]
-        tilings = self.module.tilings(len(positions) * group, group, picked * keys.shape[1], len(tables), keys)
+        if self.tuning is None:
+            tilings = xla.tilings(len(positions) * group, group, keys.shape[3])
+        else:
+            tilings = grid.tilings(self.tuning, len(positions) * group, group, picked * keys.shape[1], len(tables))
         return lay_out(jnp.repeat(positions, group), jnp.repeat(sequences, group), tables, group, *tilings)
 
     def attend(
@@ -70,7 +88,7 @@ class Kernels:
         lse = self._over_tiles(rows, keys, None, layers, layout, sight, None)[..., 0]
         # weight * exp(score - lse) is exp(score - shift), and a weight of zero is a shift of infinity.
         shifts = lse - jnp.log(jnp.repeat(weights, heads // keys.shape[1]) / (picked * heads))[None, None]
-        return self.module.received(rows, keys, layers, layout, sight, shifts, False, self.interpret).sum(0)
+        return self._received(rows, keys, layers, layout, sight, shifts, False).sum(0)
 
     def peak(
         self,
@@ -83,7 +101,10 @@ class Kernels:
         """In each layer, the most attention that a key gets from any head of any later query."""
         rows = _in_rows(queries, keys)
         lse = self._over_tiles(rows, keys, None, layers, layout, sight, None)[..., 0]
-        return self.module.received(rows, keys, layers, layout, sight, lse, True, self.interpret)
+        return self._received(rows, keys, layers, layout, sight, lse, True)
+
+    def _received(self, *arguments: Any) -> Array:
+        return self.module.received(*arguments, self.tuning and self.tuning.received, self.interpret)
 
     def _over_tiles(
         self, rows: Array, keys: Array, values: Array | None, layers: Array,
@@ -92,6 +113,14 @@ class Kernels:
         attend = self.module.attend
         parts = (attend(rows, keys, values, layers, layout, t, sight, hidden, self.interpret) for t in layout.tiles)
         return reduce(jnp.add, parts)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Lower kernels without JAX's notice that Triton is deprecated, which a user cannot act on."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
+        yield
 
 
 def _in_rows(

@@ -11,6 +11,7 @@ import numpy as np
 from pallas_kernels.attention import Kernels
 from pallas_kernels.visibility import NO_WINDOW, Sight
 
+OPS = ("attention", "importance", "peak")
 LAYERS = np.array([1, 0], np.int32)
 # The largest error allowed, as a share of the largest expected value in the same row.
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 3e-3}
@@ -45,12 +46,13 @@ class Inputs(NamedTuple):
 
 
 def inputs(case: Case, seed: int = 0) -> Inputs:
-    """Pages are scattered, scores are peaked, and every slot that no sequence owns holds NaN."""
+    """Pages are scattered, scores are peaked, and each slot that no sequence owns has a NaN key and a huge value."""
     random, size = np.random.default_rng(seed), case.page_size
     widths = [-(-keys // size) for _, keys in case.runs]
     pages = sum(widths) + 1
     normal = lambda *shape: random.standard_normal(shape, np.float32)
     pool = np.full((2, len(LAYERS), case.kv_heads, pages * size, case.head_dim), np.nan, jnp.dtype(case.dtype))
+    pool[1] = 6e4
     hidden, free = np.zeros((len(LAYERS), pages * size), np.int8), random.permutation(pages - 1) + 1
     tables, positions = np.zeros((len(widths) + 1, max(widths)), np.int32), []
     for sequence, ((queries, keys), width) in enumerate(zip(case.runs, widths, strict=True)):
@@ -77,7 +79,6 @@ def inputs(case: Case, seed: int = 0) -> Inputs:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def compute(kernels: Kernels, op: str, given: Inputs) -> jax.Array:
-    """`op` is attention, importance or peak."""
     picked, _, heads, _ = given.queries.shape
     picked, layers = 1 if op == "attention" else picked, jnp.asarray(LAYERS)
     layout = kernels.lay_out(given.positions, given.sequences, given.tables, given.keys, heads, picked)

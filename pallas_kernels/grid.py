@@ -1,11 +1,9 @@
-"""What the GPU kernels share: tile sizes, what a program is given, and how programs' partial results are joined."""
+"""What the GPU kernels share: how work is split, what a program is given, its arithmetic, and joining the results."""
 
-import json
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,40 +11,25 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.layout import Layout, Tiles, Tiling
-from pallas_kernels.visibility import Sight
+from pallas_kernels.tuning import Tuning
+from pallas_kernels.visibility import Sight, clear_blocks, visible
 
 LOG2_E = math.log2(math.e)  # kernels work in base 2, which is one instruction
 TINY = 1e-30  # the softmax denominator of a program that met no keys
-PROGRAMS = 512  # enough to fill a large card a few times over
+PROGRAMS = 1024  # enough to fill a large card several times over
 MOST_SPLITS = 32
-TABLE = Path(__file__).with_name("tilings.json")
+SHORT_RUN = 16  # rows
+MOST_ROWS = 128  # of a tile
 
 Refs = dict[str, Any]
-Kernel = Callable[[Refs, Refs], None]
 
 
-@cache
-def table() -> dict[str, Any]:
-    return json.loads(TABLE.read_text())
-
-
-def tuned(backend: str, kernel: str, keys: Array) -> Tiling:
-    """The tiling of `kernel` (narrow, wide or received) for a pool of this type."""
-    return Tiling(**table()["cards"]["any"][backend][kernel])
-
-
-def tilings(
-    backend: str, rows: int, group: int, planes: int, sequences: int, keys: Array
-) -> tuple[int, Tiling, Tiling]:
-    """Tuned tilings, with the keys split wherever the tiles alone would leave the card idle."""
-    narrow, wide = tuned(backend, "narrow", keys), tuned(backend, "wide", keys)
-
-    def splits(tiles: int, least: int) -> int:
-        return min(max(PROGRAMS // (tiles * planes), least), MOST_SPLITS)
-
+def tilings(tuning: Tuning, rows: int, group: int, planes: int, sequences: int) -> tuple[int, Tiling, Tiling]:
+    """The longest short run, and both tilings, with the keys split wherever tiles alone would leave the card idle."""
+    splits = lambda tiles, least: min(max(PROGRAMS // (tiles * planes), least), MOST_SPLITS)
     # A large batch may hold a single decode beside a prefill, so short runs are always split.
-    narrow = replace(narrow, splits=splits(min(sequences, rows // group), 4))
-    return max(narrow.rows, group), narrow, replace(wide, splits=splits(2 * -(-rows // wide.rows), 1))
+    narrow = replace(tuning.narrow, splits=splits(min(sequences, rows // group), 4))
+    return max(SHORT_RUN, group), narrow, replace(tuning.wide, splits=splits(4 * -(-rows // tuning.wide.rows), 1))
 
 
 def share(count: Array, split: Array, splits: int) -> tuple[Array, Array]:
@@ -82,48 +65,94 @@ def sight(refs: Refs) -> Sight:
     return Sight(refs["sight"][0], refs["sight"][1])
 
 
+def slots(refs: Refs, sequence: Array, positions: Array, page_size: int) -> Array:
+    return refs["tables"][sequence, lax.div(positions, page_size)] * page_size + lax.rem(positions, page_size)
+
+
+def over_blocks(
+    one_block: Callable[[bool, Array, Any], Any], carry: Any,
+    task: Task, begin: Array, end: Array, tiling: Tiling, hidden: Array | None,
+) -> Any:  # fmt: skip
+    """Fold `one_block(whether to mask, i, carry)`. A mask costs about as much as the softmax, and few blocks need one."""
+    if hidden is None:
+        clear = jnp.minimum(jnp.maximum(clear_blocks(task.first, task.last, task.sight, tiling.keys), begin), end)
+        begin, carry = clear, lax.fori_loop(begin, clear, partial(one_block, False), carry)
+    return lax.fori_loop(begin, end, partial(one_block, True), carry)
+
+
+def softmax_step(scores: Array, peak: Array, total: Array, head_dim: int) -> tuple[Array, Array, Array, Array]:
+    """One block of the online softmax: its weights, the factor on earlier ones, and the new peak and total.
+
+    Masked scores are -inf. `peak` starts finite, so a row that has seen nothing yet gets zeros and no NaN.
+    """
+    scale = head_dim**-0.5 * LOG2_E
+    new_peak = jnp.maximum(peak, scores.max(1) * scale)
+    weights, fade = jnp.exp2(scores * scale - per_row(new_peak, scores)), jnp.exp2(peak - new_peak)
+    return weights, fade, new_peak, total * fade + weights.sum(1)
+
+
+def receive(
+    total: Array, scores: Array, shift: Array, heard: Array,
+    query_at: Array, key_at: Array, sight: Sight, head_dim: int, peak: bool,
+) -> Array:  # fmt: skip
+    """Add a [keys, rows] tile to each key's total, counting only the `heard` rows."""
+    heard &= visible(query_at, key_at, sight)
+    shares = jnp.exp2(scores * (head_dim**-0.5 * LOG2_E) - shift)
+    if peak:
+        return jnp.maximum(total, jnp.where(heard & (key_at < query_at), shares, 0.0).max(1))
+    return total + jnp.where(heard, shares, 0.0).sum(1)
+
+
+def per_row(column: Array, like: Array) -> Array:
+    return lax.broadcast_in_dim(column, like.shape, (0,))
+
+
+def per_column(row: Array, like: Array) -> Array:
+    return lax.broadcast_in_dim(row, like.shape, (1,))
+
+
 def tile_inputs(
-    queries: Array, keys: Array, values: Array | None, layers: Array,
-    layout: Layout, tiles: Tiles, sight: Sight, hidden: Array | None,
-) -> dict[str, Array]:  # fmt: skip
+    queries: Array, keys: Array, values: Array | None, layers: Array, layout: Layout, tiles: Tiles, sight: Sight
+) -> dict[str, Array]:
     """The inputs of a kernel whose programs each own a tile of rows."""
-    inputs = _inputs(queries, keys, layers, layout, sight, tiles.tiling)
+    inputs = _inputs(queries, keys, layers, layout, sight)
     inputs |= {name: getattr(tiles, name) for name in ("start", "sequence", "first", "last")}
     inputs["live"] = tiles.live[None]
     if values is not None:
         inputs["values"] = values.reshape(inputs["keys"].shape)
-    if hidden is not None:
-        inputs["hidden"] = hidden.reshape(len(hidden), -1)
     return inputs
 
 
 def run_inputs(
-    queries: Array, keys: Array, layers: Array, layout: Layout, sight: Sight, shifts: Array, tiling: Tiling
+    queries: Array, keys: Array, layers: Array, layout: Layout, sight: Sight, shifts: Array
 ) -> dict[str, Array]:
     """The inputs of a kernel whose programs each visit all the rows of one sequence."""
     mine = layout.sequences[None] == jnp.arange(len(layout.tables))[:, None]
     start = mine.argmax(1).astype(jnp.int32)
-    return _inputs(queries, keys, layers, layout, sight, tiling) | {
+    return _inputs(queries, keys, layers, layout, sight) | {
         "start": start,
         "end": start + mine.sum(1, dtype=jnp.int32),
         "last": jnp.where(mine, layout.positions[None], -1).max(1),
-        "shifts": jnp.pad(shifts.reshape(-1, shifts.shape[-1]) * LOG2_E, ((0, 0), (0, tiling.rows))),
+        "shifts": _padded(shifts.reshape(-1, shifts.shape[-1]) * LOG2_E, 1),
     }
 
 
-def _inputs(
-    queries: Array, keys: Array, layers: Array, layout: Layout, sight: Sight, tiling: Tiling
-) -> dict[str, Array]:
-    """Rows are padded by one tile, so that a tile may start at any row and load without a mask."""
+def _inputs(queries: Array, keys: Array, layers: Array, layout: Layout, sight: Sight) -> dict[str, Array]:
     rows, head_dim = queries.shape[2:]
     return {
-        "queries": jnp.pad(queries.reshape(-1, rows, head_dim), ((0, 0), (0, tiling.rows), (0, 0))),
-        "positions": jnp.pad(layout.positions, (0, tiling.rows)),
+        "queries": _padded(queries.reshape(-1, rows, head_dim), 1),
+        "positions": _padded(layout.positions, 0),
         "keys": keys.reshape(keys.shape[0] * keys.shape[1], -1, head_dim),
         "tables": layout.tables,
         "layers": layers,
         "sight": jnp.array(sight, jnp.int32),
     }
+
+
+def _padded(rows: Array, axis: int) -> Array:
+    """A tile may start at any row and load without a mask, and each plane starts at a multiple of 16 rows."""
+    more = MOST_ROWS + -rows.shape[axis] % 16
+    return jnp.pad(rows, [(0, more if each == axis else 0) for each in range(rows.ndim)])
 
 
 def tile_outputs(queries: Array, tiles: Tiles, mixes: bool) -> dict[str, jax.ShapeDtypeStruct]:
@@ -137,19 +166,15 @@ def tile_outputs(queries: Array, tiles: Tiles, mixes: bool) -> dict[str, jax.Sha
 
 
 def merge(outputs: dict[str, Array], queries: Array, tiles: Tiles) -> Array:
-    """Join the splits, back in the order of the rows. Tiles that do not exist were never written."""
+    """Join the splits, then put the rows back in order. Tiles that do not exist hold anything, and are never picked."""
     picked, heads, rows, _ = queries.shape
-    splits, size = tiles.tiling.splits, tiles.tiling.rows
-    index = jnp.where(tiles.covers, tiles.tile_of_row * size + jnp.arange(rows) - tiles.start[tiles.tile_of_row], 0)
-
-    def in_rows(tiled: Array) -> Array:
-        return jnp.take(tiled.reshape(splits, picked, heads, len(tiles.start) * size, -1), index, 3, mode="clip")
-
-    lse = in_rows(outputs["lse"]) / LOG2_E
+    lse = outputs["lse"][..., : tiles.longest, None] / LOG2_E
     if "mixed" not in outputs:
-        merged = jax.nn.logsumexp(lse, 0)
-    elif splits == 1:
-        merged = in_rows(outputs["mixed"])[0]
+        joined = jax.nn.logsumexp(lse, 0)
+    elif tiles.tiling.splits == 1:
+        joined = outputs["mixed"][0]
     else:
-        merged = (jax.nn.softmax(lse, 0) * in_rows(outputs["mixed"])).sum(0).astype(queries.dtype)
-    return jnp.where(tiles.covers[:, None], merged, 0)
+        joined = (jax.nn.softmax(lse, 0) * outputs["mixed"][..., : tiles.longest, :]).sum(0).astype(queries.dtype)
+    index = tiles.tile_of_row * joined.shape[2] + jnp.arange(rows) - tiles.start[tiles.tile_of_row]
+    in_rows = jnp.take(joined.reshape(picked, heads, -1, joined.shape[3]), index, 2, mode="clip")
+    return jnp.where(tiles.covers[None, None, :, None], in_rows, 0)

@@ -26,6 +26,7 @@ class Tiles:
     """Runs of rows that each belong to one sequence. Only the first `live` tiles exist."""
 
     tiling: Tiling
+    longest: int  # no tile has more rows than this
     live: Int[Array, ""]
     start: Int[Array, " tiles"]
     count: Int[Array, " tiles"]
@@ -64,7 +65,7 @@ def lay_out(
     end = lax.cummin(jnp.where(sequences != jnp.append(sequences[1:], -1), row + 1, rows), reverse=True)
     begin = lax.cummax(jnp.where(sequences != jnp.append(-1, sequences[:-1]), row, 0))
 
-    def cut(covers: Array, tiling: Tiling, bound: int) -> Tiles:
+    def cut(covers: Array, tiling: Tiling, longest_run: int, bound: int) -> Tiles:
         # Counted from the run's end, so that the partial tile is the one with the fewest keys to visit.
         left = (end - row - 1) % tiling.rows + 1
         opens = covers & ((left == tiling.rows) | (row == begin))
@@ -72,11 +73,14 @@ def lay_out(
         start = jnp.zeros(bound, jnp.int32).at[jnp.where(opens, tile, bound)].set(row, mode="drop")
         count = left[start]
         first, last = positions[start], positions[start + count - 1]
-        return Tiles(tiling, tile[-1] + 1, start, count, sequences[start], first, last, covers, jnp.maximum(tile, 0))
+        longest, live = min(tiling.rows, longest_run), tile[-1] + 1
+        return Tiles(tiling, longest, live, start, count, sequences[start], first, last, covers, jnp.maximum(tile, 0))
 
     real, is_short = sequences < most, end - begin <= short
     runs = min(most, rows // group)
-    tiles = [cut(real & is_short, narrow, min(runs * -(-short // narrow.rows), rows // narrow.rows + runs))]
+    tiles = [
+        cut(real & is_short, narrow, min(short, rows), min(runs * -(-short // narrow.rows), rows // narrow.rows + runs))
+    ]
     if rows > short:
-        tiles.append(cut(real & ~is_short, wide, rows // wide.rows + min(runs, rows // (short + 1))))
+        tiles.append(cut(real & ~is_short, wide, rows, rows // wide.rows + min(runs, rows // (short + 1))))
     return Layout(positions, sequences, tables, tuple(tiles))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 NO_WINDOW = 2**30
-# Finite, so that a row with nothing visible in a block yields no NaN.
+# Below any score, but finite, so that a row with nothing visible in a block yields no NaN.
 MASKED = -1e30
 
 
@@ -28,3 +28,8 @@ def key_blocks(first: Array, last: Array, sight: Sight, size: int) -> tuple[Arra
     begin = lax.div(jnp.maximum(first - sight.window + 1, 0), size)
     sinks = jnp.minimum(lax.div(sight.sinks + size - 1, size), begin)
     return lax.div(last, size) + 1 - begin + sinks, lambda i: jnp.where(i < sinks, i, i - sinks + begin)
+
+
+def clear_blocks(first: Array, last: Array, sight: Sight, size: int) -> Array:
+    """How many of the leading `key_blocks` are wholly visible to all those queries, and so need no mask."""
+    return jnp.where(last < sight.window, lax.div(first + 1, size), 0)

@@ -14,9 +14,8 @@ BUNCH = 4
 Carry = TypeVar("Carry")
 
 
-def tilings(rows: int, group: int, planes: int, sequences: int, keys: Array) -> tuple[int, Tiling, Tiling]:
+def tilings(rows: int, group: int, page_size: int) -> tuple[int, Tiling, Tiling]:
     """The longest short run, and the tilings of short and of long runs."""
-    *_, page_size, _ = keys.shape
     whole_pages = lambda count: max(1, count // page_size) * page_size
     even = -(-rows // -(-rows // 512))  # tiles of up to 512 rows that divide a full bucket with nothing over
     return 8 * group, Tiling(group, whole_pages(128)), Tiling(even, whole_pages(256))
@@ -47,8 +46,7 @@ def attend(
                 new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
                 weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
                 if values is not None:
-                    # Slots past the sequence's end hold anything, and zero times NaN is NaN.
-                    block = jnp.where(key_at[:, None] <= tiles.last[tile], _gather(values, layer, pages), 0)
+                    block = _gather(values, layer, pages)
                     mixed = mixed * fade + _product("hqk,hkd->hqd", weights.astype(block.dtype), block)
                 return mixed, new_peak, total * fade + weights.sum(-1, keepdims=True)
 
@@ -74,6 +72,7 @@ def received(
     sight: Sight,
     shifts: Float[Array, "picked kv_heads rows"],
     peak: bool,
+    tiling: None,
     interpret: bool,
 ) -> Float[Array, "picked sequences context"]:
     """exp(score - shift) at each key: summed over rows and heads, or with `peak` the largest from a later row."""

@@ -10,7 +10,11 @@ ROOT = Path(__file__).parents[1]
 
 def run_examples(page, folder):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S))
-    for real, small in [("HuggingFaceTB/SmolLM2-135M-Instruct", str(folder)), ("21, 22, 23", "1, 2"), ("1000, 1110", "100, 210")]:
+    for real, small in [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", str(folder)),
+        ("21, 22, 23", "1, 2"),
+        ("1000, 1110", "100, 210"),
+    ]:
         code = code.replace(real, small)
     exec(code, names := {"__name__": __name__})
     return names

@@ -19,7 +19,7 @@ def test_a_ladder_fits_every_size_with_bounded_padding(most, least, data):
     for ladder in (Ladder.graded(least, most, 8), Ladder.graded(least, most, 2), Ladder.doubling(most)):
         assert all(low < high for low, high in pairwise(ladder.sizes)) and ladder.sizes[-1] == most
         assert size <= ladder.fit(size) == ladder.up_to(size)[-1] <= max(2 * size, least)
-    assert Ladder.graded(least, most, 8).fit(size) < size + max(32, size / 8)
+    assert Ladder.graded(least, most, 8).fit(size) < size + max(32 if most <= 1024 else 128, size / 8)
 
 
 def test_the_least_recently_used_executable_goes_first():

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +14,16 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.compilation_cache import compilation_cache
 
+from pallas_kernels.attention import quietly
+
 log = logging.getLogger(__name__)
+
+GPU_OPTIONS = {
+    # This pass counts the donated pool twice, finds memory short, and repeats work in every layer to no gain.
+    "xla_disable_hlo_passes": "rematerialization",
+    # cuBLAS serves plain matrix products, without a search over generated kernels for every bucket.
+    "xla_gpu_enable_triton_gemm": False,
+}
 
 
 class Executables:
@@ -40,7 +48,8 @@ class Executables:
         else:
             log.info("compiling %s for %d rows", program.__name__, size)
             with _compiling(self._persistent):
-                self._compiled[key] = jitted(program, host, static).lower(*resident, upload(host)).compile()
+                lowered = jitted(program, host, static).lower(*resident, upload(host))
+                self._compiled[key] = lowered.compile(GPU_OPTIONS if jax.default_backend() == "gpu" else None)
             self.counts["compiles"] += 1
             if len(self._compiled) > self._capacity:
                 self._compiled.popitem(last=False)
@@ -91,8 +100,7 @@ def _compiling(persistent: bool) -> Iterator[None]:
     before = jax.config.values[option]
     jax.config.update(option, 0 if persistent else float("inf"))
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")  # nothing a user can act on
+        with quietly():
             yield
     finally:
         jax.config.update(option, before)

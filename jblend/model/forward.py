@@ -79,8 +79,9 @@ def over_layers(
     one body that switches between the layers' weights compiles five times faster and runs as fast.
     """
     if unroll or not layers:
+        traced_once = jax.jit(lambda index, weights, carry: body(index, partial(_apply, weights), carry))
         for index, weights in enumerate(layers):
-            carry = body(jnp.int32(index), partial(_apply, weights), carry)
+            carry = traced_once(jnp.int32(index), weights, carry)
         return carry
 
     def looped(index: Array, carry: Carry) -> Carry:

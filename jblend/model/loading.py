@@ -5,26 +5,41 @@ from dataclasses import replace
 
 import jax
 
-from jblend.config import ModelConfig, dtype_name
+from jblend.config import ModelConfig, Settings
 from jblend.errors import JblendError
 from jblend.model.checkpoint import Checkpoint
 from jblend.model.weights import Model, random_model
-from pallas_kernels.attention import Kernels
+from pallas_kernels.choice import CannotRun, choose
 
 
-def load(model: str | os.PathLike[str], *, dtype: str | None = None, random_weights: bool = False) -> Model:
-    """The model of a hub name or folder: float32 on a CPU and bfloat16 on a GPU, unless `dtype` says otherwise."""
-    return materialize(Checkpoint.open(model), dtype, random_weights)[0]
+def load(
+    model: str | os.PathLike[str], *, dtype: str | None = None, attention: str = "auto", random_weights: bool = False
+) -> Model:
+    """The model of a hub name or folder. The keywords are those of `Engine.from_pretrained`."""
+    settings = Settings.parse({"dtype": dtype, "attention": attention, "random_weights": random_weights})
+    return materialize(Checkpoint.open(model), settings)[0]
 
 
-def materialize(checkpoint: Checkpoint, dtype: str | None, random_weights: bool) -> tuple[Model, bytes]:
+def materialize(checkpoint: Checkpoint, settings: Settings) -> tuple[Model, bytes]:
     """The model, and a hash of its weights."""
-    config, dtype = checkpoint.config, dtype_name(dtype or ("float32" if on_cpu() else "bfloat16"))
+    config, dtype = checkpoint.config, settings.dtype or ("float32" if on_cpu() else "bfloat16")
     shapes = jax.tree.leaves(abstract_model(config, dtype))
     require_memory(sum(each.size * each.dtype.itemsize for each in shapes), f"the model in {dtype}")
-    model, weights = (random_model(config, dtype), b"random") if random_weights else checkpoint.read_weights(dtype)
-    fits_triton = jax.default_backend() == "gpu" and config.head_dim in (16, 32, 64, 128)
-    return replace(model, kernels=Kernels("triton" if fits_triton else "xla"), unroll=not on_cpu()), weights
+    try:
+        kernels = choose(
+            settings.attention, dtype, config.head_dim, config.heads // config.kv_heads, page_size(settings)
+        )
+    except CannotRun as error:
+        raise JblendError(str(error)) from error
+    model, weights = (
+        (random_model(config, dtype), b"random") if settings.random_weights else checkpoint.read_weights(dtype)
+    )
+    return replace(model, kernels=kernels, unroll=not on_cpu()), weights
+
+
+def page_size(settings: Settings) -> int:
+    """On a GPU a page holds a whole block of keys, which then loads without a gather."""
+    return settings.page_size or (16 if on_cpu() else 64)
 
 
 def abstract_model(config: ModelConfig, dtype: str) -> Model:

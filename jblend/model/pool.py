@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 from jblend import errors
 from jblend.model.loading import require_memory
 from jblend.model.weights import Model
+from pallas_kernels.choice import misfit
 
 
 @struct.dataclass
@@ -29,6 +30,8 @@ class Pool:
 
 def new_pool(model: Model, pages: int, page_size: int = 16) -> Pool:
     config, pages, page_size = model.config, errors.whole("pages", pages, 1), errors.whole("page_size", page_size, 1)
+    if reason := misfit(model.kernels.name, model.norm.dtype.name, config.head_dim, page_size):
+        raise errors.JblendError(f"{model.kernels.name} attention cannot use this pool: {reason}")
     require_memory(pages * page_size * bytes_per_token(model), f"a pool of {pages:,} pages of {page_size:,} tokens")
     zeros = lambda: jnp.zeros((config.layers, config.kv_heads, pages, page_size, config.head_dim), model.norm.dtype)
     return Pool(zeros(), zeros(), jnp.zeros((config.layers, pages, page_size), jnp.int8))
@@ -45,7 +48,13 @@ def write(
     keys: Float[Array, "picked tokens kv_heads head_dim"],
     values: Float[Array, "picked tokens kv_heads head_dim"],
 ) -> Pool:
-    """A slot past the pool's end is padding, and writes nothing."""
+    """A slot past the pool's end is padding, and writes nothing.
+
+    A value that is not finite would reach the page's next owner through a weight of zero. So it becomes a NaN in its
+    key instead, where it still fails its own request but a mask stops it.
+    """
+    finite = jnp.isfinite(values)
+    keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
     count, heads, pages, page_size, head_dim = pool.keys.shape
     size, slots = pages * page_size, slots[None, :, None]
     # Rows of a flat view: given several index axes, XLA would transpose the whole pool.

@@ -20,17 +20,32 @@ CASES = {
 }
 
 
-@pytest.fixture(params=["xla", "triton"])
-def kernels(request):
-    return Kernels(request.param, interpret=True)
+NEW_JAX = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="Mosaic GPU needs jax 0.11.2")
+BACKENDS = ["xla", "triton", pytest.param("mosaic", marks=[NEW_JAX, pytest.mark.timeout(300, method="thread")])]
+
+
+def interpret(backend, op, given):
+    kernels = Kernels.of(backend, given.keys.dtype, given.keys.shape[-1], interpret=True)
+    return np.asarray(conformance.compute(kernels, op, given))
+
+
+@pytest.fixture(autouse=True)
+def few_splits_and_no_races(monkeypatch, capfd):
+    monkeypatch.setattr("pallas_kernels.grid.MOST_SPLITS", 2)  # interpreters take their time over every program
+    yield
+    assert "race" not in "".join(capfd.readouterr()).lower()  # jax 0.11 only prints a race
 
 
 @pytest.mark.parametrize("op", ["attention", "importance", "peak"])
 @pytest.mark.parametrize("name", CASES)
-def test_a_kernel_equals_float64(kernels, name, op):
-    given = conformance.inputs(CASES[name])
-    error = conformance.error(conformance.compute(kernels, op, given), conformance.expected(op, given))
-    assert error < TOLERANCE[CASES[name].dtype if op == "attention" else "float32"]
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_kernel_equals_float64(backend, name, op):
+    case = (
+        replace(CASES[name], dtype="bfloat16") if (backend, CASES[name].dtype) == ("mosaic", "float32") else CASES[name]
+    )
+    given = conformance.inputs(case)
+    error = conformance.error(interpret(backend, op, given), conformance.expected(op, given))
+    assert error < TOLERANCE[case.dtype if op == "attention" else "float32"]
 
 
 def test_the_suite_would_catch_queries_taken_for_the_last_rows():
@@ -40,13 +55,12 @@ def test_the_suite_would_catch_queries_taken_for_the_last_rows():
         assert conformance.error(conformance.expected(op, stock), conformance.expected(op, given)) > 0.3
 
 
-def test_huge_values_after_a_query_change_nothing(kernels):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_huge_values_after_a_query_change_nothing(backend):
     given = conformance.inputs(Case(((2, 12),), kv_heads=1, padding=0))._replace(positions=np.int32([1, 4]))
     huge = lambda pool: np.where(np.arange(16)[:, None] > 4, 1e30, pool).astype(pool.dtype)
     spoiled = given._replace(keys=huge(given.keys), values=huge(given.values))
-    assert (
-        conformance.compute(kernels, "attention", spoiled) == conformance.compute(kernels, "attention", given)
-    ).all()
+    assert (interpret(backend, "attention", spoiled) == interpret(backend, "attention", given)).all()
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -57,7 +71,7 @@ def test_random_batches_tile_without_loss(seed):
     case = Case(runs, int(random.integers(1, 9)), 1, 16, int(random.integers(1, 40)), "float32", padding=seed % 2)
     given = conformance.inputs(replace(case, window=int(random.integers(1, 400)), sinks=seed), seed)
     for name in ("xla", "triton"):
-        got = conformance.compute(Kernels(name, interpret=True), "attention", given)
+        got = interpret(name, "attention", given)
         assert conformance.error(got, conformance.expected("attention", given)) < TOLERANCE["float32"]
 
 
@@ -75,6 +89,6 @@ def test_the_triton_kernels_lower_for_cuda(op):
     card = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="gpu")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("x",), abstract_device=card)):
         traced = conformance.compute.trace(
-            Kernels("triton"), op, conformance.inputs(replace(CASES["ragged"], hides=True))
+            Kernels.of("triton", "bfloat16", 64), op, conformance.inputs(replace(CASES["ragged"], hides=True))
         )
         assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()

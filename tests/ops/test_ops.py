@@ -18,7 +18,7 @@ def model(folder):
 
 
 @pytest.mark.parametrize(
-    "form", [{}, {"unroll": True, "kernels": Kernels("triton", interpret=True)}], ids=["cpu", "gpu"]
+    "form", [{}, {"unroll": True, "kernels": Kernels.of("triton", "float32", 16, interpret=True)}], ids=["cpu", "gpu"]
 )
 def test_blending_by_hand_equals_the_reference(model, reference, form):
     model, prompt, layers = replace(model, **form), tiny.prompt(0, chunks=(12, 12, 12)), (1, 2)

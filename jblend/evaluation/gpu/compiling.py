@@ -1,0 +1,110 @@
+"""Compile every production kernel, and whole programs of a large model, for one architecture and with no GPU."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jblend.backends import programs
+from jblend.backends.executables import GPU_OPTIONS, jitted, upload
+from jblend.config import ModelConfig, read_json
+from jblend.model.batch import pack
+from jblend.model.loading import abstract_model
+from jblend.model.pool import Pool
+from jblend.ops.chunks import KV
+from jblend.ops.sampling import Draws
+from pallas_kernels import conformance, offline
+from pallas_kernels.attention import Kernels
+from pallas_kernels.conformance import Case, Inputs
+from pallas_kernels.offline import Card, Compiled
+
+Shape = jax.ShapeDtypeStruct
+# A line to print, and what is wrong, if anything.
+Finding = tuple[str, list[str]]
+
+
+def check_kernels(card: Card, backend: str) -> Iterator[Finding]:
+    """Group size changes no kernel's code, so the shapes take turns at it."""
+    shapes = [*itertools.product(("bfloat16", "float16"), (64, 128), (64, 16))]
+    shapes += [("float32", 64, 64), ("float32", 128, 64)] if backend == "triton" else []
+    for (dtype, head_dim, page_size), group in zip(shapes, itertools.cycle((3, 1, 4, 7))):
+        kernels = Kernels.of(backend, dtype, head_dim, card.name)
+        given = conformance.inputs(Case(((200, 1000), (1, 70)), group, 2, head_dim, page_size, dtype, hides=True))
+        pool = Shape((32, 2, 2**20 // page_size, page_size, head_dim), dtype)  # large enough for 64-bit offsets
+        given = given._replace(keys=pool, values=pool, hidden=Shape((32, *pool.shape[2:4]), np.int8))
+
+        def every_op(given: Inputs, kernels: Kernels = kernels) -> list[jax.Array]:
+            plain = given._replace(hidden=None)
+            probing = conformance.compute(kernels, "attention", given)
+            return [probing, *(conformance.compute(kernels, op, plain) for op in conformance.OPS)]
+
+        compiled = offline.compile_for(card, jax.jit(every_op), given)
+        yield _kernel_finding(
+            f"{dtype}, heads of {head_dim} in groups of {group}, pages of {page_size}", compiled, card, 2
+        )
+
+
+def check_programs(card: Card, backend: str, config_file: Path) -> Iterator[Finding]:
+    """The engine's own executables for a decode step, a recompute step and a placement."""
+    config = ModelConfig.parse(read_json(config_file))
+    kernels = Kernels.of(backend, "bfloat16", config.head_dim, card.name)
+    model = replace(abstract_model(config, "bfloat16"), kernels=kernels, unroll=True)
+    keys = Shape((config.layers, config.kv_heads, 3000, 64, config.head_dim), "bfloat16")
+    pool, width = Pool(keys, keys, Shape((config.layers, 3000, 64), np.int8)), config.context // 64  # type: ignore[arg-type]
+    floats, whole = np.zeros(64, np.float32), np.zeros(64, np.int32)
+    draws = Draws(floats, whole, floats, np.zeros((64, 2), np.uint32), whole)
+    piece = Shape((config.layers, 1024, config.kv_heads, config.head_dim), "bfloat16")
+    calls = {
+        "step, 32 tokens": (programs.step, (), (pack([], 32, 64, width, 64), draws)),
+        "step, 1,664 tokens": (programs.step, (), (pack([], 1664, 64, width, 64), draws)),
+        "place": (programs.place, (KV(piece, piece),), (pack([], 1024, 1, width, 0), np.ones(piece.shape[:2], bool))),  # type: ignore[arg-type]
+    }
+    large = {leaf.size for leaf in jax.tree.leaves((model, keys)) if leaf.ndim > 1}
+    for name, (program, resident, host) in calls.items():
+        function = jitted(program, host, {})  # type: ignore[arg-type]
+        compiled = offline.compile_for(card, function, model, pool, *resident, upload(host), options=GPU_OPTIONS)
+        line, faults = _kernel_finding(name, compiled, card, int(program is programs.step))
+        outside = [each for each in compiled.launches.splitlines() if each[:1].isdigit()]
+        if len(outside) != 1 or "kCommandBuffer" not in outside[0]:
+            faults.append(f"it is not one command buffer, but {len(outside)} launches")
+        if compiled.memory.alias_size_in_bytes < 2 * keys.size * keys.dtype.itemsize:
+            faults.append("the pool is not updated in place")
+        faults += [f"it copies the pool or a weight: {each}" for each in copies(compiled.hlo, large)[:3]]
+        # A buffer the size of the KV would mean that rotation and scatter were not fused.
+        if program is programs.place and compiled.memory.temp_size_in_bytes > piece.size // 4:
+            faults.append("the rotated keys pass through memory")
+        launches = len(compiled.launches.splitlines()) - len(outside)
+        yield (
+            f"{line}\n    {launches} launches, {compiled.memory.temp_size_in_bytes / 2**20:.0f} MiB of temporaries",
+            faults,
+        )
+
+
+def copies(hlo: str, sizes: set[int]) -> list[str]:
+    """The program's instructions that make a new array of one of these sizes. A scatter writes in place."""
+    found = []
+    for name, shape, op in re.findall(r"(%\S+) = \w+\[([\d,]+)\]\S* ([\w-]+)\(", hlo[hlo.index("\nENTRY") :]):
+        views = op in ("parameter", "bitcast", "get-tuple-element") or "scatter" in name
+        if not views and np.prod([int(each) for each in shape.split(",")]) in sizes:
+            found.append(f"{name} [{shape}]")
+    return found
+
+
+def _kernel_finding(title: str, compiled: Compiled, card: Card, kinds: int) -> Finding:
+    lines, faults = [title], []
+    for kernel, same in itertools.groupby(sorted(set(compiled.kernels)), lambda each: each.kernel):
+        variants = list(same)
+        used = ", ".join(dict.fromkeys(f"{each.registers}/{each.shared_bytes // 1024}" for each in variants))
+        lines.append(f"    {kernel}, registers/KiB shared: {used}")
+        faults += [f"{kernel} spills {each.spilled_bytes} bytes" for each in variants if each.spilled_bytes]
+        faults += [f"{kernel} has its wgmma serialized" for each in variants if each.serialized]
+        faults += [
+            f"{kernel} needs too much shared memory" for each in variants if each.shared_bytes > card.shared_bytes
+        ]
+    if len(lines) - 1 != kinds:
+        faults.append(f"{len(lines) - 1} kinds of kernel were compiled, not {kinds}")
+    return "\n".join(lines), faults

@@ -1,0 +1,80 @@
+"""Pick a back end for this device, and prove it on a small input before trusting it."""
+
+import warnings
+from dataclasses import replace
+from functools import cache
+
+import jax
+
+from pallas_kernels import conformance, tuning
+from pallas_kernels.attention import Kernels, quietly
+from pallas_kernels.conformance import TOLERANCE, Case
+
+
+class CannotRun(Exception):
+    """Says why a back end cannot be used."""
+
+
+def choose(name: str, dtype: str, head_dim: int, group: int, page_size: int) -> Kernels:
+    """A named back end runs or raises `CannotRun`. `auto` falls back, down to XLA, and warns why."""
+    card, capability = _card()
+    case = Case(((70, 300), (1, 200)), group, 1, head_dim, page_size, dtype)
+    if name != "auto":
+        return _proven(name, case, card, capability)
+    # A fault in a Mosaic kernel can hang the card, which no check here would survive. So it must have passed before.
+    for candidate in ("mosaic", "triton") if capability is not None else ():
+        if candidate == "triton" or tuning.has_passed(card, candidate):
+            try:
+                return _proven(candidate, case, card, capability)
+            except CannotRun as error:
+                warnings.warn(f"{error}; falling back to slower attention", RuntimeWarning, stacklevel=2)
+    return Kernels()
+
+
+def misfit(name: str, dtype: str, head_dim: int, page_size: int) -> str | None:
+    """Why the back end cannot serve this shape, if it cannot."""
+    if name == "triton" and head_dim not in (16, 32, 64, 128):
+        return f"heads of size {head_dim} are not 16, 32, 64 or 128"
+    if name == "mosaic" and (head_dim not in (64, 128) or dtype == "float32"):
+        return f"it takes 16-bit heads of size 64 or 128, not {dtype} of size {head_dim}"
+    if name == "mosaic" and (page_size < 8 or page_size & (page_size - 1)):
+        return f"its page size must be a power of two from 8, not {page_size}"
+    return None
+
+
+def unsupported(name: str, card: str, capability: float | None) -> str | None:
+    """Why the back end cannot run on this card, if it cannot."""
+    if name != "xla" and capability is None:
+        return f"it needs an NVIDIA GPU, and JAX runs on {card}"
+    if name == "mosaic" and capability != 9.0:
+        return f"it needs a Hopper card, not {card}"
+    if name == "mosaic" and jax.__version_info__ < (0, 11, 2):
+        return f"it needs jax 0.11.2 or later, not {jax.__version__}"
+    return None
+
+
+def _card() -> tuple[str, float | None]:
+    """The device's name, and its compute capability if it is an NVIDIA GPU."""
+    device = jax.local_devices()[0]
+    capability = str(getattr(device, "compute_capability", "")) if device.platform == "gpu" else ""
+    return device.device_kind, float(capability) if capability[:1].isdigit() else None
+
+
+@cache
+def _proven(name: str, case: Case, card: str, capability: float | None) -> Kernels:
+    if name == "xla":
+        return Kernels()
+    if reason := unsupported(name, card, capability) or misfit(name, case.dtype, case.head_dim, case.page_size):
+        raise CannotRun(f"{name} attention cannot run: {reason}")
+    kernels = Kernels.of(name, case.dtype, case.head_dim, card)
+    for op, hides in (("attention", False), ("attention", True), ("importance", False)):
+        given = conformance.inputs(replace(case, hides=hides))
+        try:
+            with quietly():
+                error = conformance.error(*(conformance.compute(each, op, given) for each in (kernels, Kernels())))
+        except Exception as failure:  # from lowering, from the compiler or from the driver
+            reason = next(iter(str(failure).splitlines()), "")
+            raise CannotRun(f"{name} attention cannot run: {type(failure).__name__}: {reason}") from failure
+        if error > 2 * TOLERANCE[case.dtype]:
+            raise CannotRun(f"{name} attention cannot run: its {op} differs from XLA's by {error:.2g} on {card}")
+    return kernels

@@ -1,0 +1,101 @@
+"""Compile for a GPU on a machine with none, and read what each kernel takes of the card.
+
+Needs JAX's CUDA plugin, ptxas and JAX_PLATFORMS=cpu. Use one process an architecture: XLA remembers kernels by their
+source alone, and would report success for a second architecture without compiling.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import topologies
+
+from pallas_kernels.attention import quietly
+
+
+class Card(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    shared_bytes: int  # the most that one program can have
+
+
+CARDS = {
+    "sm_80": Card("NVIDIA A100-SXM4-80GB", (8, 0), 163 * 1024),
+    "sm_89": Card("NVIDIA GeForce RTX 4090", (8, 9), 99 * 1024),
+    "sm_90": Card("NVIDIA H100 80GB HBM3", (9, 0), 227 * 1024),
+}
+OURS = "(paged_attention|attention_received)"
+
+
+class Resources(NamedTuple):
+    kernel: str
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    serialized: bool  # ptxas could not keep wgmma asynchronous
+
+
+@dataclass(frozen=True)
+class Compiled:
+    kernels: list[Resources]
+    hlo: str
+    launches: str  # XLA's thunks, indented under the command buffer that replays them
+    memory: Any
+
+
+def compile_for(card: Card, jitted: Any, *arguments: Any, options: dict[str, Any] | None = None) -> Compiled:
+    """`arguments` may be shapes."""
+    mesh = jax.sharding.Mesh([_device(card)], ("card",))
+    placed = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, jax.P()))
+    with tempfile.TemporaryDirectory() as name, jax.sharding.use_abstract_mesh(mesh.abstract_mesh), quietly():
+        folder = Path(name)
+        os.environ.update(MOSAIC_GPU_DUMP_TO=name, MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_RESOURCES="1")
+        dump = {"xla_dump_to": name, "xla_dump_emitter_re": "ptx|llvm"}
+        compiled = jitted.lower(*jax.tree.map(placed, arguments)).compile(dump | (options or {}))
+        launches = "".join(path.read_text() for path in folder.glob("*thunk_sequence_after_thunk_passes.txt"))
+        kernels = [found for path in sorted(folder.glob("*.ptx")) if (found := _resources(path, launches))]
+        return Compiled(kernels, compiled.as_text(), launches, compiled.memory_analysis())
+
+
+def _resources(ptx: Path, launches: str) -> Resources | None:
+    source = ptx.read_text()
+    if not (entry := re.search(rf"\.entry (\w*?{OURS}\w*)", source)):
+        return None
+    ptxas = next(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas"), None) or shutil.which("ptxas")
+    command = [str(ptxas), "-v", "--gpu-name", re.findall(r"\.target (\w+)", source)[0], str(ptx), "-o", os.devnull]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    if (mosaic := ptx.with_suffix(".resources.txt")).exists():
+        shared = re.findall(r"smem_scratch_bytes=(\d+)", mosaic.read_text())
+    else:
+        shared = re.findall(rf" {entry[1]} grid:.*shared_memory: (\d+)", launches)
+    registers, spilled = (
+        re.findall(pattern, report) for pattern in (r"Used (\d+) registers", r"(\d+) bytes spill stores")
+    )
+    return Resources(entry[2], int(registers[0]), sum(map(int, spilled)), int(shared[0]), "Performance Loss" in report)
+
+
+def _device(card: Card) -> Any:
+    """Only the capability and the shared memory matter to our kernels. The rest is an H100's, for XLA's cost model."""
+    limits = {
+        "threads_per_warp": 32, "threads_per_block_limit": 1024, "threads_per_core_limit": 2048,
+        "registers_per_block_limit": 2**16, "registers_per_core_limit": 2**16,
+        "shared_memory_per_block": 48 * 1024, "shared_memory_per_block_optin": card.shared_bytes,
+        "shared_memory_per_core": card.shared_bytes + 1024,
+        "block_dim_limit_x": 2**31 - 1, "block_dim_limit_y": 2**16 - 1, "block_dim_limit_z": 2**16 - 1,
+        "core_count": 132, "fpus_per_core": 128, "clock_rate_ghz": 1.98,
+        "device_memory_size": 80 * 2**30, "memory_bandwidth": 3352 * 10**9, "l2_cache_size": 50 * 2**20,
+        "cuda_compute_capability": "{{ major: {} minor: {} }}".format(*card.capability),
+    }  # fmt: skip
+    description = (
+        f"gpu_device_info {{ {' '.join(f'{name}: {value}' for name, value in limits.items())} }} "
+        f'platform_name: "CUDA" device_description_str: "{card.name}" '
+        "runtime_version { major: 13 } dnn_version_info { major: 9 minor: 19 }"
+    )
+    return topologies.get_topology_desc("offline", "cuda", target_config=description, topology="1x1x1").devices[0]

@@ -1,0 +1,42 @@
+"""With no GPU, compile the kernels and a Llama-3.1-8B-shaped step down to ptxas. Fails on a spill or a copy."""
+
+import argparse
+import itertools
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+TARGETS = ("mosaic:sm_90", "triton:sm_90", "triton:sm_89", "triton:sm_80")
+CONFIG = Path(__file__).resolve().parents[1] / "configs" / "llama-3.1-8b.json"
+
+
+def check(target: str) -> bool:
+    from jblend.evaluation.gpu import compiling
+    from pallas_kernels.offline import CARDS
+
+    (backend, architecture), passed = target.split(":"), True
+    card = CARDS[architecture]
+    for line, faults in itertools.chain(
+        compiling.check_kernels(card, backend), compiling.check_programs(card, backend, CONFIG)
+    ):
+        print(f"{target}: {line}", *(f"    FAILED: {fault}" for fault in faults), sep="\n", flush=True)
+        passed &= not faults
+    return passed
+
+
+def check_apart(target: str) -> bool:
+    """In a process of its own, whose complaints about the missing GPU are shown only if it fails."""
+    done = subprocess.run([sys.executable, __file__, target], stderr=subprocess.PIPE, text=True)
+    if done.returncode:
+        print(f"{target} FAILED\n{done.stderr[-3000:]}", flush=True)
+    return not done.returncode
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("target", nargs="?", choices=TARGETS, help="by default, all")
+target = parser.parse_args().target
+os.environ.update(JAX_PLATFORMS="cpu", JAX_ENABLE_COMPILATION_CACHE="false")
+with ThreadPoolExecutor(min(os.cpu_count() or 1, len(TARGETS))) as workers:
+    sys.exit(not (check(target) if target else all(list(workers.map(check_apart, TARGETS)))))
