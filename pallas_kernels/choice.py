@@ -17,7 +17,7 @@ class CannotRun(Exception):
 
 def choose(name: str, dtype: str, head_dim: int, group: int, page_size: int) -> Kernels:
     """A named back end runs or raises `CannotRun`. `auto` falls back, down to XLA, and warns why."""
-    card, capability = _card()
+    card, capability = this_card()
     case = Case(((70, 300), (1, 200)), group, 1, head_dim, page_size, dtype)
     if name != "auto":
         return _proven(name, case, card, capability)
@@ -53,7 +53,7 @@ def unsupported(name: str, card: str, capability: float | None) -> str | None:
     return None
 
 
-def _card() -> tuple[str, float | None]:
+def this_card() -> tuple[str, float | None]:
     """The device's name, and its compute capability if it is an NVIDIA GPU."""
     device = jax.local_devices()[0]
     capability = str(getattr(device, "compute_capability", "")) if device.platform == "gpu" else ""

@@ -73,7 +73,7 @@ def over_blocks(
     one_block: Callable[[bool, Array, Any], Any], carry: Any,
     task: Task, begin: Array, end: Array, tiling: Tiling, hidden: Array | None,
 ) -> Any:  # fmt: skip
-    """Fold `one_block(whether to mask, i, carry)`. A mask costs about as much as the softmax, and few blocks need one."""
+    """Fold `one_block(whether to mask, i, carry)`. A mask costs as much as the softmax, and few blocks need one."""
     if hidden is None:
         clear = jnp.minimum(jnp.maximum(clear_blocks(task.first, task.last, task.sight, tiling.keys), begin), end)
         begin, carry = clear, lax.fori_loop(begin, clear, partial(one_block, False), carry)

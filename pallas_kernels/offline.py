@@ -57,7 +57,7 @@ def compile_for(card: Card, jitted: Any, *arguments: Any, options: dict[str, Any
     with tempfile.TemporaryDirectory() as name, jax.sharding.use_abstract_mesh(mesh.abstract_mesh), quietly():
         folder = Path(name)
         os.environ.update(MOSAIC_GPU_DUMP_TO=name, MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_RESOURCES="1")
-        dump = {"xla_dump_to": name, "xla_dump_emitter_re": "ptx|llvm"}
+        dump = {"xla_dump_to": name, "xla_dump_emitter_re": "ptx"}
         compiled = jitted.lower(*jax.tree.map(placed, arguments)).compile(dump | (options or {}))
         launches = "".join(path.read_text() for path in folder.glob("*thunk_sequence_after_thunk_passes.txt"))
         kernels = [found for path in sorted(folder.glob("*.ptx")) if (found := _resources(path, launches))]

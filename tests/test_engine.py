@@ -6,12 +6,17 @@ import signal
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 from jblend import Engine, JblendError, Prompt, Sampling, selectors
+from jblend.backends import executables
+from jblend.backends.sizing import choose_limits
+from jblend.config import ModelConfig, Settings, read_json
+from jblend.model.loading import abstract_model
 from jblend.selectors import FullPrefill, ProphetKV, QCFuse
 from tests import tiny
 
@@ -154,6 +159,8 @@ def test_bad_input_names_its_cause_and_leaves_the_engine_usable(engine, call, ca
         ({"page_sise": 8}, "did you mean page_size"),
         ({"pages": 0}, "pages must be"),
         ({"pages": 10**12}, "GiB"),
+        ({"attention": "flash"}, "attention must be"),
+        ({"attention": "triton"}, "needs an NVIDIA GPU"),
         ({"dtype": "int8"}, "dtype must be"),
         ({"preamble": "long"}, "preamble must be"),
         ({"preamble": [999]}, "the preamble holds the token id 999"),
@@ -240,7 +247,7 @@ def test_one_requests_nan_and_the_pages_it_frees_change_nobody_else(engine, tmp_
 
 
 def test_ctrl_c_right_after_any_device_call_leaves_the_engine_usable(engine, monkeypatch):
-    executables, get = engine._backend.runner.executables, engine._backend.runner.executables.get
+    cache, get = engine._backend.runner.executables, engine._backend.runner.executables.get
     for when in range(16):
         calls, prompt = iter(range(10**6)), tiny.prompt(400 + when)
 
@@ -248,12 +255,43 @@ def test_ctrl_c_right_after_any_device_call_leaves_the_engine_usable(engine, mon
             call = get(*arguments, **static)
             return lambda: (call(), next(calls) == when and os.kill(os.getpid(), signal.SIGINT))[0]
 
-        monkeypatch.setattr(executables, "get", interrupting)
+        monkeypatch.setattr(cache, "get", interrupting)
         handle = engine.submit(prompt, SIX)
         with pytest.raises(KeyboardInterrupt):
             engine.run()
         engine.run()
         assert handle.completion.logprobs == engine.generate(prompt, SIX).logprobs
+
+
+def test_a_step_has_one_upload_and_one_download_and_so_has_selection_for_a_whole_batch(engine, monkeypatch):
+    prompts = [tiny.prompt(seed, prefix=0, question=4) for seed in (31, 32, 33)]
+    engine.generate(prompts, SIX)
+    moves, upload, download = [], executables.upload, jax.device_get
+    monkeypatch.setattr(
+        executables, "upload", lambda host: (jax.tree.leaves(host) and moves.append("up"), upload(host))[1]
+    )
+    monkeypatch.setattr(jax, "device_get", lambda arrays: (moves.append("down"), download(arrays))[1])
+    handles = [engine.submit(prompt, SIX) for prompt in prompts]
+    engine.step()
+    assert moves == ["up"] * (3 * 4 + 1) + ["down"]  # each piece of each chunk is placed; all are probed at once
+    while handles[0].completion is None:
+        moves.clear()
+        engine.step()
+        assert moves in (["up"], ["up", "down"])
+    engine.run()
+
+
+def test_on_a_gpu_the_pool_and_the_cache_share_the_free_memory(monkeypatch):
+    model = abstract_model(
+        ModelConfig.parse(read_json(Path(__file__).parents[1] / "configs/llama-3.1-8b.json")), "bfloat16"
+    )
+    monkeypatch.setattr("jblend.model.loading.on_cpu", lambda: False)
+    for free in (8 * 2**30, 45 * 2**30):
+        monkeypatch.setattr("jblend.model.loading.free_memory", lambda free=free: free)
+        limits = choose_limits(model, Settings(), 420, 12)
+        pool = (limits.pages + limits.scratch_pages) * limits.page_size * 2**17
+        assert 0.8 * free - 5 * 2**30 < pool + limits.chunk_cache_bytes < free - 2 * 2**30
+        assert 0.9 < pool / limits.chunk_cache_bytes < 1.3
 
 
 @pytest.fixture

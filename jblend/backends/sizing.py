@@ -19,7 +19,9 @@ def choose_limits(model: Model, settings: Settings, preamble: int, instruction: 
     if cpu:  # room for one whole context if 4 GiB allow it
         pool_bytes, cache_bytes = min(max(config.context * per_token, GIB // 2), 4 * GIB), 2 * GIB
     else:  # what a step's activations, a probe's queries and the logits leave, in equal halves
-        per_row = 16 * config.intermediate + 3 * config.layers * config.heads * config.head_dim * model.norm.itemsize
+        per_row = (
+            16 * config.intermediate + 3 * config.layers * config.heads * config.head_dim * model.norm.dtype.itemsize
+        )
         working = GIB + max_batched_tokens * per_row + 32 * max_sequences * config.vocabulary + scratch * per_token
         spare = max(loading.free_memory() - working, 0) * 9 // 10
         pool_bytes = settings.pages * page_size * per_token if settings.pages else spare // 2

@@ -1,6 +1,7 @@
 """The jitted functions, with no engine."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 
 from jblend import JblendError, ops
 from jblend.ops.sampling import Draws, sample
+from pallas_kernels import conformance
 from pallas_kernels.attention import Kernels
 from tests import tiny
+from tests.kernels.test_conformance import BACKENDS
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +44,25 @@ def test_blending_by_hand_equals_the_reference(model, reference, form):
     again = [*want.selected, *range(41, 48)]
     hidden, pool = ops.step(model, pool, rows(ids[again], again))
     np.testing.assert_allclose(jax.nn.log_softmax(ops.logits(model, hidden)), want.logprobs, atol=1e-3)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_a_model_blends_alike_on_every_back_end(backend, monkeypatch):
+    monkeypatch.setattr("pallas_kernels.grid.MOST_SPLITS", 1)
+    plain = ops.load(Path(__file__).parents[2] / "configs/tiny.json", dtype="float16", random_weights=True)
+
+    def blend(model):
+        pool, ids = ops.new_pool(model, 4), np.arange(50, 100)
+        rows = lambda at: ops.batch(model, pool, ops.Run(ids[at], at, [3, 0, 2, 1]))
+        kv, pool = ops.encode(model, pool, rows(np.arange(45)))
+        pool = ops.place(model, pool, rows(np.arange(45)), kv, np.arange(90).reshape(2, 45) % 4 == 0)
+        queries, pool = ops.probe(model, pool, rows(np.arange(45, 50)), (1,))
+        scores = ops.importance(model, pool, rows(np.arange(45, 50)), queries, (1,))
+        return scores, ops.step(model, pool, rows(np.array([3, 20, 21, *range(45, 50)])))[0]
+
+    on_gpu = replace(plain, kernels=Kernels.of(backend, "float16", 64, interpret=True), unroll=True)
+    for got, want in zip(blend(on_gpu), blend(plain), strict=True):
+        assert conformance.error(got, want) < 1e-2
 
 
 def test_recomputed_tokens_never_see_later_ones(model):

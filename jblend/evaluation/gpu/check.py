@@ -1,58 +1,115 @@
-"""Everything worth doing on a GPU, with random weights and no network, in parts that fail alone."""
+"""Run the parts of the GPU check, each in a process of its own: a fault on a card ends or hangs its whole process."""
 
 import json
+import multiprocessing
+import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
 from pathlib import Path
+from time import perf_counter
 from typing import Any
-
-import jax
-
-from jblend.engine import Engine
-from jblend.evaluation import speed
-from pallas_kernels import conformance
-from pallas_kernels.attention import Kernels
-from pallas_kernels.conformance import TOLERANCE, Case
 
 Row = dict[str, Any]
 
-
-def check_kernels(config: Path, tiny: bool) -> Iterator[Row]:
-    cases = (
-        [Case(((20, 100), (1, 70)), kv_heads=1)]
-        if tiny
-        else [Case(((32, 32768), (1, 9000), (300, 2000)), head_dim=128)]
-    )
-    for case in cases:
-        given = conformance.inputs(case)
-        for op in ("attention", "importance"):
-            got = conformance.compute(Kernels("triton", interpret=tiny), op, given)
-            error = conformance.error(got, conformance.expected(op, given))
-            yield {"op": op, "error": error, "ok": error < TOLERANCE[case.dtype]}
-
-
-def time_first_token(config: Path, tiny: bool) -> Iterator[Row]:
-    engine = Engine.from_pretrained(config, random_weights=True)
-    workload = (
-        speed.Workload(4, 16, decode_tokens=2, random_ids=True) if tiny else speed.Workload(10, 1000, random_ids=True)
-    )
-    for name, timing in speed.alternate(speed.engine_cases(engine, workload, (0.15, 0.5), cold=False), 3).items():
-        yield {"case": name} | timing
+# The seconds that each part may take, 470 in all.
+LIMITS = {
+    "conformance-triton": 45,
+    "conformance-mosaic": 45,
+    "sweep-triton": 65,
+    "sweep-mosaic": 55,
+    "kernels": 70,
+    "end-to-end": 190,
+}
+# For an H100: the row, its figure, and the goal. The best back end counts.
+TARGETS = (
+    ("ratio 0.15", "times_sooner", "at least", 4.5),
+    ("ratio 0.5", "times_sooner", "at least", 1.8),
+    ("all positions", "times_the_baseline", "at least", 0.85),
+    ("15% of positions", "times_the_baseline", "at least", 1.8),
+    ("decode", "of_bandwidth", "at least", 0.75),
+    ("importance", "ms", "under", 0.25),
+)
 
 
-PARTS: dict[str, Callable[[Path, bool], Iterator[Row]]] = {"conformance": check_kernels, "end-to-end": time_first_token}
-
-
-def run(parts: Sequence[str], config: Path, tiny: bool, output: Path) -> bool:
-    report: dict[str, Any] = {"version": 1, "device": jax.devices()[0].device_kind, "jax": jax.__version__}
+def run(parts: Sequence[str], config_file: Path, tiny: bool, patience: float, output: Path) -> bool:
+    """Print every row and keep `output` up to date. Returns whether nothing failed; a missed target is no failure."""
+    # JAX would take three quarters of the card, and transformers needs its share.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.55")
+    rows: list[Row] = []
     for part in parts:
-        report[part] = []
-        try:
-            for row in PARTS[part](config, tiny):
-                print(part, row, flush=True)
-                report[part].append(row)
-        except Exception:
-            report[part].append({"ok": False, "error": traceback.format_exc()})
-            traceback.print_exc()
-        output.write_text(json.dumps(report, indent=1))
-    return all(row.get("ok", True) for part in parts for row in report[part])
+        print(f"\n{part}", flush=True)
+        conforming = frozenset(name for name in ("triton", "mosaic") if _passed(rows, f"conformance-{name}"))
+        seconds = LIMITS[part] * patience * (10 if tiny else 1)
+        for row in apart(_rows_of, (part, config_file, tiny, seconds, conforming), seconds):
+            print(
+                "  " + ", ".join(f"{k}: {v:.4g}" if isinstance(v, float) else f"{k}: {v}" for k, v in row.items()),
+                flush=True,
+            )
+            rows.append({"part": part} | row)
+            output.write_text(json.dumps({"version": 1, "tiny": tiny, "rows": rows}, indent=1))
+    print("\ntargets, on an H100", *verdicts([] if tiny else rows), sep="\n  ")
+    return all(row.get("ok", True) for row in rows)
+
+
+def verdicts(rows: Sequence[Row]) -> Iterator[str]:
+    for name, figure, side, goal in TARGETS:
+        values = [row[figure] for row in rows if name in (row.get("case"), row.get("workload")) and figure in row]
+        best = (min if side == "under" else max)(values, default=None)
+        found = (
+            "not measured"
+            if best is None
+            else f"{best:.3g}, {'met' if (best < goal) == (side == 'under') else 'MISSED'}"
+        )
+        yield f"{name}, {figure.replace('_', ' ')} {side} {goal}: {found}"
+
+
+def apart(rows_of: Callable[..., Iterator[Row]], arguments: tuple, seconds: float) -> Iterator[Row]:
+    """The rows that a new process yields in time, then a failing one if it raised, died or hung."""
+    context, deadline = multiprocessing.get_context("spawn"), perf_counter() + seconds
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_send_rows, args=(sender, rows_of, arguments))
+    process.start()
+    sender.close()
+    try:
+        while receiver.poll(max(deadline - perf_counter(), 0)):
+            if (row := receiver.recv()) is None:
+                return
+            yield row
+        yield {"ok": False, "error": f"stopped after {seconds:.0f} s; run this part alone with more --patience"}
+    except EOFError:
+        process.join()
+        yield {"ok": False, "error": f"the process died with status {process.exitcode}"}
+    finally:
+        process.kill()
+        process.join()
+        receiver.close()
+
+
+def _send_rows(sender: Connection, rows_of: Callable[..., Iterator[Row]], arguments: tuple) -> None:
+    try:
+        for row in rows_of(*arguments):
+            sender.send(row)
+    except Exception:
+        sender.send({"ok": False, "error": traceback.format_exc()})
+    sender.send(None)
+
+
+def _rows_of(part: str, config_file: Path, tiny: bool, seconds: float, conforming: frozenset[str]) -> Iterator[Row]:
+    deadline = perf_counter() + seconds
+    import jax  # only here, so that the parent never holds the card
+
+    from jblend.evaluation.gpu.parts import PARTS, Setup
+    from pallas_kernels.attention import quietly
+
+    yield {"device": jax.local_devices()[0].device_kind, "jax": jax.__version__}
+    if jax.default_backend() != "gpu" and not tiny:
+        yield {"ok": False, "error": "JAX finds no GPU; install jblend[cuda], or try --tiny"}
+        return
+    with quietly():
+        yield from PARTS[part](Setup(config_file, tiny, deadline, conforming))
+
+
+def _passed(rows: Sequence[Row], part: str) -> bool:
+    results = [row["ok"] for row in rows if row["part"] == part and "ok" in row]
+    return bool(results) and all(results)

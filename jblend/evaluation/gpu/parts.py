@@ -1,0 +1,189 @@
+"""The parts of the GPU check. Each yields rows, and a row whose `ok` is false fails the check."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import jax
+import numpy as np
+
+from jblend.config import ModelConfig, read_json
+from jblend.engine import Engine
+from jblend.evaluation import speed
+from pallas_kernels import benchmark, choice, conformance, tuning
+from pallas_kernels.attention import Kernels
+from pallas_kernels.benchmark import Workload
+from pallas_kernels.conformance import TOLERANCE, Case
+
+Row = dict[str, Any]
+BACKENDS = ("triton", "mosaic")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """With `tiny`, sizes are small and kernels are interpreted: that tests the check, and measures nothing."""
+
+    config_file: Path
+    tiny: bool
+    deadline: float
+    conforming: frozenset[str]  # the back ends whose conformance has passed in this run
+
+    @property
+    def config(self) -> ModelConfig:
+        return ModelConfig.parse(read_json(self.config_file))
+
+    def kernels(self, backend: str, dtype: str = "bfloat16", head_dim: int | None = None) -> Kernels:
+        return Kernels.of(backend, dtype, head_dim or self.config.head_dim, choice.this_card()[0], self.tiny)
+
+    def why_not(self, backend: str) -> str | None:
+        return choice.unsupported(backend, *(("an interpreter", 9.0) if self.tiny else choice.this_card()))
+
+    def workloads(self) -> dict[str, Workload]:
+        config = self.config
+        shaped = partial(Workload, heads=config.heads, kv_heads=config.kv_heads, head_dim=config.head_dim)
+        keys, many = (64, 2) if self.tiny else (8192, 32)
+        return {
+            "all positions": shaped("attention", 1, keys, keys),
+            "15% of positions": shaped("attention", 1, 2 * math.ceil(0.075 * keys), keys),
+            "decode": shaped("attention", many, 1, keys, at_end=True),
+            "importance": shaped("importance", 1, many, 4 * keys, at_end=True),
+        }
+
+
+def conform(backend: str, setup: Setup) -> Iterator[Row]:
+    """Against float64, and each result repeated: on a card a race shows as a changed bit."""
+    if reason := setup.why_not(backend):
+        yield {"skipped": reason}
+        return
+    cases = {
+        Case(((32, 32768), (1, 32768), (150, 2000), (1, 1)), 4, 1, 128, 64): ("attention", "importance"),
+        Case(((70, 700), (3, 17)), 7, 2, 128, 16, "float16", window=200, sinks=4): ("attention", "peak"),
+        Case(((90, 3000), (1, 70)), 3, 2, 64, 64, hides=True): ("attention",),
+    }
+    for case, ops in ({Case(((20, 100), (1, 70)), kv_heads=1): conformance.OPS} if setup.tiny else cases).items():
+        for op in ops:
+            yield _conforms(setup.kernels(backend, case.dtype, case.head_dim), op, case, 1 if setup.tiny else 20)
+
+
+def _conforms(kernels: Kernels, op: str, case: Case, repeats: int) -> Row:
+    given = conformance.inputs(case)
+    on_device = jax.device_put(given)
+    first, *again = (np.asarray(conformance.compute(kernels, op, on_device)) for _ in range(1 + repeats))
+    error, stable = (
+        conformance.error(first, conformance.expected(op, given)),
+        all((first == each).all() for each in again),
+    )
+    about = {"op": op, "dtype": case.dtype, "head_dim": case.head_dim, "keys": max(keys for _, keys in case.runs)}
+    return about | {"error": error, "repeats_agree": stable, "ok": stable and error < TOLERANCE[case.dtype]}
+
+
+def sweep(backend: str, setup: Setup) -> Iterator[Row]:
+    """Try tile sizes until time is short. The winners are checked again, and go into the table for this card."""
+    if reason := setup.why_not(backend):
+        yield {"skipped": reason}
+        return
+    best, loads, config = setup.kernels(backend), setup.workloads(), setup.config
+    reserve = (setup.deadline - perf_counter()) / 4
+    for kernel, name in (("wide", "15% of positions"), ("narrow", "decode"), ("received", "importance")):
+        assert best.tuning is not None
+        arrays, least, base = loads[name].arrays(), math.inf, best.tuning
+        tilings = dict.fromkeys([getattr(base, kernel), *benchmark.candidates(backend, kernel)])
+        for tiling in list(tilings)[: 1 + (kernel == "wide")] if setup.tiny else tilings:
+            trial, row = replace(best, tuning=base._replace(**{kernel: tiling})), {"kernel": kernel} | asdict(tiling)
+            if perf_counter() > setup.deadline - reserve:
+                yield row | {"skipped": "out of time"}
+                continue
+            seconds = _attempt(partial(benchmark.time_kernel, trial, loads[name], arrays), row)
+            if seconds < least:
+                best, least = trial, seconds
+            yield row
+    assert best.tuning is not None
+    case = Case(((70, 300 if setup.tiny else 3000), (1, 200)), config.heads // config.kv_heads, 1, config.head_dim, 64)
+    checks = [_conforms(best, op, case, 0 if setup.tiny else 5) for op in ("attention", "importance")]
+    saves = all(row["ok"] for row in checks) and backend in setup.conforming and not setup.tiny
+    if saves:
+        tuning.save(choice.this_card()[0], backend, "bfloat16", config.head_dim, best.tuning)
+    yield from checks
+    yield {"winners": {kernel: asdict(tiling) for kernel, tiling in best.tuning._asdict().items()}, "saved": saves}
+
+
+def kernels(setup: Setup) -> Iterator[Row]:
+    """Each kernel beside its baseline and its roofline."""
+    flops, bandwidth = benchmark.ceilings(128 if setup.tiny else 8192)
+    yield {"ceiling_tflops": flops / 1e12, "ceiling_tb_per_s": bandwidth / 1e12}
+    stock = {"all positions": ["cudnn"], "15% of positions": ["cudnn", "xla"]}
+    for name, load in setup.workloads().items():
+        arrays, baseline = load.arrays(), math.inf
+        for implementation in stock.get(name, [])[:1] if setup.tiny else stock.get(name, []):
+            row = {"workload": name, "by": "xla" if setup.tiny else implementation}
+            baseline = min(baseline, _attempt(partial(benchmark.time_stock, row["by"], load, arrays), row))
+            yield row
+        for backend in (each for each in BACKENDS if not setup.why_not(each)):
+            row = {"workload": name, "by": backend}
+            seconds = _attempt(partial(benchmark.time_kernel, setup.kernels(backend), load, arrays), row)
+            figures = {
+                "times_the_baseline": baseline / seconds,
+                "of_bandwidth": load.bytes / seconds / bandwidth,
+                "of_roofline": max(load.operations / flops, load.bytes / bandwidth) / seconds,
+            }
+            yield (
+                row
+                | {key: value for key, value in figures.items() if 0 < value < math.inf}
+                | {"ok": seconds < math.inf}
+            )
+
+
+def end_to_end(setup: Setup) -> Iterator[Row]:
+    """The first token over ten cached chunks, beside the faster of our full prefill and transformers'."""
+    workload = speed.Workload(10, 8 if setup.tiny else 1000, decode_tokens=2 if setup.tiny else 32, random_ids=True)
+    # Random ids stand in for the neutral preamble's text. The pool is small, to leave transformers room.
+    settings = {"preamble": range(100, 124 if setup.tiny else 524), "pages": 2 * (workload.tokens // 16 + 4)}
+    engine = Engine.from_pretrained(setup.config_file, random_weights=True, **settings)
+    yield {"engine": repr(engine), "prompt_tokens": workload.tokens}
+    cases = speed.engine_cases(engine, workload, (0.15, 0.5), cold=False)
+    try:
+        peer = speed.transformers_case(_random_peer(setup), engine, workload)
+        peer()
+        cases["transformers"] = peer
+    except Exception as error:
+        yield {"case": "transformers", "skipped": _reason(error)}
+    timings = speed.alternate(cases, 1 if setup.tiny else 5)
+    full = min(timings[name]["first_token"] for name in (speed.FULL, "transformers") if name in timings)
+    for name, timing in timings.items():
+        yield {"case": name, "times_sooner": full / timing["first_token"]} | {
+            f"{k}_ms": v * 1e3 for k, v in timing.items()
+        }
+
+
+def _random_peer(setup: Setup) -> Any:
+    import torch
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    with torch.device("cpu" if setup.tiny else "cuda"):
+        config = LlamaConfig.from_dict(read_json(setup.config_file))
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa").eval()
+
+
+def _attempt(measure: Callable[[], float], row: Row) -> float:
+    """Note the time in `row`, or why there is none: a tiling may not fit this card, and cuDNN refuses some shapes."""
+    try:
+        row["ms"] = (seconds := measure()) * 1e3
+    except Exception as error:
+        row["skipped"], seconds = _reason(error), math.inf
+    return seconds
+
+
+def _reason(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+PARTS: dict[str, Callable[[Setup], Iterator[Row]]] = {
+    **{f"conformance-{backend}": partial(conform, backend) for backend in BACKENDS},
+    **{f"sweep-{backend}": partial(sweep, backend) for backend in BACKENDS},
+    "kernels": kernels,
+    "end-to-end": end_to_end,
+}

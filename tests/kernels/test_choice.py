@@ -1,0 +1,62 @@
+"""Choosing a back end, on a pretended card whose kernels run in the interpreter."""
+
+import shutil
+from dataclasses import replace
+
+import jax
+import pytest
+
+from pallas_kernels import choice, grid, triton, tuning
+from pallas_kernels.attention import Kernels
+from pallas_kernels.choice import CannotRun, choose
+from pallas_kernels.layout import Tiling
+
+SHAPE = ("bfloat16", 64, 2, 64)
+
+
+@pytest.fixture
+def h100(monkeypatch, tmp_path):
+    of = Kernels.of
+    monkeypatch.setattr(choice, "this_card", lambda: ("H100", 9.0))
+    monkeypatch.setattr(Kernels, "of", lambda *arguments: replace(of(*arguments), interpret=True))
+    monkeypatch.setattr(tuning, "TABLE", type(tmp_path)(shutil.copy(tuning.TABLE, tmp_path)))
+    monkeypatch.setattr(grid, "MOST_SPLITS", 1)
+    choice._proven.cache_clear()
+    yield
+    choice._proven.cache_clear()
+
+
+def test_on_a_cpu_auto_is_xla_and_a_named_kernel_raises():
+    assert choose("auto", *SHAPE) == choose("xla", *SHAPE) == Kernels()
+    for name in ("triton", "mosaic"):
+        with pytest.raises(CannotRun, match="needs an NVIDIA GPU"):
+            choose(name, *SHAPE)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="Mosaic GPU needs jax 0.11.2")
+def test_auto_picks_mosaic_only_once_it_has_passed_on_the_card_and_then_with_the_cards_tiles(h100):
+    assert choose("auto", *SHAPE).name == "triton"
+    winners = tuning.tuned("H100", "mosaic", "bfloat16", 64)._replace(wide=Tiling(64, 64))
+    tuning.save("H100", "mosaic", "bfloat16", 64, winners)
+    assert choose("auto", *SHAPE) == Kernels("mosaic", winners, interpret=True)
+    assert not tuning.has_passed("H200", "mosaic")
+    with pytest.raises(CannotRun, match="power of two"):
+        choose("mosaic", "bfloat16", 64, 2, 24)
+
+
+@pytest.mark.parametrize(
+    ("group", "spoil", "cause"),
+    [(5, lambda out: 1.2 * out, "differs from XLA's"), (6, lambda out: 1 / 0, "ZeroDivisionError")],
+)
+def test_a_kernel_that_is_wrong_or_fails_is_never_used(h100, monkeypatch, group, spoil, cause):
+    attend = triton.attend
+    monkeypatch.setattr(triton, "attend", lambda *arguments: spoil(attend(*arguments)))
+    with pytest.warns(RuntimeWarning, match=cause):
+        assert choose("auto", "float16", 16, group, 64) == Kernels()
+    with pytest.raises(CannotRun, match=cause):
+        choose("triton", "float16", 16, group, 64)
+
+
+def test_a_shape_that_no_kernel_takes_falls_back_and_says_why(h100):
+    with pytest.warns(RuntimeWarning, match="heads of size 80"):
+        assert choose("auto", "bfloat16", 80, 1, 64) == Kernels()

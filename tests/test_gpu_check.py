@@ -1,0 +1,47 @@
+"""The GPU check's own machinery. CI also runs the whole of it with --tiny."""
+
+import os
+import time
+
+import pytest
+
+from jblend.evaluation.gpu import check
+from jblend.evaluation.gpu.compiling import copies
+from pallas_kernels.benchmark import Workload
+
+
+def part_that(ends):
+    yield {"kept": True}
+    {"raises": lambda: 1 / 0, "dies": lambda: os._exit(7), "hangs": lambda: time.sleep(600)}[ends]()
+
+
+@pytest.mark.parametrize(
+    ("ends", "cause"), [("raises", "ZeroDivisionError"), ("dies", "status 7"), ("hangs", "stopped after")]
+)
+def test_a_failing_part_keeps_its_earlier_rows(ends, cause):
+    *kept, failure = check.apart(part_that, (ends,), 1 if ends == "hangs" else 120)
+    assert kept == [{"kept": True}] or ends == "hangs"  # which may be stopped before it has started
+    assert failure["ok"] is False and cause in failure["error"]
+
+
+def test_a_target_is_met_missed_or_not_measured():
+    rows = [{"case": "ratio 0.15", "times_sooner": 4.4}, *({"workload": "importance", "ms": ms} for ms in (0.3, 0.2))]
+    found = [line.split(": ")[1] for line in check.verdicts(rows)]
+    assert found == ["4.4, MISSED", *["not measured"] * 4, "0.2, met"]
+
+
+def test_a_workload_counts_only_the_visible_pairs():
+    load = Workload("attention", 2, 4, 4, heads=6, kv_heads=2, head_dim=8)
+    assert load.operations == 2 * 10 * 6 * (2 * 8 + 2 * 8)
+    assert load.bytes == 2 * (2 * 4 * 2 + 2 * 4 * 6) * 8 * 2
+
+
+def test_a_copy_of_a_large_array_is_found_and_a_scatter_is_not_one():
+    hlo = """
+ENTRY %main {
+  %w = bf16[4,8]{1,0} parameter(0)
+  %input_scatter_fusion = bf16[32]{0} fusion(%w), kind=kInput
+  %small = bf16[4]{0} copy(%x)
+  %wrapped_transpose = bf16[8,4]{1,0} fusion(%w), kind=kLoop
+}"""
+    assert copies(hlo, {32}) == ["%wrapped_transpose [8,4]"]
