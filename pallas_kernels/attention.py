@@ -55,7 +55,9 @@ class Kernels:
         if self.tuning is None:
             tilings = xla.tilings(len(positions) * group, group, keys.shape[3])
         else:
-            tilings = grid.tilings(self.tuning, len(positions) * group, group, picked * keys.shape[1], len(tables))
+            tilings = grid.tilings(
+                self.tuning, len(positions) * group, group, picked * keys.shape[1], len(tables), self.interpret
+            )
         return lay_out(jnp.repeat(positions, group), jnp.repeat(sequences, group), tables, group, *tilings)
 
     def attend(

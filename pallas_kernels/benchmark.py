@@ -127,8 +127,8 @@ def ceilings(size: int) -> tuple[float, float]:
 def seconds(function: Callable[..., Any], *arguments: Any) -> float:
     """The median of five bursts after a warm-up. A burst keeps the device busy, so dispatch is not counted."""
     jitted, bursts = jax.jit(function), []
-    calls = 1 if jax.default_backend() == "cpu" else 10
-    for _ in range(6):
+    rounds, calls = (1, 1) if jax.default_backend() == "cpu" else (5, 10)
+    for _ in range(1 + rounds):
         started = perf_counter()
         for _ in range(calls):
             result = jitted(*arguments)

@@ -24,12 +24,15 @@ MOST_ROWS = 128  # of a tile
 Refs = dict[str, Any]
 
 
-def tilings(tuning: Tuning, rows: int, group: int, planes: int, sequences: int) -> tuple[int, Tiling, Tiling]:
+def tilings(
+    tuning: Tuning, rows: int, group: int, planes: int, sequences: int, interpret: bool
+) -> tuple[int, Tiling, Tiling]:
     """The longest short run, and both tilings, with the keys split wherever tiles alone would leave the card idle."""
-    splits = lambda tiles, least: min(max(PROGRAMS // (tiles * planes), least), MOST_SPLITS)
+    most = 2 if interpret else MOST_SPLITS  # an interpreter takes its time over every program
+    splits = lambda tiles, least: min(max(PROGRAMS // (tiles * planes), least), most)
     # A large batch may hold a single decode beside a prefill, so short runs are always split.
     narrow = replace(tuning.narrow, splits=splits(min(sequences, rows // group), 4))
-    return max(SHORT_RUN, group), narrow, replace(tuning.wide, splits=splits(4 * -(-rows // tuning.wide.rows), 1))
+    return max(SHORT_RUN, group), narrow, replace(tuning.wide, splits=splits(8 * -(-rows // tuning.wide.rows), 1))
 
 
 def share(count: Array, split: Array, splits: int) -> tuple[Array, Array]:
@@ -166,15 +169,23 @@ def tile_outputs(queries: Array, tiles: Tiles, mixes: bool) -> dict[str, jax.Sha
 
 
 def merge(outputs: dict[str, Array], queries: Array, tiles: Tiles) -> Array:
-    """Join the splits, then put the rows back in order. Tiles that do not exist hold anything, and are never picked."""
+    """Join the splits, and put the rows back in order. Tiles that do not exist hold anything, and are never picked."""
     picked, heads, rows, _ = queries.shape
-    lse = outputs["lse"][..., : tiles.longest, None] / LOG2_E
-    if "mixed" not in outputs:
-        joined = jax.nn.logsumexp(lse, 0)
-    elif tiles.tiling.splits == 1:
-        joined = outputs["mixed"][0]
+
+    def join(lse: Array, mixed: Array | None = None) -> Array:
+        if mixed is None:
+            return jax.nn.logsumexp(lse, 0, keepdims=True)
+        if len(mixed) == 1:
+            return mixed
+        return (jax.nn.softmax(lse, 0) * mixed).sum(0, keepdims=True).astype(queries.dtype)
+
+    def in_order(tiled: Array) -> Array:
+        index = tiles.tile_of_row * tiled.shape[3] + jnp.arange(rows) - tiles.start[tiles.tile_of_row]
+        return jnp.take(tiled.reshape(len(tiled), picked * heads, -1, tiled.shape[4]), index, 2, mode="clip")
+
+    parts = [outputs["lse"][..., None] / LOG2_E, *([outputs["mixed"]] if "mixed" in outputs else [])]
+    if rows <= len(tiles.start) * tiles.longest:  # join whichever is smaller: the rows, or the tiles
+        merged = join(*map(in_order, parts))
     else:
-        joined = (jax.nn.softmax(lse, 0) * outputs["mixed"][..., : tiles.longest, :]).sum(0).astype(queries.dtype)
-    index = tiles.tile_of_row * joined.shape[2] + jnp.arange(rows) - tiles.start[tiles.tile_of_row]
-    in_rows = jnp.take(joined.reshape(picked, heads, -1, joined.shape[3]), index, 2, mode="clip")
-    return jnp.where(tiles.covers[None, None, :, None], in_rows, 0)
+        merged = in_order(join(*(part[..., : tiles.longest, :] for part in parts)))
+    return jnp.where(tiles.covers[None, None, :, None], merged.reshape(picked, heads, rows, -1), 0)

@@ -74,7 +74,7 @@ def _resources(ptx: Path, launches: str) -> Resources | None:
     if (mosaic := ptx.with_suffix(".resources.txt")).exists():
         shared = re.findall(r"smem_scratch_bytes=(\d+)", mosaic.read_text())
     else:
-        shared = re.findall(rf" {entry[1]} grid:.*shared_memory: (\d+)", launches)
+        shared = re.findall(rf"\b{entry[1]}\b.*(?:shared_memory: |shmem_bytes=)(\d+)", launches)
     registers, spilled = (
         re.findall(pattern, report) for pattern in (r"Used (\d+) registers", r"(\d+) bytes spill stores")
     )
@@ -82,13 +82,17 @@ def _resources(ptx: Path, launches: str) -> Resources | None:
 
 
 def _device(card: Card) -> Any:
-    """Only the capability and the shared memory matter to our kernels. The rest is an H100's, for XLA's cost model."""
+    """Only the capability and the shared memory matter to our kernels. The rest is an H100's, for XLA's cost model.
+
+    Without a driver version, XLA would keep cuBLAS out of its command buffers.
+    """
     limits = {
         "threads_per_warp": 32, "threads_per_block_limit": 1024, "threads_per_core_limit": 2048,
         "registers_per_block_limit": 2**16, "registers_per_core_limit": 2**16,
         "shared_memory_per_block": 48 * 1024, "shared_memory_per_block_optin": card.shared_bytes,
         "shared_memory_per_core": card.shared_bytes + 1024,
         "block_dim_limit_x": 2**31 - 1, "block_dim_limit_y": 2**16 - 1, "block_dim_limit_z": 2**16 - 1,
+        "driver_version": "\"13.0.0\"", "runtime_version": "\"13.0.0\"",
         "core_count": 132, "fpus_per_core": 128, "clock_rate_ghz": 1.98,
         "device_memory_size": 80 * 2**30, "memory_bandwidth": 3352 * 10**9, "l2_cache_size": 50 * 2**20,
         "cuda_compute_capability": "{{ major: {} minor: {} }}".format(*card.capability),

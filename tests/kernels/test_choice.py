@@ -6,7 +6,7 @@ from dataclasses import replace
 import jax
 import pytest
 
-from pallas_kernels import choice, grid, triton, tuning
+from pallas_kernels import choice, triton, tuning
 from pallas_kernels.attention import Kernels
 from pallas_kernels.choice import CannotRun, choose
 from pallas_kernels.layout import Tiling
@@ -20,7 +20,6 @@ def h100(monkeypatch, tmp_path):
     monkeypatch.setattr(choice, "this_card", lambda: ("H100", 9.0))
     monkeypatch.setattr(Kernels, "of", lambda *arguments: replace(of(*arguments), interpret=True))
     monkeypatch.setattr(tuning, "TABLE", type(tmp_path)(shutil.copy(tuning.TABLE, tmp_path)))
-    monkeypatch.setattr(grid, "MOST_SPLITS", 1)
     choice._proven.cache_clear()
     yield
     choice._proven.cache_clear()

@@ -30,8 +30,7 @@ def interpret(backend, op, given):
 
 
 @pytest.fixture(autouse=True)
-def few_splits_and_no_races(monkeypatch, capfd):
-    monkeypatch.setattr("pallas_kernels.grid.MOST_SPLITS", 2)  # interpreters take their time over every program
+def no_races(capfd):
     yield
     assert "race" not in "".join(capfd.readouterr()).lower()  # jax 0.11 only prints a race
 

@@ -47,8 +47,7 @@ def test_blending_by_hand_equals_the_reference(model, reference, form):
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
-def test_a_model_blends_alike_on_every_back_end(backend, monkeypatch):
-    monkeypatch.setattr("pallas_kernels.grid.MOST_SPLITS", 1)
+def test_a_model_blends_alike_on_every_back_end(backend):
     plain = ops.load(Path(__file__).parents[2] / "configs/tiny.json", dtype="float16", random_weights=True)
 
     def blend(model):

@@ -40,7 +40,7 @@ def run(parts: Sequence[str], config_file: Path, tiny: bool, patience: float, ou
     for part in parts:
         print(f"\n{part}", flush=True)
         conforming = frozenset(name for name in ("triton", "mosaic") if _passed(rows, f"conformance-{name}"))
-        seconds = LIMITS[part] * patience * (10 if tiny else 1)
+        seconds = LIMITS[part] * patience * (5 if tiny else 1)
         for row in apart(_rows_of, (part, config_file, tiny, seconds, conforming), seconds):
             print(
                 "  " + ", ".join(f"{k}: {v:.4g}" if isinstance(v, float) else f"{k}: {v}" for k, v in row.items()),

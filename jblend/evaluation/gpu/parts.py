@@ -39,7 +39,9 @@ class Setup:
     def kernels(self, backend: str, dtype: str = "bfloat16", head_dim: int | None = None) -> Kernels:
         return Kernels.of(backend, dtype, head_dim or self.config.head_dim, choice.this_card()[0], self.tiny)
 
-    def why_not(self, backend: str) -> str | None:
+    def why_not(self, backend: str, timed: bool = True) -> str | None:
+        if self.tiny and timed and backend == "mosaic":
+            return "its interpreter is too slow to time"
         return choice.unsupported(backend, *(("an interpreter", 9.0) if self.tiny else choice.this_card()))
 
     def workloads(self) -> dict[str, Workload]:
@@ -56,7 +58,7 @@ class Setup:
 
 def conform(backend: str, setup: Setup) -> Iterator[Row]:
     """Against float64, and each result repeated: on a card a race shows as a changed bit."""
-    if reason := setup.why_not(backend):
+    if reason := setup.why_not(backend, timed=False):
         yield {"skipped": reason}
         return
     cases = {
