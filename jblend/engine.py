@@ -77,6 +77,8 @@ class Engine:
         self._intake, self._backend, self._eos = intake, backend, eos
         self._scheduler = Scheduler(intake.limits)
         self._ids = itertools.count()
+        self._stepping = False
+        self._to_cancel: list[sequence.Sequence] = []
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **settings: Any) -> "Engine":
@@ -179,17 +181,21 @@ class Engine:
         state, scheduler = handle._state, self._scheduler
         if not state.finish_reason and state not in (scheduler.running.get(state.id), scheduler.waiting.get(state.id)):
             raise JblendError("that request was submitted to another engine")
-        with uninterrupted():
-            scheduler.cancel(state)
+        self._cancel([state])
 
     def step(self) -> str:
         """One iteration. Returns "progressed", or "complete" when there was nothing to do."""
         if not self._scheduler.waiting and not self._scheduler.running:
             return "complete"
-        plan = self._scheduler.plan()
-        result = self._backend.run(plan)
-        with uninterrupted():
-            self._scheduler.commit(plan, result, perf_counter())
+        try:
+            self._stepping = True
+            plan = self._scheduler.plan()
+            result = self._backend.run(plan)
+            with uninterrupted():
+                self._scheduler.commit(plan, result, perf_counter())
+        finally:
+            self._stepping = False
+            self._cancel([])
         return "progressed"
 
     def run(self) -> list[Completion]:
@@ -228,6 +234,14 @@ class Engine:
         self._scheduler.submit(state)
         return state
 
+    def _cancel(self, states: list[sequence.Sequence]) -> None:
+        """A signal handler, or the collector closing a stream, can get here in mid-step; that waits for the commit."""
+        self._to_cancel += states
+        if self._to_cancel and not self._stepping:
+            with uninterrupted():
+                while self._to_cancel:
+                    self._scheduler.cancel(self._to_cancel.pop())
+
     def _finish(self, requests: list[Request], arrival: float) -> list[sequence.Sequence]:
         with self._submitted(requests, arrival) as states:
             for state in states:
@@ -245,9 +259,7 @@ class Engine:
                     states.append(self._enqueue(request, arrival))
             yield states
         finally:
-            with uninterrupted():
-                for state in states:
-                    self._scheduler.cancel(state)
+            self._cancel(states)
         for index, state in enumerate(states):
             if state.error:
                 raise JblendError(f"prompt {index}: {state.error}" if len(states) > 1 else state.error) from state.cause

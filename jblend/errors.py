@@ -24,11 +24,18 @@ def whole(name: str, value: Any, least: int = 0) -> int:
 
 
 def finite(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not abs(float(value)) < math.inf:
+    if isinstance(value, bool) or not isinstance(value, Real) or not _is_finite(value):
         raise wrong(name, "a finite number", value)
     if not least <= float(value) <= most:
         raise wrong(name, f"at least {least}" if most == math.inf else f"from {least} to {most}", value)
     return float(value)
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:
+        return False
 
 
 def flag(name: str, value: Any) -> bool:

@@ -167,5 +167,7 @@ def _template_source(folder: Path, settings: dict[str, Any]) -> str:
             raise JblendError(f"cannot read {path}: {error}") from None
     source = settings.get("chat_template")
     if isinstance(source, list):
-        source = next((each["template"] for each in source if each["name"] == "default"), None)
+        source = {each.get("name"): each.get("template") for each in source if isinstance(each, dict)}.get("default", 0)
+    if source is not None and not isinstance(source, str):
+        raise JblendError(f"tokenizer_config.json in {folder} has no default chat template")
     return source or PLAIN_TEMPLATE

@@ -31,11 +31,13 @@ class Kernels:
     name: str = "xla"
     tuning: Tuning | None = None
     interpret: bool = False
+    most_splits: int = 32  # of one tile's keys
 
     @staticmethod
     def of(name: str, dtype: Any, head_dim: int, card: str = ANY, interpret: bool = False) -> "Kernels":
-        """With the table's tile sizes for this card."""
-        return Kernels(name, None if name == "xla" else tuned(card, name, dtype, head_dim), interpret)
+        """With the table's tile sizes for this card. Few splits for an interpreter, which is slow on every program."""
+        most_splits = 2 if interpret else Kernels.most_splits
+        return Kernels(name, None if name == "xla" else tuned(card, name, dtype, head_dim), interpret, most_splits)
 
     @property
     def module(self) -> ModuleType:
@@ -56,7 +58,7 @@ class Kernels:
             tilings = xla.tilings(len(positions) * group, group, keys.shape[3])
         else:
             tilings = grid.tilings(
-                self.tuning, len(positions) * group, group, picked * keys.shape[1], len(tables), self.interpret
+                self.tuning, len(positions) * group, group, picked * keys.shape[1], len(tables), self.most_splits
             )
         return lay_out(jnp.repeat(positions, group), jnp.repeat(sequences, group), tables, group, *tilings)
 

@@ -97,8 +97,8 @@ def time_kernel(kernels: Kernels, workload: Workload, arrays: tuple[Array, ...])
 
 
 def time_stock(implementation: Any, workload: Workload, arrays: tuple[Array, ...]) -> float:
-    """Seconds for one layer of JAX's own attention. At all positions it is given dense KV and a causal flag; otherwise
-    it needs a gather and a dense mask."""
+    """Seconds for one layer of JAX's own attention. At all positions or the last alone, it is given dense KV;
+    otherwise it needs a gather and a dense mask."""
     queries, keys, values, _, _, tables = arrays
     attend = partial(jax.nn.dot_product_attention, implementation=implementation)
     queries = queries.reshape(LAYERS, workload.sequences, workload.queries, workload.heads, -1)
@@ -106,9 +106,11 @@ def time_stock(implementation: Any, workload: Workload, arrays: tuple[Array, ...
     def gather(pool: Array, layer: int) -> Array:
         return jnp.moveaxis(pool[layer][:, tables].reshape(workload.kv_heads, len(tables), -1, workload.head_dim), 0, 2)
 
-    if workload.queries == workload.keys:
+    if workload.queries in (1, workload.keys):
         layers = [(queries[layer], gather(keys, layer), gather(values, layer)) for layer in range(LAYERS)]
-        return seconds(lambda layers: [attend(*each, is_causal=True) for each in layers], layers) / LAYERS
+        return (
+            seconds(lambda layers: [attend(*each, is_causal=workload.queries > 1) for each in layers], layers) / LAYERS
+        )
 
     def masked(queries: Array, keys: Array, values: Array, positions: Array) -> list[Array]:
         mask = visible(positions[:, None], jnp.arange(tables.shape[1] * PAGE_SIZE)[None], Sight())[None, None]

@@ -18,7 +18,7 @@ class CannotRun(Exception):
 def choose(name: str, dtype: str, head_dim: int, group: int, page_size: int) -> Kernels:
     """A named back end runs or raises `CannotRun`. `auto` falls back, down to XLA, and warns why."""
     card, capability = this_card()
-    case = Case(((70, 300), (1, 200)), group, 1, head_dim, page_size, dtype)
+    case = Case(((70, 1100), (1, 1100)), group, 1, head_dim, page_size, dtype)
     if name != "auto":
         return _proven(name, case, card, capability)
     # A fault in a Mosaic kernel can hang the card, which no check here would survive. So it must have passed before.
@@ -67,11 +67,12 @@ def _proven(name: str, case: Case, card: str, capability: float | None) -> Kerne
     if reason := unsupported(name, card, capability) or misfit(name, case.dtype, case.head_dim, case.page_size):
         raise CannotRun(f"{name} attention cannot run: {reason}")
     kernels = Kernels.of(name, case.dtype, case.head_dim, card)
+    trial = replace(kernels, most_splits=2)  # so that each program goes round its ring of buffers
     for op, hides in (("attention", False), ("attention", True), ("importance", False)):
         given = conformance.inputs(replace(case, hides=hides))
         try:
             with quietly():
-                error = conformance.error(*(conformance.compute(each, op, given) for each in (kernels, Kernels())))
+                error = conformance.error(*(conformance.compute(each, op, given) for each in (trial, Kernels())))
         except Exception as failure:  # from lowering, from the compiler or from the driver
             reason = next(iter(str(failure).splitlines()), "")
             raise CannotRun(f"{name} attention cannot run: {type(failure).__name__}: {reason}") from failure

@@ -17,7 +17,6 @@ from pallas_kernels.visibility import Sight, clear_blocks, visible
 LOG2_E = math.log2(math.e)  # kernels work in base 2, which is one instruction
 TINY = 1e-30  # the softmax denominator of a program that met no keys
 PROGRAMS = 1024  # enough to fill a large card several times over
-MOST_SPLITS = 32
 SHORT_RUN = 16  # rows
 MOST_ROWS = 128  # of a tile
 
@@ -25,10 +24,9 @@ Refs = dict[str, Any]
 
 
 def tilings(
-    tuning: Tuning, rows: int, group: int, planes: int, sequences: int, interpret: bool
+    tuning: Tuning, rows: int, group: int, planes: int, sequences: int, most: int
 ) -> tuple[int, Tiling, Tiling]:
     """The longest short run, and both tilings, with the keys split wherever tiles alone would leave the card idle."""
-    most = 2 if interpret else MOST_SPLITS  # an interpreter takes its time over every program
     splits = lambda tiles, least: min(max(PROGRAMS // (tiles * planes), least), most)
     # A large batch may hold a single decode beside a prefill, so short runs are always split.
     narrow = replace(tuning.narrow, splits=splits(min(sequences, rows // group), 4))

@@ -103,6 +103,15 @@ def test_cancelling_at_any_step_harms_nobody(engine):
         assert (doomed.completion.finish_reason, other.completion.token_ids) == ("cancelled", want)
 
 
+def test_a_stream_collected_in_mid_step_harms_nobody(engine, monkeypatch):
+    want, run = engine.generate(tiny.prompt(24), SIX).token_ids, engine._backend.run
+    streams = [engine.stream(Prompt(question="Which?"), Sampling(40, ignore_eos=True))]
+    next(streams[0])
+    monkeypatch.setattr(engine._backend, "run", lambda plan: (streams.clear(), run(plan))[1])
+    cancelled = engine.stats.cancelled
+    assert engine.generate(tiny.prompt(24), SIX).token_ids == want and engine.stats.cancelled == cancelled + 1
+
+
 def test_cancelling_on_another_engine_is_refused(engine, new_engine):
     handle = engine.submit(tiny.prompt(24), SIX)
     with pytest.raises(JblendError, match="another engine"):
@@ -129,6 +138,7 @@ def test_cancelling_on_another_engine_is_refused(engine, new_engine):
         (lambda e: e.generate(Prompt(question="?", history=["hi"])), "history turn 0"),
         (lambda e: e.generate(Prompt(question="?", question_span=(0, 2))), "ends past the question"),
         (lambda e: e.generate(tiny.prompt(0), selector=QCFuse(math.nan)), "ratio must be a finite number"),
+        (lambda e: e.generate(tiny.prompt(0), selector=QCFuse(10**400)), "ratio must be a finite number"),
         (lambda e: e.generate(tiny.prompt(0), selector=QCFuse(0.1, digest=2)), "digest must be from 0 to 1"),
         (lambda e: e.generate(tiny.prompt(0), selector=QCFuse(0.1, layers=[3])), "layer 3 does not exist"),
         (lambda e: e.generate(tiny.prompt(0), selector=QCFuse(0.1, layers=[])), "one or more"),
@@ -281,17 +291,18 @@ def test_a_step_has_one_upload_and_one_download_and_so_has_selection_for_a_whole
     engine.run()
 
 
-def test_on_a_gpu_the_pool_and_the_cache_share_the_free_memory(monkeypatch):
+def test_on_a_gpu_the_pool_and_the_cache_share_the_free_memory(monkeypatch, caplog):
     model = abstract_model(
         ModelConfig.parse(read_json(Path(__file__).parents[1] / "configs/llama-3.1-8b.json")), "bfloat16"
     )
     monkeypatch.setattr("jblend.model.loading.on_cpu", lambda: False)
-    for free in (8 * 2**30, 45 * 2**30):
+    for free in (45 * 2**30, 8 * 2**30, 11 * 2**28):
         monkeypatch.setattr("jblend.model.loading.free_memory", lambda free=free: free)
         limits = choose_limits(model, Settings(), 420, 12)
         pool = (limits.pages + limits.scratch_pages) * limits.page_size * 2**17
-        assert 0.8 * free - 5 * 2**30 < pool + limits.chunk_cache_bytes < free - 2 * 2**30
-        assert 0.9 < pool / limits.chunk_cache_bytes < 1.3
+        assert 0.4 * free < pool + limits.chunk_cache_bytes < free - 2**30
+        assert 0.9 < limits.pages * limits.page_size * 2**17 / limits.chunk_cache_bytes < 1.1
+        assert ("MEM_FRACTION" in caplog.text) == (free < 2**32)  # an RTX 4090, after the weights
 
 
 @pytest.fixture

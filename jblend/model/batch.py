@@ -71,6 +71,8 @@ def batch(model: Model, pool: Pool, *runs: Run, size: int | None = None) -> Batc
         positions, pages = np.asarray(run.positions), np.asarray(run.pages)
         if not ids or positions.shape != (len(ids),) or positions.dtype.kind not in "iu":
             raise JblendError(f"{name} needs at least one id, and a whole-numbered position for each")
+        if pages.ndim != 1 or pages.dtype.kind not in "iu":
+            raise errors.wrong(f"the pages of {name}", "a list of page numbers", run.pages)
         if positions[0] < 0 or (positions[1:] <= positions[:-1]).any():
             raise JblendError(f"the positions of {name} must ascend, from 0 or later")
         if positions[-1] >= (room := min(len(pages) * pool.page_size, model.config.context)):

@@ -59,7 +59,9 @@ def test_a_model_blends_alike_on_every_back_end(backend):
         scores = ops.importance(model, pool, rows(np.arange(45, 50)), queries, (1,))
         return scores, ops.step(model, pool, rows(np.array([3, 20, 21, *range(45, 50)])))[0]
 
-    on_gpu = replace(plain, kernels=Kernels.of(backend, "float16", 64, interpret=True), unroll=True)
+    on_gpu = replace(
+        plain, kernels=replace(Kernels.of(backend, "float16", 64, interpret=True), most_splits=1), unroll=True
+    )
     for got, want in zip(blend(on_gpu), blend(plain), strict=True):
         assert conformance.error(got, want) < 1e-2
 
@@ -101,6 +103,7 @@ def test_the_pool_is_updated_in_place_and_temporaries_do_not_grow_with_it(model,
         (ops.Run([5, 6], [1, 1], [0]), "must ascend"),
         (ops.Run([5, 6], [0], [0]), "position for each"),
         (ops.Run([5], [16], [0]), "reaches position 16"),
+        (ops.Run([5], [0], 2), "a list of page numbers"),
         (ops.Run([5], [0], [2]), "lie from 0 to 1"),
         (ops.Run([5], [0], [0], outputs=2), "2 outputs"),
     ],

@@ -10,6 +10,8 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+from jblend.config import read_json
+
 Row = dict[str, Any]
 
 # The seconds that each part may take, 470 in all.
@@ -36,12 +38,13 @@ def run(parts: Sequence[str], config_file: Path, tiny: bool, patience: float, ou
     """Print every row and keep `output` up to date. Returns whether nothing failed; a missed target is no failure."""
     # JAX would take three quarters of the card, and transformers needs its share.
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.55")
-    rows: list[Row] = []
-    for part in parts:
+    needed = {*parts, *(part.replace("sweep", "conformance") for part in parts)}
+    earlier = read_json(output, optional=True) if output.is_file() and output.stat().st_size else {}
+    rows: list[Row] = [row for row in earlier.get("rows", []) if row["part"] not in needed and earlier["tiny"] == tiny]
+    for part in filter(needed.__contains__, LIMITS):
         print(f"\n{part}", flush=True)
-        conforming = frozenset(name for name in ("triton", "mosaic") if _passed(rows, f"conformance-{name}"))
         seconds = LIMITS[part] * patience * (5 if tiny else 1)
-        for row in apart(_rows_of, (part, config_file, tiny, seconds, conforming), seconds):
+        for row in apart(_rows_of, (part, config_file, tiny, seconds, _conforms(rows)), seconds):
             print(
                 "  " + ", ".join(f"{k}: {v:.4g}" if isinstance(v, float) else f"{k}: {v}" for k, v in row.items()),
                 flush=True,
@@ -49,7 +52,7 @@ def run(parts: Sequence[str], config_file: Path, tiny: bool, patience: float, ou
             rows.append({"part": part} | row)
             output.write_text(json.dumps({"version": 1, "tiny": tiny, "rows": rows}, indent=1))
     print("\ntargets, on an H100", *verdicts([] if tiny else rows), sep="\n  ")
-    return all(row.get("ok", True) for row in rows)
+    return all(row.get("ok", True) for row in rows if row["part"] in needed)
 
 
 def verdicts(rows: Sequence[Row]) -> Iterator[str]:
@@ -95,7 +98,7 @@ def _send_rows(sender: Connection, rows_of: Callable[..., Iterator[Row]], argume
     sender.send(None)
 
 
-def _rows_of(part: str, config_file: Path, tiny: bool, seconds: float, conforming: frozenset[str]) -> Iterator[Row]:
+def _rows_of(part: str, config_file: Path, tiny: bool, seconds: float, conforms: dict[str, bool]) -> Iterator[Row]:
     deadline = perf_counter() + seconds
     import jax  # only here, so that the parent never holds the card
 
@@ -107,9 +110,13 @@ def _rows_of(part: str, config_file: Path, tiny: bool, seconds: float, conformin
         yield {"ok": False, "error": "JAX finds no GPU; install jblend[cuda], or try --tiny"}
         return
     with quietly():
-        yield from PARTS[part](Setup(config_file, tiny, deadline, conforming))
+        yield from PARTS[part](Setup(config_file, tiny, deadline, conforms))
 
 
-def _passed(rows: Sequence[Row], part: str) -> bool:
-    results = [row["ok"] for row in rows if row["part"] == part and "ok" in row]
-    return bool(results) and all(results)
+def _conforms(rows: Sequence[Row]) -> dict[str, bool]:
+    found: dict[str, bool] = {}
+    for row in rows:
+        kind, _, backend = row["part"].partition("-")
+        if kind == "conformance" and "ok" in row:
+            found[backend] = found.get(backend, True) and row["ok"]
+    return found

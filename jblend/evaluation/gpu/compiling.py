@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,12 +18,13 @@ from jblend.model.loading import abstract_model
 from jblend.model.pool import Pool
 from jblend.ops.chunks import KV
 from jblend.ops.sampling import Draws
+from jblend.profiles import critical_layers
 from pallas_kernels import conformance, offline
 from pallas_kernels.attention import Kernels
 from pallas_kernels.conformance import Case, Inputs
 from pallas_kernels.offline import Card, Compiled
 
-Shape = jax.ShapeDtypeStruct
+Shape: Any = jax.ShapeDtypeStruct
 # A line to print, and what is wrong, if anything.
 Finding = tuple[str, list[str]]
 
@@ -49,25 +51,29 @@ def check_kernels(card: Card, backend: str) -> Iterator[Finding]:
 
 
 def check_programs(card: Card, backend: str, config_file: Path) -> Iterator[Finding]:
-    """The engine's own executables for a decode step, a recompute step and a placement."""
+    """The engine's own executables for decoding, recomputing, probing, encoding and placing."""
     config = ModelConfig.parse(read_json(config_file))
     kernels = Kernels.of(backend, "bfloat16", config.head_dim, card.name)
     model = replace(abstract_model(config, "bfloat16"), kernels=kernels, unroll=True)
     keys = Shape((config.layers, config.kv_heads, 3000, 64, config.head_dim), "bfloat16")
-    pool, width = Pool(keys, keys, Shape((config.layers, 3000, 64), np.int8)), config.context // 64  # type: ignore[arg-type]
+    pool, width = Pool(keys, keys, Shape((config.layers, 3000, 64), np.int8)), config.context // 64
     floats, whole = np.zeros(64, np.float32), np.zeros(64, np.int32)
     draws = Draws(floats, whole, floats, np.zeros((64, 2), np.uint32), whole)
     piece = Shape((config.layers, 1024, config.kv_heads, config.head_dim), "bfloat16")
-    calls = {
-        "step, 32 tokens": (programs.step, (), (pack([], 32, 64, width, 64), draws)),
-        "step, 1,664 tokens": (programs.step, (), (pack([], 1664, 64, width, 64), draws)),
-        "place": (programs.place, (KV(piece, piece),), (pack([], 1024, 1, width, 0), np.ones(piece.shape[:2], bool))),  # type: ignore[arg-type]
+    alone, shown = pack([], 1024, 1, width, 0), np.ones(piece.shape[:2], bool)
+    # The program, its arguments on the device, from the host and static, and the kinds of kernel that it must hold.
+    calls: dict[str, tuple[Any, tuple, Any, dict, int]] = {
+        "step, 32 tokens": (programs.step, (), (pack([], 32, 64, width, 64), draws), {}, 1),
+        "step, 1,664 tokens": (programs.step, (), (pack([], 1664, 64, width, 64), draws), {}, 1),
+        "probe": (programs.probe, (), (pack([], 64, 8, width, 0), floats), {"layers": critical_layers(config)}, 2),
+        "encode": (programs.encode, (), alone, {}, 1),
+        "place": (programs.place, (KV(piece, piece),), (alone, shown), {}, 0),
     }
     large = {leaf.size for leaf in jax.tree.leaves((model, keys)) if leaf.ndim > 1}
-    for name, (program, resident, host) in calls.items():
-        function = jitted(program, host, {})  # type: ignore[arg-type]
+    for name, (program, resident, host, static, kinds) in calls.items():
+        function = jitted(program, host, static)
         compiled = offline.compile_for(card, function, model, pool, *resident, upload(host), options=GPU_OPTIONS)
-        line, faults = _kernel_finding(name, compiled, card, int(program is programs.step))
+        line, faults = _kernel_finding(name, compiled, card, kinds)
         outside = [each for each in compiled.launches.splitlines() if each[:1].isdigit()]
         if len(outside) != 1 or "kCommandBuffer" not in outside[0]:
             faults.append(f"it is not one command buffer, but {len(outside)} launches")

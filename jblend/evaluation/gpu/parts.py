@@ -1,5 +1,6 @@
 """The parts of the GPU check. Each yields rows, and a row whose `ok` is false fails the check."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
@@ -9,6 +10,7 @@ from time import perf_counter
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jblend.config import ModelConfig, read_json
@@ -30,7 +32,7 @@ class Setup:
     config_file: Path
     tiny: bool
     deadline: float
-    conforming: frozenset[str]  # the back ends whose conformance has passed in this run
+    conforms: dict[str, bool]  # for the back ends whose conformance has been run
 
     @property
     def config(self) -> ModelConfig:
@@ -40,6 +42,8 @@ class Setup:
         return Kernels.of(backend, dtype, head_dim or self.config.head_dim, choice.this_card()[0], self.tiny)
 
     def why_not(self, backend: str, timed: bool = True) -> str | None:
+        if timed and self.conforms.get(backend) is False:
+            return "it failed its conformance"
         if self.tiny and timed and backend == "mosaic":
             return "its interpreter is too slow to time"
         return choice.unsupported(backend, *(("an interpreter", 9.0) if self.tiny else choice.this_card()))
@@ -61,19 +65,28 @@ def conform(backend: str, setup: Setup) -> Iterator[Row]:
     if reason := setup.why_not(backend, timed=False):
         yield {"skipped": reason}
         return
-    cases = {
-        Case(((32, 32768), (1, 32768), (150, 2000), (1, 1)), 4, 1, 128, 64): ("attention", "importance"),
-        Case(((70, 700), (3, 17)), 7, 2, 128, 16, "float16", window=200, sinks=4): ("attention", "peak"),
-        Case(((90, 3000), (1, 70)), 3, 2, 64, 64, hides=True): ("attention",),
-    }
-    for case, ops in ({Case(((20, 100), (1, 70)), kv_heads=1): conformance.OPS} if setup.tiny else cases).items():
+    # With each case: its ops, the most splits, and the bytes of empty pages before it, for offsets past 32 bits.
+    cases = [
+        (Case(((32, 32768), (1, 32768), (150, 2000), (1, 1)), 4, 1, 128, 64), ("attention", "importance"), 32, 0),
+        (Case(((70, 700), (3, 17)), 7, 2, 128, 16, "float16", window=200, sinks=4), ("attention", "peak"), 2, 0),
+        (Case(((90, 3000), (1, 1500)), 4, 1, 128, 64), ("attention",), 1, 9 * 2**29),
+        (Case(((90, 3000), (1, 70)), 3, 2, 64, 64, hides=True), ("attention",), 2, 0),
+    ]
+    for case, ops, splits, gap in (
+        [(Case(((20, 100), (1, 70)), kv_heads=1), conformance.OPS, 2, 2**14)] if setup.tiny else cases
+    ):
         for op in ops:
-            yield _conforms(setup.kernels(backend, case.dtype, case.head_dim), op, case, 1 if setup.tiny else 20)
+            kernels = replace(setup.kernels(backend, case.dtype, case.head_dim), most_splits=splits)
+            yield _conforms(kernels, op, case, 1 if setup.tiny else 20, gap)
 
 
-def _conforms(kernels: Kernels, op: str, case: Case, repeats: int) -> Row:
+def _conforms(kernels: Kernels, op: str, case: Case, repeats: int, gap: int = 0) -> Row:
     given = conformance.inputs(case)
-    on_device = jax.device_put(given)
+    pages = gap // given.keys[:, :, 0].nbytes
+    shifted = lambda pool: jnp.pad(pool, ((0, 0), (0, 0), (pages, 0), (0, 0), (0, 0)))
+    on_device = jax.device_put(
+        given._replace(keys=shifted(given.keys), values=shifted(given.values), tables=given.tables + pages)
+    )
     first, *again = (np.asarray(conformance.compute(kernels, op, on_device)) for _ in range(1 + repeats))
     error, stable = (
         conformance.error(first, conformance.expected(op, given)),
@@ -105,8 +118,10 @@ def sweep(backend: str, setup: Setup) -> Iterator[Row]:
             yield row
     assert best.tuning is not None
     case = Case(((70, 300 if setup.tiny else 3000), (1, 200)), config.heads // config.kv_heads, 1, config.head_dim, 64)
-    checks = [_conforms(best, op, case, 0 if setup.tiny else 5) for op in ("attention", "importance")]
-    saves = all(row["ok"] for row in checks) and backend in setup.conforming and not setup.tiny
+    checks = [
+        _conforms(replace(best, most_splits=2), op, case, 0 if setup.tiny else 5) for op in ("attention", "importance")
+    ]
+    saves = all(row["ok"] for row in checks) and setup.conforms.get(backend, False) and not setup.tiny
     if saves:
         tuning.save(choice.this_card()[0], backend, "bfloat16", config.head_dim, best.tuning)
     yield from checks
@@ -117,18 +132,29 @@ def kernels(setup: Setup) -> Iterator[Row]:
     """Each kernel beside its baseline and its roofline."""
     flops, bandwidth = benchmark.ceilings(128 if setup.tiny else 8192)
     yield {"ceiling_tflops": flops / 1e12, "ceiling_tb_per_s": bandwidth / 1e12}
-    stock = {"all positions": ["cudnn"], "15% of positions": ["cudnn", "xla"]}
-    for name, load in setup.workloads().items():
-        arrays, baseline = load.arrays(), math.inf
-        for implementation in stock.get(name, [])[:1] if setup.tiny else stock.get(name, []):
-            row = {"workload": name, "by": "xla" if setup.tiny else implementation}
-            baseline = min(baseline, _attempt(partial(benchmark.time_stock, row["by"], load, arrays), row))
+    loads, baselines = setup.workloads(), {}
+    arrays = {name: load.arrays() for name, load in loads.items()}
+    stock = {
+        "all positions": ["cudnn"],
+        "15% of positions": ["cudnn", "xla"],
+        "decode": ["cudnn"],
+        "importance": ["xla"],
+    }
+    for name, load in loads.items():
+        for by in ["xla"] if setup.tiny else stock[name]:
+            # No library has importance, so there the baseline is our own XLA reference.
+            timer = (
+                partial(benchmark.time_kernel, Kernels()) if name == "importance" else partial(benchmark.time_stock, by)
+            )
+            row: Row = {"workload": name, "by": by}
+            baselines[name] = min(baselines.get(name, math.inf), _attempt(partial(timer, load, arrays[name]), row))
             yield row
-        for backend in (each for each in BACKENDS if not setup.why_not(each)):
+    for backend, (name, load) in itertools.product(BACKENDS, loads.items()):
+        if not setup.why_not(backend):
             row = {"workload": name, "by": backend}
-            seconds = _attempt(partial(benchmark.time_kernel, setup.kernels(backend), load, arrays), row)
+            seconds = _attempt(partial(benchmark.time_kernel, setup.kernels(backend), load, arrays[name]), row)
             figures = {
-                "times_the_baseline": baseline / seconds,
+                "times_the_baseline": baselines[name] / seconds,
                 "of_bandwidth": load.bytes / seconds / bandwidth,
                 "of_roofline": max(load.operations / flops, load.bytes / bandwidth) / seconds,
             }
@@ -147,6 +173,8 @@ def end_to_end(setup: Setup) -> Iterator[Row]:
     engine = Engine.from_pretrained(setup.config_file, random_weights=True, **settings)
     yield {"engine": repr(engine), "prompt_tokens": workload.tokens}
     cases = speed.engine_cases(engine, workload, (0.15, 0.5), cold=False)
+    for name, case in cases.items():  # a first look, in case the time runs out
+        yield {"warmed_up": name, "first_token_ms": [case() for _ in range(2)][-1]["first_token"] * 1e3}
     try:
         peer = speed.transformers_case(_random_peer(setup), engine, workload)
         peer()
