@@ -132,7 +132,8 @@ def kernels(setup: Setup) -> Iterator[Row]:
     """Each kernel beside its baseline and its roofline."""
     flops, bandwidth = benchmark.ceilings(128 if setup.tiny else 8192)
     yield {"ceiling_tflops": flops / 1e12, "ceiling_tb_per_s": bandwidth / 1e12}
-    loads, baselines = setup.workloads(), {}
+    loads = setup.workloads()
+    baselines: dict[str, float] = {}
     arrays = {name: load.arrays() for name, load in loads.items()}
     stock = {
         "all positions": ["cudnn"],
