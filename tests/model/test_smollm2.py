@@ -1,5 +1,7 @@
 """The real thing: SmolLM2-135M-Instruct from the hub, against transformers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -38,8 +40,10 @@ def test_full_prefill_gives_the_log_probabilities_and_greedy_text_of_transformer
     np.testing.assert_allclose(smol.score(PROMPT, answer, FullPrefill()), want, atol=1e-3, rtol=0)
 
 
-def test_the_default_blend_recomputes_the_evidence_and_answers_from_it(smol):
-    done, ids = smol.generate(PROMPT, Sampling(24)), smol.tokenize(PROMPT).ids
+def test_the_default_blend_follows_the_question_to_its_document_and_answers_from_it(smol):
+    done, other = smol.generate([PROMPT, replace(PROMPT, question=sample.QUESTIONS[1])], Sampling(24))
     assert "silver vole" in done.text
-    assert "silver" in smol.detokenize([ids[position] for position in done.blend.recomputed])
+    within = lambda done, document: len(set(done.blend.recomputed) & set(range(*done.blend.chunks[document])))
+    wildlife, ferry = 4, 1
+    assert within(done, wildlife) > within(other, wildlife) and within(done, ferry) < within(other, ferry)
     assert done.blend.recomputed == smol.generate(PROMPT, Sampling(1), QCFuse(0.15, 1.0, [21, 22, 23])).blend.recomputed
