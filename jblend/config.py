@@ -183,7 +183,7 @@ class Limits:
 
     context: int
     pages: int  # for requests; the scratch pages come after them
-    scratch_pages: int  # lent to whichever chunk is being encoded
+    scratch_pages: int  # for whichever chunk is being encoded
     page_size: int
     max_sequences: int
     max_batched_tokens: int
