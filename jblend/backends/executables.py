@@ -23,6 +23,8 @@ GPU_OPTIONS = {
     "xla_disable_hlo_passes": "rematerialization",
     # cuBLAS serves plain matrix products, without a search over generated kernels for every bucket.
     "xla_gpu_enable_triton_gemm": False,
+    # This would wrap each Mosaic kernel, with its sliced inputs, in a launch that no command buffer can hold.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
 }
 
 
