@@ -31,14 +31,16 @@ CARDS = {
     "sm_89": Card("NVIDIA GeForce RTX 4090", (8, 9), 99 * 1024),
     "sm_90": Card("NVIDIA H100 80GB HBM3", (9, 0), 227 * 1024),
 }
-OURS = "(paged_attention|attention_received)"
+OURS = ("paged_attention", "attention_received")
 
 
 class Resources(NamedTuple):
+    """Of all the variants of one kernel in a program."""
+
     kernel: str
-    registers: int
+    registers: list[int]
+    shared_bytes: list[int]
     spilled_bytes: int
-    shared_bytes: int
     serialized: bool  # ptxas could not keep wgmma asynchronous
 
 
@@ -60,25 +62,27 @@ def compile_for(card: Card, jitted: Any, *arguments: Any, options: dict[str, Any
         dump = {"xla_dump_to": name, "xla_dump_emitter_re": "ptx"}
         compiled = jitted.lower(*jax.tree.map(placed, arguments)).compile(dump | (options or {}))
         launches = "".join(path.read_text() for path in folder.glob("*thunk_sequence_after_thunk_passes.txt"))
-        kernels = [found for path in sorted(folder.glob("*.ptx")) if (found := _resources(path, launches))]
+        kernels = [found for kernel in OURS if (found := _resources(kernel, folder, launches))]
         return Compiled(kernels, compiled.as_text(), launches, compiled.memory_analysis())
 
 
-def _resources(ptx: Path, launches: str) -> Resources | None:
-    source = ptx.read_text()
-    if not (entry := re.search(rf"\.entry (\w*?{OURS}\w*)", source)):
-        return None
+def _resources(kernel: str, folder: Path, launches: str) -> Resources | None:
+    """Mosaic states its shared memory in files of its own, which cannot be matched to their PTX on every version."""
     ptxas = next(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas"), None) or shutil.which("ptxas")
-    command = [str(ptxas), "-v", "--gpu-name", re.findall(r"\.target (\w+)", source)[0], str(ptx), "-o", os.devnull]
-    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    if (mosaic := ptx.with_suffix(".resources.txt")).exists():
-        shared = re.findall(r"smem_scratch_bytes=(\d+)", mosaic.read_text())
-    else:
-        shared = re.findall(rf"\b{entry[1]}\b.*(?:shared_memory: |shmem_bytes=)(\d+)", launches)
-    registers, spilled = (
-        re.findall(pattern, report) for pattern in (r"Used (\d+) registers", r"(\d+) bytes spill stores")
-    )
-    return Resources(entry[2], int(registers[0]), sum(map(int, spilled)), int(shared[0]), "Performance Loss" in report)
+    report = ""
+    for path in folder.glob("*.ptx"):
+        if re.search(rf"\.entry \w*{kernel}", source := path.read_text()):
+            target = re.findall(r"\.target (\w+)", source)[0]
+            command = [str(ptxas), "-v", "--gpu-name", target, str(path), "-o", os.devnull]
+            report += subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    if not report:
+        return None
+    numbers = lambda pattern, text: sorted(set(map(int, re.findall(pattern, text))))
+    mosaic = "".join(path.read_text() for path in folder.glob(f"{kernel}*.resources.txt"))
+    shared = numbers(r"smem_scratch_bytes=(\d+)", mosaic)
+    shared += numbers(rf"{kernel}.*(?:shared_memory: |shmem_bytes=)(\d+)", launches)
+    spilled = max(numbers(r"(\d+) bytes spill stores", report))
+    return Resources(kernel, numbers(r"Used (\d+) registers", report), shared, spilled, "Performance Loss" in report)
 
 
 def _device(card: Card) -> Any:

@@ -102,15 +102,14 @@ def copies(hlo: str, sizes: set[int]) -> list[str]:
 
 def _kernel_finding(title: str, compiled: Compiled, card: Card, kinds: int) -> Finding:
     lines, faults = [title], []
-    for kernel, same in itertools.groupby(sorted(set(compiled.kernels)), lambda each: each.kernel):
-        variants = list(same)
-        used = ", ".join(dict.fromkeys(f"{each.registers}/{each.shared_bytes // 1024}" for each in variants))
-        lines.append(f"    {kernel}, registers/KiB shared: {used}")
-        faults += [f"{kernel} spills {each.spilled_bytes} bytes" for each in variants if each.spilled_bytes]
-        faults += [f"{kernel} has its wgmma serialized" for each in variants if each.serialized]
-        faults += [
-            f"{kernel} needs too much shared memory" for each in variants if each.shared_bytes > card.shared_bytes
-        ]
+    for kernel, registers, shared, spilled, serialized in compiled.kernels:
+        lines.append(f"    {kernel}: registers {registers}, KiB shared {[each // 1024 for each in shared]}")
+        if spilled:
+            faults.append(f"{kernel} spills {spilled} bytes")
+        if serialized:
+            faults.append(f"{kernel} has its wgmma serialized")
+        if max(shared) > card.shared_bytes:
+            faults.append(f"{kernel} needs too much shared memory")
     if len(lines) - 1 != kinds:
         faults.append(f"{len(lines) - 1} kinds of kernel were compiled, not {kinds}")
     return "\n".join(lines), faults
