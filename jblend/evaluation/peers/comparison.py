@@ -1,0 +1,95 @@
+"""One run in which every engine takes its turn at the same prompts, on the same CPU cores."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+import jax
+from rich.console import RenderableType
+from rich.table import Table
+
+from jblend.engine import Engine
+from jblend.errors import JblendError
+from jblend.evaluation import speed
+from jblend.evaluation.peers import llama_cpp
+from jblend.evaluation.peers.ceilings import ceiling_case
+from jblend.evaluation.speed import FULL, Case, Timing, Workload
+from jblend.model.checkpoint import Checkpoint
+from jblend.request import Sampling
+from jblend.selectors import FullPrefill
+
+CEILING = "ceiling"
+
+
+def compare(
+    model: str, workload: Workload, repeats: int, halves: Sequence[str], llama: str | None, compiles: bool
+) -> Iterator[RenderableType]:
+    """Every engine runs in float32 and in the 16-bit `halves`. `llama` is llama.cpp's server."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    if jax.default_backend() != "cpu":
+        raise JblendError("this compares engines on a CPU; set JAX_PLATFORMS=cpu, or run scripts/gpu_check.py")
+    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    torch.set_num_threads(threads)
+    load = lambda dtype: Engine.from_pretrained(model, dtype=dtype, prefix_cache=False)
+    engine, checkpoint = load("float32"), Checkpoint.open(model)
+    ours = speed.engine_cases(engine, workload, (0.15, 0.5), cold=True, beside=["qcfuse"])
+    others: dict[str, Case] = {CEILING: ceiling_case(checkpoint.config, workload.tokens)}
+    with ExitStack() as stack:
+        for dtype in ("float32", *halves):
+            if dtype != "float32":
+                others[f"jblend {dtype}"] = speed.engine_cases(load(dtype), workload, (), cold=False)[FULL]
+            peer = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype), attn_implementation="sdpa")
+            others[f"transformers {dtype}"] = speed.transformers_case(peer, engine, workload)
+            if compiles:
+                others[f"torch.compile {dtype}"] = speed.transformers_case(torch.compile(peer), engine, workload)
+            if llama:
+                context = workload.tokens + workload.decode_tokens + 2
+                complete = stack.enter_context(llama_cpp.running(llama, checkpoint, dtype, threads, context))
+                if dtype == "float32":
+                    _require_the_same_model(complete, engine, workload)
+                others[f"llama.cpp {dtype}"] = _llama_case(complete, engine, workload)
+        timings = speed.alternate(others | ours, repeats)
+    ceiling = timings[CEILING]
+    yield f"{model}: {engine}; {workload.tokens:,} prompt tokens, {threads} threads"
+    yield f"ceilings in float32: {ceiling['flops'] / 1e9:.0f} GFLOP/s, {ceiling['bandwidth'] / 1e9:.1f} GB/s\n"
+    yield table({"jblend float32": timings[FULL]} | {name: timings[name] for name in others}, workload.tokens)
+    yield ""
+    yield speed.table({name: timings[name] for name in ours})
+
+
+def table(timings: Mapping[str, Timing], tokens: int) -> Table:
+    """Each rate, and its multiple of the best peer's in float32, of the best peer's in any type, and of the ceiling."""
+    peers = [name for name in timings if name != CEILING and not name.startswith("jblend")]
+    rivals = [name for name in peers if name.endswith(" float32")], peers, [CEILING]
+    shown = Table("tokens/s", box=None, pad_edge=False)
+    for column in (each for kind in ("prefill", "decode") for each in (kind, "x float32", "x any", "x ceiling")):
+        shown.add_column(column, justify="right")
+    for name, timing in timings.items():
+        cells = []
+        for key, count in (("first_token", tokens), ("decode", 1)):
+            multiples = (min(timings[each][key] for each in names) / timing[key] for names in rivals)
+            cells += [f"{count / timing[key]:,.1f}", *(f"{each:.2f}" for each in multiples)]
+        shown.add_row(name, *cells)
+    return shown
+
+
+def _llama_case(complete: llama_cpp.Complete, engine: Engine, workload: Workload) -> Case:
+    prompts = workload.prompts(engine)
+
+    def run() -> Timing:
+        timed = complete(next(prompts).ids, 1 + workload.decode_tokens)["timings"]
+        assert (timed["prompt_n"], timed["predicted_n"]) == (workload.tokens, 1 + workload.decode_tokens)
+        return {"first_token": timed["prompt_ms"] / 1e3, "decode": timed["predicted_ms"] / 1e3 / workload.decode_tokens}
+
+    return run
+
+
+def _require_the_same_model(complete: llama_cpp.Complete, engine: Engine, workload: Workload) -> None:
+    """A mistake in the GGUF would go unseen in a time."""
+    prompt = next(replace(workload, chunks=1, random_ids=False).prompts(engine))
+    want = engine.generate(prompt, Sampling(6), FullPrefill()).token_ids[:-1]  # the last may be an EOS, which it bans
+    if complete(prompt.ids, 5)["tokens"][: len(want)] != want:
+        raise JblendError("llama.cpp answers otherwise than jblend, so its GGUF is not the same model")
