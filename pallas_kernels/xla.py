@@ -1,6 +1,7 @@
 """The reference kernels, in plain XLA: serial loops over tiles. They run anywhere, and are the CPU's fast path."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from pallas_kernels.layout import Layout, Tiles, Tiling
 from pallas_kernels.visibility import MASKED, Sight, key_blocks, visible
 
 BUNCH = 4
+SAFE_TOTALS = 2.0**-80, 2.0**80  # what underflows is then negligible, and a sum of values is far from overflow
 Carry = TypeVar("Carry")
 
 
@@ -32,31 +34,44 @@ def attend(
     hidden: Int[Array, "layers pages page_size"] | None,
     interpret: bool,
 ) -> Float[Array, "picked kv_heads rows _"]:
-    """Attention for the rows of `tiles`, zero for the others. Without `values`, each row's log-sum-exp."""
+    """Attention for the rows of `tiles`, zero for the others. Without `values`, each row's log-sum-exp.
+
+    Keeping a running maximum would take a fifth of the time, and float32 has the range to do without one for nearly
+    every row. So scores go into `exp` as they are. A tile in which some row's total then lies outside `SAFE_TOTALS`
+    finds that row's maximum, and goes again.
+    """
     _, heads, rows, head_dim = queries.shape
     size = tiles.tiling.rows
     width = 1 if values is None else head_dim
+    wide = jnp.float32 if queries.dtype == jnp.float16 else queries.dtype  # weights need float32's exponents
+    filled = lambda columns, value: jnp.full((heads, size, columns), value, jnp.float32)
 
     def one_layer(queries: Array, layer: Array) -> Array:
         queries = jnp.pad(queries, ((0, 0), (0, size), (0, 0)))
 
         def one_tile(tile: Array, out: Array) -> Array:
-            def visit(scores: Array, pages: Array, key_at: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-                mixed, peak, total = carry
-                new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-                weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-                if values is not None:
-                    block = _gather(values, layer, pages).astype(queries.dtype)
-                    mixed = mixed * fade + _product("hqk,hkd->hqd", weights.astype(block.dtype), block)
-                return mixed, new_peak, total * fade + weights.sum(-1, keepdims=True)
+            real = (jnp.arange(size) < tiles.count[tile])[None, :, None]
+            over_keys = partial(_over_keys, queries, keys, layer, layout, tiles, tile, sight, hidden)
+            unsafe = lambda total: real & ((total < SAFE_TOTALS[0]) | (total > SAFE_TOTALS[1]))
 
-            filled = lambda columns, value: jnp.full((heads, size, columns), value, jnp.float32)
-            nothing: tuple[Array, ...] = filled(width, 0), filled(1, MASKED), filled(1, 0)
-            mixed, peak, total = _over_keys(visit, nothing, queries, keys, layer, layout, tiles, tile, sight, hidden)
-            new = peak + jnp.log(total) if values is None else (mixed / total).astype(out.dtype)
+            def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
+                def add(scores: Array, pages: Array, key_at: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+                    (mixed, total), weights = sums, jnp.exp(scores - shift)
+                    if values is not None:
+                        block = _gather(values, layer, pages).astype(wide)
+                        mixed += _product("hqk,hkd->hqd", weights.astype(wide), block)
+                    return mixed, total + weights.sum(-1, keepdims=True)
+
+                tries, _, _, total = state
+                peaks = lambda: jnp.where(unsafe(total), over_keys(_higher, filled(1, MASKED), bunch=1), 0)
+                shift = lax.cond(tries > 0, peaks, lambda: filled(1, 0))
+                return tries + 1, shift, *over_keys(add, (filled(width, 0), filled(1, 0)))
+
+            nothing: tuple[Array, ...] = jnp.int32(0), filled(1, 0), filled(width, 0), filled(1, 0)
+            _, shift, mixed, total = lax.while_loop(lambda s: (s[0] < 2) & unsafe(s[-1]).any(), attempt, nothing)
+            new = shift + jnp.log(total) if values is None else (mixed / total).astype(out.dtype)
             # Tiles go in ascending order, so the zeros past this one's end overwrite nothing.
-            new = jnp.where(jnp.arange(size)[:, None] < tiles.count[tile], new, 0)
-            return lax.dynamic_update_slice_in_dim(out, new, tiles.start[tile], 1)
+            return lax.dynamic_update_slice_in_dim(out, jnp.where(real, new, 0), tiles.start[tile], 1)
 
         out = jnp.zeros((heads, rows + size, width), jnp.float32 if values is None else queries.dtype)
         return lax.fori_loop(0, tiles.live, one_tile, out)[:, :rows]
@@ -106,14 +121,18 @@ def _add_received(
             mine = out.at[tiles.sequence[tile], key_at]
             return mine.max(shares.max(0), mode="drop") if peak else mine.add(shares.sum(0), mode="drop")
 
-        return _over_keys(visit, out, queries, keys, layer, layout, tiles, tile, sight, None)
+        return _over_keys(queries, keys, layer, layout, tiles, tile, sight, None, visit, out)
 
     return lax.fori_loop(0, tiles.live, one_tile, out)
 
 
+def _higher(scores: Array, pages: Array, key_at: Array, peak: Array) -> Array:
+    return jnp.maximum(peak, scores.max(-1, keepdims=True))
+
+
 def _over_keys(
-    visit: Callable[[Array, Array, Array, Carry], Carry], carry: Carry, queries: Array, keys: Array, layer: Array,
-    layout: Layout, tiles: Tiles, tile: Array, sight: Sight, hidden: Array | None,
+    queries: Array, keys: Array, layer: Array, layout: Layout, tiles: Tiles, tile: Array, sight: Sight,
+    hidden: Array | None, visit: Callable[[Array, Array, Array, Carry], Carry], carry: Carry, bunch: int = BUNCH,
 ) -> Carry:  # fmt: skip
     """Fold `visit(masked scores, pages, key positions, carry)` over the keys that a tile can see.
 
@@ -135,10 +154,10 @@ def _over_keys(
         return visit(jnp.where(seen[None], scores, MASKED), pages, key_at, carry)
 
     bunches = jnp.int32(0)
-    if layout.tables.shape[1] * page_size >= BUNCH * block_size:
-        bunches = count // BUNCH
-        carry = lax.fori_loop(0, bunches, lambda i, carry: visit_blocks(i * BUNCH + jnp.arange(BUNCH), carry), carry)
-    return lax.fori_loop(bunches * BUNCH, count, lambda i, carry: visit_blocks(i[None], carry), carry)
+    if bunch > 1 and layout.tables.shape[1] * page_size >= bunch * block_size:
+        bunches = count // bunch
+        carry = lax.fori_loop(0, bunches, lambda i, carry: visit_blocks(i * bunch + jnp.arange(bunch), carry), carry)
+    return lax.fori_loop(bunches * bunch, count, lambda i, carry: visit_blocks(i[None], carry), carry)
 
 
 def _gather(pool: Array, layer: Array, pages: Array) -> Float[Array, "kv_heads keys head_dim"]:

@@ -26,6 +26,8 @@ GPU_OPTIONS = {
     # This would wrap each Mosaic kernel, with its sliced inputs, in a launch that no command buffer can hold.
     "xla_gpu_enable_dynamic_slice_fusion": False,
 }
+CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # XLA would leave half of an AVX-512 unit idle
+OPTIONS = {"gpu": GPU_OPTIONS, "cpu": CPU_OPTIONS}
 
 
 class Executables:
@@ -51,7 +53,7 @@ class Executables:
             log.info("compiling %s for %d rows", program.__name__, size)
             with _compiling(self._persistent):
                 lowered = jitted(program, host, static).lower(*resident, upload(host))
-                self._compiled[key] = lowered.compile(GPU_OPTIONS if jax.default_backend() == "gpu" else None)
+                self._compiled[key] = lowered.compile(OPTIONS.get(jax.default_backend()))
             self.counts["compiles"] += 1
             if len(self._compiled) > self._capacity:
                 self._compiled.popitem(last=False)

@@ -91,3 +91,13 @@ def test_the_triton_kernels_lower_for_cuda(op):
             Kernels.of("triton", "bfloat16", 64), op, conformance.inputs(replace(CASES["ragged"], hides=True))
         )
         assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("offset", [-1000, -70, 50, 70, 1000])
+@pytest.mark.parametrize("backend", ["xla", "triton"])
+def test_scores_past_the_range_of_exp_are_still_a_softmax(backend, offset):
+    given = conformance.inputs(Case(((37, 150), (1, 70)), kv_heads=1, dtype="float32"))
+    given.keys[..., 0], given.queries[..., 0] = 8, 0
+    given.queries[:, ::3, :, 0] = offset  # added to every score of these rows, which share their tiles with others
+    for op in conformance.OPS:
+        assert conformance.error(interpret(backend, op, given), conformance.expected(op, given)) < 2e-3
