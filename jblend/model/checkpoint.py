@@ -5,19 +5,16 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jblend import errors, hub
 from jblend.architecture import ModelConfig
-from jblend.config import read_json
 from jblend.errors import JblendError
-from jblend.model.split import WHOLE, Split, Weight, along
+from jblend.files import read_json
+from jblend.model.split import WHOLE, Split, Weight
 from jblend.model.weights import Model, assemble
 from jblend.store.keys import tagged_hash
 from jblend.tokenizer import Tokenizer
@@ -91,17 +88,10 @@ class Checkpoint:
             joined = np.concatenate([tensor(name, shape) for name, shape in weight.tensors.items()])
             if (rows := split.rows(weight)) is not None:
                 joined = joined[rows]
-            on_devices = split.put(joined, along(weight.shared_out))
-            return _arrange(on_devices, weight.transposed, dtype, split.on(weight.spec)).block_until_ready()
+            return split.put(joined, weight.spec).astype(dtype).block_until_ready()
 
         model = replace(assemble(self.config, source), split=split)
         # A tied checkpoint may store its head too, and old ones store RoPE's frequencies.
         if unused := [name for name in unread if name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq")]:
             raise JblendError(f"the checkpoint holds the tensor {min(unused)}, which its config.json has no use for")
         return model, tagged_hash(**hashes)
-
-
-@partial(jax.jit, static_argnums=(1, 2, 3))
-def _arrange(x: jax.Array, transposed: bool, dtype: str, sharding: Any) -> jax.Array:
-    x = jnp.astype(x.T if transposed else x, dtype)
-    return x if sharding is None else jax.lax.with_sharding_constraint(x, sharding)

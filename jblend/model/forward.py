@@ -17,6 +17,7 @@ from jblend.model.weights import Layer, LowRank, Model
 from pallas_kernels.layout import Layout
 from pallas_kernels.visibility import NO_WINDOW, Sight
 
+FEW_ROWS = 128
 Carry = TypeVar("Carry")
 # use(function, *arguments) is function(this layer's weights, *arguments).
 Use = Callable[..., Array]
@@ -126,7 +127,7 @@ def _adapted(model: Model, batch: Batch) -> Bool[Array, "tokens slots"] | None:
 
 
 def _times(kind: str, layer: Layer, x: Float[Array, "tokens inputs"], adapted: Array | None) -> Array:
-    y = product("ti,io->to", x, getattr(layer, kind).weight, x.dtype)
+    y = product(x, getattr(layer, kind).weight, x.dtype)
     return y if adapted is None else y + _low_rank(layer.bank[kind], x, adapted)
 
 
@@ -135,24 +136,33 @@ def _low_rank(bank: LowRank, x: Array, adapted: Array) -> Array:
 
     Off a TPU, that is also how `lax.ragged_dot` multiplies groups of rows, and it would need them sorted.
     """
-    times = lambda x, weight: product("ti,io->to", x, weight.reshape(x.shape[1], -1), x.dtype)
+    times = lambda x, weight: product(x, weight.reshape(x.shape[1], -1).T, x.dtype)
     narrow = jnp.where(adapted[:, None, :, None], times(x, bank.down).reshape(len(x), *bank.down.shape[1:]), 0)
     return jnp.concatenate([times(narrow[:, at].reshape(len(x), -1), up) for at, up in enumerate(bank.up)], 1)
 
 
-@partial(jax.jit, static_argnames=("spec", "dtype"), inline=True)  # traced once for all layers
-def product(spec: str, x: Float[Array, "tokens inputs"], weight: Array, dtype: Any) -> Float[Array, "tokens outputs"]:
+@partial(jax.jit, static_argnames="dtype", inline=True)  # traced once for all layers
+def product(
+    x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"], dtype: Any
+) -> Float[Array, "tokens outputs"]:
+    """`x @ weight.T`, in the form that the platform runs fastest."""
     # HIGHEST keeps a GPU from rounding float32 to 10 bits, and changes nothing for 16-bit types.
-    multiply = partial(jnp.einsum, spec, precision=lax.Precision.HIGHEST, preferred_element_type=dtype)
-    if x.dtype != jnp.bfloat16:
-        return multiply(x, weight)
+    multiply = partial(jnp.einsum, "ai,bi->ab", precision=lax.Precision.HIGHEST, preferred_element_type=dtype)
 
-    def on_cpu(x: Array, weight: Array) -> Array:
-        """Its bfloat16 instructions need two rows and a float32 result. Otherwise XLA converts the whole weight."""
+    def widened(x: Array, weight: Array) -> Array:
+        """A CPU's bfloat16 instructions need two rows and a float32 result. Otherwise XLA converts the whole weight."""
         rows = jnp.pad(x, ((0, int(len(x) == 1)), (0, 0)))
         return multiply(rows, weight, preferred_element_type=jnp.float32)[: len(x)].astype(dtype)
 
-    return lax.platform_dependent(x, weight, cpu=on_cpu, default=multiply)
+    def swapped(x: Array, weight: Array) -> Array:
+        """A CPU repacks the right operand at every call, so the smaller goes there. XLA would swap them back."""
+        return lax.optimization_barrier(multiply(weight, lax.optimization_barrier(x.T).T)).T
+
+    if x.dtype == jnp.bfloat16:
+        return lax.platform_dependent(x, weight, cpu=widened, default=multiply)
+    if 1 < len(x) <= FEW_ROWS:
+        return lax.platform_dependent(x, weight, cpu=swapped, default=multiply)
+    return multiply(x, weight)
 
 
 def rms_norm(x: Float[Array, "*rows width"], weight: Float[Array, " width"], epsilon: float) -> Array:

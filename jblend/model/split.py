@@ -19,15 +19,14 @@ def along(axis: int | None) -> P:
 
 
 class Weight(NamedTuple):
-    """One array, made of a checkpoint's tensors (name: shape): joined along their first axis, then maybe transposed."""
+    """One array, made of a checkpoint's tensors (name: shape), joined along their first axis."""
 
     tensors: dict[str, tuple[int, ...]]
-    transposed: bool = False
     shared_out: int | None = None  # the axis of the tensors that devices divide
 
     @property
     def spec(self) -> P:
-        return along(1 - self.shared_out if self.transposed and self.shared_out is not None else self.shared_out)
+        return along(self.shared_out)
 
 
 @dataclass(frozen=True)

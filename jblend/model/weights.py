@@ -21,7 +21,7 @@ BY_OUTPUTS = ("qkv", "gate_up")  # devices share out these matrices' outputs, an
 
 @struct.dataclass
 class Linear:
-    weight: Float[Array, "inputs outputs"]
+    weight: Float[Array, "outputs inputs"]
     bias: Float[Array, " outputs"] | None
 
 
@@ -67,8 +67,8 @@ def assemble(config: ModelConfig, source: Callable[[Weight], Any]) -> Model:
 
     def linear(layer: str, kind: str) -> Linear:
         parts, by_outputs = config.projections[kind].items(), kind in BY_OUTPUTS
-        weight = Weight({f"{layer}.{name}.weight": shape for name, shape in parts}, True, 0 if by_outputs else 1)
-        bias = Weight({f"{layer}.{name}.bias": shape[:1] for name, shape in parts}, False, 0 if by_outputs else None)
+        weight = Weight({f"{layer}.{name}.weight": shape for name, shape in parts}, 0 if by_outputs else 1)
+        bias = Weight({f"{layer}.{name}.bias": shape[:1] for name, shape in parts}, 0 if by_outputs else None)
         return Linear(source(weight), source(bias) if biased[kind] else None)
 
     def layer(name: str) -> Layer:
@@ -99,17 +99,17 @@ def random_model(config: ModelConfig, dtype: str, split: Split = WHOLE) -> Model
     def source(weight: Weight) -> Array:
         shapes = list(weight.tensors.values())
         shape = sum(shape[0] for shape in shapes), *shapes[0][1:]
-        return _random(next(seeds), split.rows(weight), shape, weight.transposed, dtype, split.on(weight.spec))
+        return _random(next(seeds), split.rows(weight), shape, dtype, split.on(weight.spec))
 
     return replace(assemble(config, source), split=split)
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4, 5))
-def _random(seed: Any, rows: Any, shape: tuple[int, ...], transposed: bool, dtype: str, sharding: Any) -> Array:
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def _random(seed: Any, rows: Any, shape: tuple[int, ...], dtype: str, sharding: Any) -> Array:
     if len(shape) == 1:
         drawn = jnp.ones(shape, dtype)
     else:
         limit = (3 / shape[1]) ** 0.5
-        drawn = jax.random.uniform(jax.random.key(seed), shape[::-1] if transposed else shape, dtype, -limit, limit)
-    drawn = drawn if rows is None else drawn[..., rows]
+        drawn = jax.random.uniform(jax.random.key(seed), shape, dtype, -limit, limit)
+    drawn = drawn if rows is None else drawn[rows]
     return drawn if sharding is None else jax.lax.with_sharding_constraint(drawn, sharding)

@@ -52,4 +52,4 @@ def copy_pages(model: Model, pool: Pool, moves: Int[Array, "moves 2"]) -> Pool:
 @jax.jit
 def logits(model: Model, hidden: Float[Array, "outputs hidden"]) -> Float[Array, "outputs vocabulary"]:
     head = model.embedding if model.head is None else model.head
-    return product("th,vh->tv", hidden, head, jnp.float32)
+    return product(hidden, head, jnp.float32)

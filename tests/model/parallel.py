@@ -38,5 +38,5 @@ if __name__ == "__main__":
         one, four = (
             ops.load(folder, random_weights=True, tensor_parallel=each).layers[1].qkv.weight for each in (1, 4)
         )
-        assert {*np.asarray(one)[0].tolist()} == {*np.asarray(four)[0].tolist()} and four.shape[1] == 192
+        assert {*np.asarray(one)[:, 0].tolist()} == {*np.asarray(four)[:, 0].tolist()} and len(four) == 192
     print(json.dumps(answers(folder, store, devices == 4, tensor_parallel=devices)))
