@@ -1,13 +1,11 @@
 """The engine's settings, and the limits that follow from them."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from decimal import Decimal
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from jblend import errors
@@ -22,20 +20,6 @@ CHOICES = {
     "store_dtype": STORE_DTYPES,
 }
 SIZES = ("chunk_cache_bytes", "host_cache_bytes", "store_bytes")
-
-
-def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
-    try:
-        value = json.loads(path.read_bytes())
-    except OSError as error:
-        raise JblendError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise JblendError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise errors.wrong(str(path), "a JSON object", value)
-    return value
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,20 @@ def read_config(path: Path) -> dict[str, Any]:
     return table
 
 
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    """A model's file. As in transformers, it has no limit of size, and the last of a repeated name holds."""
+    if optional and not path.exists():
+        return {}
+    try:
+        with _reading(path) as file:
+            value = json.load(file)
+    except (ValueError, RecursionError) as error:
+        raise JblendError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise errors.wrong(str(path), "a JSON object", value)
+    return value
+
+
 def read_values(path: Path, limit: int) -> Iterator[tuple[int, Any]]:
     """Each JSON value of a file with the line that it starts on: one for JSON, and many for JSON Lines."""
     text, decoder, line, done = read_text(path, limit), json.JSONDecoder(object_pairs_hook=_without_repeats), 1, 0

@@ -143,9 +143,8 @@ class Intake:
     def documents(self, documents: Sequence[Any], selector: Selector | None, salt: str) -> list[Request]:
         """A request for each document that only fills the cache."""
         requests, salt, selector = [], errors.text("cache_salt", salt), self.selector(selector)
-        selector = (
-            selector if self.ranks_tokens(selector) or isinstance(selector, FullPrefill) else Random(0)
-        )  # no digests
+        if not self.ranks_tokens(selector) and not isinstance(selector, FullPrefill):
+            selector = Random(0)  # one that asks for no digests
         for index, document in enumerate(errors.items("documents", documents, "strings or lists of token ids")):
             with errors.naming(f"document {index}"):
                 chunks = [document]

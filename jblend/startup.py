@@ -60,9 +60,8 @@ def start(
     loaded, weights = materialize(checkpoint, settings)
     config, split, dtype = loaded.config, loaded.split, loaded.norm.dtype
     if settings.profile is None:
-        profile = shipped_profile(
-            config, weights if config == checkpoint.config else b""
-        )  # other windows: another model
+        same = config == checkpoint.config  # other windows make it another model
+        profile = shipped_profile(config, weights if same else b"")
     else:
         profile = load_profile(Path(settings.profile).expanduser(), config, weights)
         if profile.learned and not any(profile.behind(each).learned for each in behind):

@@ -12,8 +12,8 @@ from typing import Any, cast
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from jblend.config import read_json
 from jblend.errors import JblendError
+from jblend.files import read_json
 from jblend.prompt import Ids, Prompt, TokenPrompt
 from jblend.template import ChatTemplate
 

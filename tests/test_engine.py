@@ -16,7 +16,8 @@ from jblend import Engine, JblendError, Prompt, Sampling, selectors
 from jblend.architecture import ModelConfig
 from jblend.backends import executables
 from jblend.backends.sizing import choose_limits
-from jblend.config import Settings, read_json
+from jblend.config import Settings
+from jblend.files import read_json
 from jblend.selectors import FullPrefill, ProphetKV, QCFuse
 from jblend.selectors.named import NAMED
 from tests import tiny

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from inspect import signature
 from itertools import cycle
 from statistics import median
 from time import perf_counter
@@ -105,15 +106,17 @@ def engine_cases(
     return cases | ({COLD: case(None, cached=False)} if cold else {})
 
 
-def transformers_case(model: Any, engine: Engine, workload: Workload) -> Case:
+def transformers_case(model: Any, engine: Engine, workload: Workload, compiled: bool = False) -> Case:
     """Full prefill and greedy decoding by a transformers model, with logits for the last row only."""
     import torch
 
-    prompts = workload.prompts(engine)
+    prompts, takes = workload.prompts(engine), signature(model.forward).parameters
+    name = "cache" if "cache" in takes else "past_key_values"  # by its version
+    call = torch.compile(model) if compiled else model
 
     def next_token(ids: Sequence[int], cache: object) -> tuple[int, object]:
-        out = model(torch.tensor([ids], device=model.device), past_key_values=cache, logits_to_keep=1)
-        return int(out.logits[0, -1].argmax()), out.past_key_values  # int() waits for the device
+        out = call(torch.tensor([ids], device=model.device), logits_to_keep=1, **{name: cache})
+        return int(out.logits[0, -1].argmax()), getattr(out, name)  # int() waits for the device
 
     @torch.inference_mode()
     def run() -> Timing:

@@ -54,11 +54,8 @@ def choose(sequence: Sequence, choice: Choice) -> None:
     if choice.error:
         return sequence.fail(choice.error, choice.cause)
     selected = sequence.span[0] + choice.selected
-    sequence.selected, sequence.scores = (
-        selected[selected < sequence.frontier],
-        choice.scores,
-    )  # the last token is `computed`
-    sequence.drift = []
+    sequence.selected = selected[selected < sequence.frontier]  # the last token is `computed`
+    sequence.scores, sequence.drift = choice.scores, []
     sequence.fetched = {
         key: entry for key, entry in sequence.fetched.items() if key in sequence.request.keys
     }  # no outlines

@@ -10,7 +10,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from jblend.config import read_json
+from jblend.files import read_json
 
 Row = dict[str, Any]
 

@@ -15,7 +15,7 @@ from jblend.architecture import ModelConfig
 from jblend.backends import outputs, programs
 from jblend.backends.executables import GPU_OPTIONS, jitted, upload
 from jblend.backends.runner import COPIED_AT_ONCE
-from jblend.config import read_json
+from jblend.files import read_json
 from jblend.model.batch import pack
 from jblend.model.loading import abstract_model
 from jblend.model.pool import POOL_SPECS, Pool

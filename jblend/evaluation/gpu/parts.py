@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jblend.architecture import ModelConfig
-from jblend.config import read_json
 from jblend.engine import Engine
 from jblend.evaluation import speed
+from jblend.files import read_json
 from pallas_kernels import benchmark, choice, conformance, tuning
 from pallas_kernels.attention import Kernels
 from pallas_kernels.benchmark import Workload

@@ -44,7 +44,7 @@ def compare(
             peer = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype), attn_implementation="sdpa")
             others[f"transformers {dtype}"] = speed.transformers_case(peer, engine, workload)
             if compiles:
-                others[f"torch.compile {dtype}"] = speed.transformers_case(torch.compile(peer), engine, workload)
+                others[f"torch.compile {dtype}"] = speed.transformers_case(peer, engine, workload, compiled=True)
             if llama:
                 context = workload.tokens + workload.decode_tokens + 2
                 complete = stack.enter_context(llama_cpp.running(llama, checkpoint, dtype, threads, context))

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from jblend import hub
-from jblend.config import read_json
 from jblend.errors import JblendError
+from jblend.files import read_json
 from jblend.model.checkpoint import Checkpoint
 
 TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}

@@ -20,17 +20,11 @@ from jblend.evaluation.quality.rows import Row
 from jblend.startup import start
 
 log = logging.getLogger(__name__)
+# No row depends on the values of these settings.
 CAPACITIES = (
-    "chunk_cache_bytes",
-    "host_cache_bytes",
-    "store",
-    "store_bytes",
-    "store_deadline",
-    "compilation_cache",
-    "trace",
-    "preamble",
-    "profile",
-)  # no row depends on their values
+    "chunk_cache_bytes", "host_cache_bytes", "store", "store_bytes", "store_deadline", "compilation_cache", "trace",
+    "preamble", "profile",
+)  # fmt: skip
 
 
 def evaluate(config: Source, output: str | os.PathLike[str] | None = None, *, shard: str | None = None) -> list[Row]:
