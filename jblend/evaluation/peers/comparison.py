@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import repeat
+from math import inf
 
 import jax
 from rich.console import RenderableType
@@ -45,12 +47,13 @@ def compare(
             others[f"transformers {dtype}"] = speed.transformers_case(peer, engine, workload)
             if compiles:
                 others[f"torch.compile {dtype}"] = speed.transformers_case(peer, engine, workload, compiled=True)
-            if llama:
+            for flash in (True, False) if llama else ():
                 context = workload.tokens + workload.decode_tokens + 2
-                complete = stack.enter_context(llama_cpp.running(llama, checkpoint, dtype, threads, context))
+                server = llama_cpp.running(str(llama), checkpoint, dtype, threads, context, flash)
+                complete = stack.enter_context(server)
                 if dtype == "float32":
                     _require_the_same_model(complete, engine, workload)
-                others[f"llama.cpp {dtype}"] = _llama_case(complete, engine, workload)
+                others[f"llama.cpp -fa {flash:d} {dtype}"] = _llama_case(complete, engine, workload, flash)
         timings = speed.alternate(others | ours, repeats)
     ceiling = timings[CEILING]
     yield f"{model}: {engine}; {workload.tokens:,} prompt tokens, {threads} threads"
@@ -70,19 +73,25 @@ def table(timings: Mapping[str, Timing], tokens: int) -> Table:
     for name, timing in timings.items():
         cells = []
         for key, count in (("first_token", tokens), ("decode", 1)):
-            multiples = (min(timings[each][key] for each in names) / timing[key] for names in rivals)
-            cells += [f"{count / timing[key]:,.1f}", *(f"{each:.2f}" for each in multiples)]
+            best = (min(timings[each].get(key, inf) for each in names) for names in rivals)
+            if seconds := timing.get(key):
+                cells += [f"{count / seconds:,.1f}", *(f"{each / seconds:.2f}" for each in best)]
+            else:
+                cells += [""] * 4
         shown.add_row(name, *cells)
     return shown
 
 
-def _llama_case(complete: llama_cpp.Complete, engine: Engine, workload: Workload) -> Case:
-    prompts = workload.prompts(engine)
+def _llama_case(complete: llama_cpp.Complete, engine: Engine, workload: Workload, prefills: bool) -> Case:
+    """Unless it `prefills`, it decodes from one prompt each time, which the server keeps."""
+    prompts = workload.prompts(engine) if prefills else repeat(next(workload.prompts(engine)))
 
     def run() -> Timing:
         timed = complete(next(prompts).ids, 1 + workload.decode_tokens)["timings"]
-        assert (timed["prompt_n"], timed["predicted_n"]) == (workload.tokens, 1 + workload.decode_tokens)
-        return {"first_token": timed["prompt_ms"] / 1e3, "decode": timed["predicted_ms"] / 1e3 / workload.decode_tokens}
+        assert timed["predicted_n"] == 1 + workload.decode_tokens
+        assert timed["prompt_n"] == workload.tokens or not prefills
+        decode = {"decode": timed["predicted_ms"] / 1e3 / workload.decode_tokens}
+        return decode | ({"first_token": timed["prompt_ms"] / 1e3} if prefills else {})
 
     return run
 

@@ -23,8 +23,13 @@ Complete = Callable[[Sequence[int], int], dict[str, Any]]  # a prompt and a coun
 
 
 @contextmanager
-def running(program: str, checkpoint: Checkpoint, dtype: str, threads: int, context: int) -> Iterator[Complete]:
-    """The KV is float32 beside float32 weights, and otherwise float16, llama.cpp's default."""
+def running(
+    program: str, checkpoint: Checkpoint, dtype: str, threads: int, context: int, flash: bool = True
+) -> Iterator[Complete]:
+    """The KV is float32 beside float32 weights, and otherwise float16, llama.cpp's default.
+
+    On a CPU it prefills fastest with `flash` attention, and decodes fastest without. Then it keeps the last prompt.
+    """
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
 
@@ -34,7 +39,7 @@ def running(program: str, checkpoint: Checkpoint, dtype: str, threads: int, cont
             return json.load(connection.getresponse())
 
     def complete(ids: Sequence[int], count: int) -> dict[str, Any]:
-        greedy = {"temperature": 0, "ignore_eos": True, "cache_prompt": False, "return_tokens": True}
+        greedy = {"temperature": 0, "ignore_eos": True, "cache_prompt": not flash, "return_tokens": True}
         if "error" in (reply := call("/completion", {"prompt": list(ids), "n_predict": count} | greedy)):
             raise JblendError(f"llama.cpp failed: {reply['error']}")
         return reply
@@ -42,7 +47,7 @@ def running(program: str, checkpoint: Checkpoint, dtype: str, threads: int, cont
     with TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as stream:
         write_gguf(checkpoint, dtype, path := Path(folder, "model.gguf"))
         kv = "f32" if dtype == "float32" else "f16"
-        options = f"-fa on --no-op-offload -dev none -t {threads} -c {context} -np 1 -ctk {kv} -ctv {kv} -cram 0"
+        options = f"-fa {flash:d} --no-op-offload -dev none -t {threads} -c {context} -np 1 -ctk {kv} -ctv {kv} -cram 0"
         command = [program, "-m", str(path), "--host", "127.0.0.1", "--port", str(port), *options.split()]
         with subprocess.Popen(command, stdout=stream, stderr=stream) as process:
             try:
