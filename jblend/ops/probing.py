@@ -14,7 +14,7 @@ from jaxtyping import Float
 from jblend.errors import JblendError
 from jblend.model.batch import Batch, slots
 from jblend.model.forward import forward, lay_out, sight
-from jblend.model.pool import Pool, read
+from jblend.model.pool import Pool, read, write
 from jblend.model.sharded import POOL, sharded
 from jblend.model.split import along
 from jblend.model.weights import Model
@@ -95,6 +95,8 @@ def drift(model: Model, pool: Pool, batch: Batch, layer: int) -> tuple[Float[Arr
     where, layers = slots(batch, pool), jnp.array([layer])
     # The barrier puts the read before the write, so that the pool is not copied.
     cached, pool = lax.optimization_barrier((read(pool, layers, where), pool))
+    if not model.unroll:  # a CPU drops that barrier, and keeps the order only if a write depends on the read
+        pool = write(pool, layers, where, *cached)
     _, renewed, _ = forward(model, pool, batch, layer)
     moved = read(renewed, layers, where).astype(jnp.float32) - cached.astype(jnp.float32)
     return model.split.total((moved**2).sum((1, 3, 4))) / model.split.copies, replace(renewed, hidden=pool.hidden)

@@ -9,6 +9,7 @@ import pytest
 
 from jblend import JblendError, Sampling, ops
 from jblend.backends import outputs
+from jblend.ops import probing
 from jblend.ops.sampling import _widest, sample
 from jblend.plan import Asker
 from pallas_kernels import conformance
@@ -85,13 +86,14 @@ def test_padding_writes_nothing(model):
     assert np.flatnonzero(np.array(pool.keys).any((0, 1, 4))).tolist() == [4, 5]
 
 
-@pytest.mark.parametrize("name", ["step", "encode", "probe", "place"])
+@pytest.mark.parametrize("name", ["step", "encode", "probe", "place", "drift"])
 def test_the_pool_is_updated_in_place_and_temporaries_do_not_grow_with_it(model, name):
     def memory(pages):
         pool = ops.new_pool(model, pages)
         batch = ops.batch(model, pool, ops.Run([5] * 32, range(32), range(20)))
         extra = {"probe": [(2,)], "place": [jax.eval_shape(ops.encode, model, pool, batch)[0]]}.get(name, [])
-        found = getattr(ops, name).lower(model, pool, batch, *extra).compile().memory_analysis()
+        op, extra = (probing.drift, [1]) if name == "drift" else (getattr(ops, name), extra)
+        found = op.lower(model, pool, batch, *extra).compile().memory_analysis()
         assert found.alias_size_in_bytes >= pool.keys.nbytes + pool.values.nbytes
         return found.temp_size_in_bytes
 
