@@ -70,13 +70,13 @@ class Bank:
         """Zeros, but for the adapter in the first slot."""
         split, dtype, found = self.model.split, self.model.norm.dtype, {}
         for kind, parts in self.model.config.projections.items():
-            down, ups = np.zeros((next(iter(parts.values()))[1], len(parts), slots, self._rank), dtype), []
+            down, ups = np.zeros((len(parts), slots, self._rank, next(iter(parts.values()))[1]), dtype), []
             for at, (name, shape) in enumerate(parts.items()):
-                up = np.zeros((slots, self._rank, shape[0]), dtype)
+                up = np.zeros((shape[0], slots, self._rank), dtype)
                 if adapter and (layer, name) in adapter.matrices:
                     first, second = adapter.matrices[layer, name]
-                    down[:, at, 0, : len(first)], up[0, : len(first)] = first.T, second.T
+                    down[at, 0, : len(first)], up[:, 0, : len(first)] = first, second
                 rows = split.rows(Weight({name: shape}, shared_out=0 if kind in BY_OUTPUTS else None))
-                ups.append(up if rows is None else up[..., rows])
+                ups.append(up if rows is None else up[rows])
             found[kind] = jax.tree.map(split.put, LowRank(down, tuple(ups)), bank_specs(kind, len(parts)))  # type: ignore[arg-type]
         return found

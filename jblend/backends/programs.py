@@ -35,8 +35,7 @@ def copy(model: Model, pool: Pool, moves: Array) -> tuple[None, Pool]:
 
 def fill(bank: dict[str, LowRank], one: dict[str, LowRank], slot: Array) -> dict[str, LowRank]:
     """A layer's bank, with `one` adapter in this slot."""
-    put = lambda old, new: lax.dynamic_update_slice_in_dim(old, new, slot, 2 if old.ndim == 4 else 0)
-    return jax.tree.map(put, bank, one)
+    return jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, slot, 1), bank, one)
 
 
 def encode(model: Model, pool: Pool, batch: Batch) -> tuple[KV, Pool]:

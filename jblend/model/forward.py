@@ -123,7 +123,7 @@ def _adapted(model: Model, batch: Batch) -> Bool[Array, "tokens slots"] | None:
     if not (bank := model.layers[0].bank):
         return None
     mine = jnp.asarray(batch.adapters).at[batch.sequences].get(mode="clip")
-    return mine[:, None] == jnp.arange(bank["qkv"].down.shape[2])[None]
+    return mine[:, None] == jnp.arange(bank["qkv"].down.shape[1])[None]
 
 
 def _times(kind: str, layer: Layer, x: Float[Array, "tokens inputs"], adapted: Array | None) -> Array:
@@ -136,8 +136,8 @@ def _low_rank(bank: LowRank, x: Array, adapted: Array) -> Array:
 
     Off a TPU, that is also how `lax.ragged_dot` multiplies groups of rows, and it would need them sorted.
     """
-    times = lambda x, weight: product(x, weight.reshape(x.shape[1], -1).T, x.dtype)
-    narrow = jnp.where(adapted[:, None, :, None], times(x, bank.down).reshape(len(x), *bank.down.shape[1:]), 0)
+    times = lambda x, weight: product(x, weight.reshape(-1, x.shape[1]), x.dtype)
+    narrow = jnp.where(adapted[:, None, :, None], times(x, bank.down).reshape(len(x), *bank.down.shape[:3]), 0)
     return jnp.concatenate([times(narrow[:, at].reshape(len(x), -1), up) for at, up in enumerate(bank.up)], 1)
 
 

@@ -55,5 +55,5 @@ def model_specs(model: Model) -> Model:
 
 def bank_specs(kind: str, parts: int) -> LowRank:
     """An adapter's share of a sum joins that of its matrix, so it needs no all-reduce of its own."""
-    down, up = (P(), along(2)) if kind in BY_OUTPUTS else (along(0), P())
+    down, up = (P(), along(0)) if kind in BY_OUTPUTS else (along(3), P())
     return LowRank(cast(Any, down), cast(Any, (up,) * parts))

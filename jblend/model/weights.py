@@ -29,8 +29,8 @@ class Linear:
 class LowRank:
     """Every slot's adapter for one `Linear`. `up` has an array for each of the matrices that it joins."""
 
-    down: Float[Array, "inputs parts slots rank"]
-    up: tuple[Float[Array, "slots rank outputs"], ...]
+    down: Float[Array, "parts slots rank inputs"]
+    up: tuple[Float[Array, "outputs slots rank"], ...]
 
 
 @struct.dataclass

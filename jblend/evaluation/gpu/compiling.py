@@ -112,8 +112,8 @@ def check_options(card: Card, backend: str, config_file: Path) -> Iterator[Findi
     model, pool = _shapes(config, card, backend, WHOLE, 3000)
     bank = {
         kind: LowRank(
-            Shape((next(iter(parts.values()))[1], len(parts), 4, 16), "bfloat16"),
-            tuple(Shape((4, 16, shape[0]), "bfloat16") for shape in parts.values()),
+            Shape((len(parts), 4, 16, next(iter(parts.values()))[1]), "bfloat16"),
+            tuple(Shape((shape[0], 4, 16), "bfloat16") for shape in parts.values()),
         )
         for kind, parts in config.projections.items()
     }
