@@ -65,18 +65,18 @@ def place(
         some = lambda each: lax.dynamic_slice_in_dim(each, index * at_once, at_once)
         keys, values = some(kv.keys), some(kv.values)
         if correction is not None:
-            traits, table = correction[0].astype(keys.dtype), some(correction[1]).astype(keys.dtype)
-            keys, values = (_plus(each, traits, table[:, :, at]) for at, each in enumerate((keys, values)))
+            added = _corrections(correction[0].astype(keys.dtype), some(correction[1]).astype(keys.dtype))
+            keys, values = keys + added[:, :, 0], values + added[:, :, 1]
         return write(pool, index * at_once + jnp.arange(at_once), where, rotate(keys, turn), values)
 
     pool = lax.fori_loop(0, model.config.layers // at_once, some_layers, pool)
     return hide(pool, where, False if digest is None else ~jnp.asarray(digest))
 
 
-def _plus(kept: Array, traits: Array, table: Float[Array, "layers traits kv_heads head_dim"]) -> Array:
+def _corrections(traits: Array, table: Array) -> Float[Array, "layers tokens 2 kv_heads head_dim"]:
     """As one flat product a layer, which takes a CPU two thirds of an einsum's time."""
     added = jnp.matmul(traits[None], table.reshape(*table.shape[:2], -1), precision=lax.Precision.HIGHEST)
-    return kept + added.reshape(kept.shape)
+    return added.reshape(*added.shape[:2], *table.shape[2:])
 
 
 @jax.jit
