@@ -23,8 +23,10 @@ def test_each_rate_is_a_multiple_of_the_best_peer_and_of_the_ceiling():
         "b float32": (4, 0.2),
         "b bfloat16": (1, 0.3),
     }
-    table = comparison.table({name: {"first_token": a, "decode": b} for name, (a, b) in seconds.items()}, 100)
-    assert cells(table)["jblend float32"] == ("50.0", "1.50", "0.50", "0.50", "10.0", "2.00", "2.00", "0.50")
+    timings = {name: {"first_token": a, "decode": b} for name, (a, b) in seconds.items()}
+    rates = cells(comparison.table(timings | {"only decodes": {"decode": 0.15}}, 100))
+    assert rates["jblend float32"] == ("50.0", "1.50", "0.50", "0.50", "10.0", "2.00", "1.50", "0.50")
+    assert rates["only decodes"] == ("", "", "", "", "6.7", "1.33", "1.00", "0.33")
 
 
 def test_every_engine_takes_its_turn(folder, monkeypatch):

@@ -20,7 +20,7 @@ def ceiling_case(config: ModelConfig, tokens: int) -> Case:
     square, tall = np.ones((SIDE, SIDE), np.float32), np.ones((ROWS, SIDE), np.float32)
     libraries: list[Callable[[np.ndarray], Any]] = [np.asarray, torch.from_numpy, jax.device_put]
     arrays = [(each(square), each(tall), each(square[0])) for each in libraries]
-    weights = config.layers * sum(a * b for parts in config.projections.values() for a, b in parts.values())
+    weights = config.layers * config.layer_weights
     flops = tokens * (2 * weights + 2 * config.layers * config.heads * config.head_dim * tokens)  # causal attention
     read = 4 * (weights + config.vocabulary * config.hidden + config.kv_numbers * tokens)
 

@@ -53,7 +53,7 @@ def compare(
                 complete = stack.enter_context(server)
                 if dtype == "float32":
                     _require_the_same_model(complete, engine, workload)
-                others[f"llama.cpp -fa {flash:d} {dtype}"] = _llama_case(complete, engine, workload, flash)
+                others[f"llama.cpp -fa {flash:d} {dtype}"] = _llama_case(complete, engine, workload, prefills=flash)
         timings = speed.alternate(others | ours, repeats)
     ceiling = timings[CEILING]
     yield f"{model}: {engine}; {workload.tokens:,} prompt tokens, {threads} threads"
@@ -87,7 +87,7 @@ def _llama_case(complete: llama_cpp.Complete, engine: Engine, workload: Workload
     prompts = workload.prompts(engine) if prefills else repeat(next(workload.prompts(engine)))
 
     def run() -> Timing:
-        timed = complete(next(prompts).ids, 1 + workload.decode_tokens)["timings"]
+        timed = complete(next(prompts).ids, 1 + workload.decode_tokens, reuse=not prefills)["timings"]
         assert timed["predicted_n"] == 1 + workload.decode_tokens
         assert timed["prompt_n"] == workload.tokens or not prefills
         decode = {"decode": timed["predicted_ms"] / 1e3 / workload.decode_tokens}

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,7 +19,11 @@ from jblend.files import read_json
 from jblend.model.checkpoint import Checkpoint
 
 TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
-Complete = Callable[[Sequence[int], int], dict[str, Any]]  # a prompt and a count, to `tokens` and `timings`
+
+
+class Complete(Protocol):
+    def __call__(self, ids: Sequence[int], count: int, reuse: bool = False) -> dict[str, Any]:
+        """`tokens` and `timings`. With `reuse`, the server keeps what it has of the last prompt."""
 
 
 @contextmanager
@@ -28,7 +32,7 @@ def running(
 ) -> Iterator[Complete]:
     """The KV is float32 beside float32 weights, and otherwise float16, llama.cpp's default.
 
-    On a CPU it prefills fastest with `flash` attention, and decodes fastest without. Then it keeps the last prompt.
+    On a CPU it prefills fastest with `flash` attention, and decodes fastest without.
     """
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -38,8 +42,8 @@ def running(
             connection.request("POST" if body else "GET", path, body and json.dumps(body))
             return json.load(connection.getresponse())
 
-    def complete(ids: Sequence[int], count: int) -> dict[str, Any]:
-        greedy = {"temperature": 0, "ignore_eos": True, "cache_prompt": not flash, "return_tokens": True}
+    def complete(ids: Sequence[int], count: int, reuse: bool = False) -> dict[str, Any]:
+        greedy = {"temperature": 0, "ignore_eos": True, "cache_prompt": reuse, "return_tokens": True}
         if "error" in (reply := call("/completion", {"prompt": list(ids), "n_predict": count} | greedy)):
             raise JblendError(f"llama.cpp failed: {reply['error']}")
         return reply
