@@ -19,6 +19,7 @@ from jblend.template import ChatTemplate
 
 # For models without a chat template: the turns as paragraphs, behind BOS if the tokenizer adds one.
 PLAIN_TEMPLATE = "{{ opening }}{{ messages | map(attribute='content') | join('\n\n') }}"
+STAGES = ("normalizer", "pre_tokenizer")  # where a space may be put before a text
 UNFINISHED = "\ufffd"  # what half a character decodes to
 # A byte-level vocabulary writes a printable byte as itself, and the others, in order, from U+0100 on.
 UNPRINTABLE = [*range(33), *range(127, 161), 173]
@@ -35,9 +36,10 @@ class Tokenizer:
             self._opening = tokenizers.Tokenizer.from_str(json.dumps(source))
         except Exception as error:  # the library raises nothing narrower
             raise JblendError(f"{path} is not a tokenizer: {error}") from None
-        spaceless = source | {name: _no_leading_space(source.get(name)) for name in ("normalizer", "pre_tokenizer")}
-        self._continuing = tokenizers.Tokenizer.from_str(json.dumps(spaceless))
-        self._plain = tokenizers.Tokenizer.from_str(json.dumps(spaceless))
+        spaceless = source | {name: _no_leading_space(source.get(name)) for name in STAGES}
+        same, written = spaceless == dict.fromkeys(STAGES) | source, json.dumps(spaceless)
+        self._continuing = self._opening if same else tokenizers.Tokenizer.from_str(written)
+        self._plain = tokenizers.Tokenizer.from_str(written)
         self._plain.encode_special_tokens = True
         self.controls = {id for id, token in self._opening.get_added_tokens_decoder().items() if token.special}
         self.longest_token = max(map(len, self._opening.get_vocab()))

@@ -1,5 +1,6 @@
 """The commands, and the one place where an error becomes a line."""
 
+import gc
 import sys
 
 import typer
@@ -32,6 +33,7 @@ app.add_typer(store.app, name="store")
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # JAX makes little garbage as it starts, and Python would spend a second seeking it
     try:
         with progress():
             app(prog_name="jblend")

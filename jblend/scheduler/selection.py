@@ -56,8 +56,7 @@ def choose(sequence: Sequence, choice: Choice) -> None:
     selected = sequence.span[0] + choice.selected
     sequence.selected = selected[selected < sequence.frontier]  # the last token is `computed`
     sequence.scores, sequence.drift = choice.scores, []
-    sequence.fetched = {
-        key: entry for key, entry in sequence.fetched.items() if key in sequence.request.keys
-    }  # no outlines
+    wanted = sequence.request.keys  # outlines have served their purpose
+    sequence.fetched = {key: entry for key, entry in sequence.fetched.items() if key in wanted}
     if len(choice.selected):
         sequence.times["select"] += choice.seconds
