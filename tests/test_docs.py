@@ -1,8 +1,9 @@
 """The examples in the docs run."""
 
-import json
 import re
 import shlex
+import shutil
+from functools import reduce
 from pathlib import Path
 
 import pytest
@@ -10,13 +11,23 @@ import typer
 
 from jblend.cli.main import app
 from tests import tiny
+from tests.cli.test_generate import TINY
+from tests.learn.test_calibration import passages
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 ENGINE = {name: value for name, value in tiny.SETTINGS.items() if name != "preamble"}
+SMALLER = {
+    "configs/simulate-8b-h100.toml": [("requests = 300", "requests = 4"), (r"rates = .*", "rates = [1, 40]")],
+    "configs/eval-quick.toml": [
+        ("timed = 1", 'timed = 1\npreambles = ["none"]'),
+        (r"max_batched_tokens = .*", "\n".join(f"{name} = {value}" for name, value in ENGINE.items())),
+        (r"examples = 4\nchunks = 4\nsentences = 6", "examples = 1\nchunks = 2\nsentences = 1\nfacts = 1"),
+    ],
+}
 
 
-def run_examples(page, folder, *changes):
+def run_examples(page, folder, *changes, **given):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S))
     for real, small in [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", str(folder)),
@@ -25,7 +36,7 @@ def run_examples(page, folder, *changes):
         *changes,
     ]:
         code = code.replace(real, small)
-    exec(code, names := {"__name__": __name__})
+    exec(code, names := {"__name__": __name__} | given)
     return names
 
 
@@ -68,15 +79,48 @@ def test_every_command_parses_and_its_configuration_exists():
         command.make_context("jblend", words)
 
 
-def test_the_examples_of_ask_and_generate_run(jblend, folder, tmp_path, monkeypatch):
+@pytest.fixture
+def run_commands(jblend, folder, tmp_path, monkeypatch):
+    """Runs a page's commands on the tiny model, among the files that they name, and returns what they print."""
     monkeypatch.chdir(tmp_path)
-    page = ROOT / "docs/cli.md"
-    Path("requests.jsonl").write_text(re.search(r"```json\n(.*?)```", page.read_text(), re.S)[1])
-    for name in ("ferry", "harbour"):
-        Path(f"{name}.txt").write_text(f"About the {name}.")
-    small = [f"--set={name}={value}" for name, value in (ENGINE | {"preamble": "none"}).items()]
-    assert [jblend(*words, "--model", folder, "--max-tokens=2", *small)[0] for words in commands(page)] == [0, 0]
-    assert json.loads(Path("answers.jsonl").read_text())["id"] == "a"
+    Path("notes").mkdir()
+    for name in ("ferry.txt", "harbour.txt", "notes/ferry.txt"):
+        Path(name).write_text(f"About the {name}.")
+    Path("faq.csv").write_text("id,text\nprice,A ticket costs five.\n")
+    Path("notes.txt").write_text("The ferry leaves at noon, and the bakery opens at six. " * 2)
+    Path("more.md").write_text("\n\n".join(passages(40)))
+    Path("requests.jsonl").write_text(re.search(r"```json\n(.*?)```", (ROOT / "docs/cli.md").read_text(), re.S)[1])
+    shutil.copytree(ROOT / "configs", "configs")
+    for name, changes in SMALLER.items():
+        text = Path(name).read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(folder))
+        Path(name).write_text(reduce(lambda text, change: re.sub(*change, text), changes, text))
+    model, short = ["--model", folder, *TINY], "--max-tokens=2"
+    options = {"index": model, "calibrate": [*TINY, "--prompts=2"]}
+    options |= dict.fromkeys(("ask", "generate", "explain"), (*model, short))
+
+    def run(page):
+        for words in commands(ROOT / "docs" / page):
+            given = [folder if each == "MODEL" else each for each in words]
+            status, out, _ = jblend(*given, *options.get(words[0], []))
+            assert status == 0, words
+            yield out
+
+    return lambda page: "".join(run(page))
+
+
+@pytest.mark.parametrize(
+    ("page", "written"),
+    [
+        ("cli.md", ["answers.jsonl", "trace.json"]),
+        ("store.md", ["store"]),
+        ("calibration.md", ["mine.json"]),
+        ("evaluation.md", ["eval-quick.jsonl", "eval-quick-report", "explain.html"]),
+        ("simulation.md", ["simulate-8b-h100.png"]),
+    ],
+)
+def test_the_commands_run_and_write_what_they_say(run_commands, page, written):
+    assert run_commands(page).strip()
+    assert [name for name in written if not Path(name).exists()] == []
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

@@ -15,6 +15,7 @@ from tests import tiny
 from tests.model.test_families import SMALL, assert_blends_as, peer_logprobs
 from tests.reference import Reference
 from tests.test_blending import FOUR, assert_same
+from tests.test_docs import run_examples
 
 pytestmark = pytest.mark.xdist_group("adapters")
 KINDS = {
@@ -103,6 +104,16 @@ def test_more_adapters_than_slots_take_turns_and_compile_nothing(adaptable, copy
     for path, done in reversed(list(zip(paths, together, strict=True))):
         assert_same(done, adaptable.generate(prompt, FOUR, adapter=path))
     assert (adaptable.stats.adapter_loads, adaptable.stats.compiles) == (before.adapter_loads + 7, before.compiles)
+
+
+def test_the_example_in_the_docs_runs(folder, peers):
+    changes = [("meta-llama/Llama-3.1-8B-Instruct", str(folder)), ("=4, max_adapter_rank=16", "=3, **small")]
+    changes += [("adapters/legal", str(peers["plain"][0])), ("someone/medical", str(peers["rslora"][0]))]
+    changes += [("engine.generate([", "answers = engine.generate([")]
+    prompts = dict.fromkeys(("prompt", "first", "second", "third"), tiny.prompt(0, (), prefix=20))
+    small = SMALL | {"max_adapter_rank": 8}
+    answers = run_examples("docs/models.md", folder, *changes, Engine=Engine, small=small, **prompts)["answers"]
+    assert len({done.logprobs[0] for done in answers}) == 3
 
 
 def test_the_commands_index_and_answer_with_an_adapter(jblend, adaptable, folder, copy, tmp_path):
