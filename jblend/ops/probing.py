@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, P
+from jax import Array, P, lax
 from jaxtyping import Float
 
 from jblend.errors import JblendError
@@ -93,9 +93,10 @@ def drift(model: Model, pool: Pool, batch: Batch, layer: int) -> tuple[Float[Arr
     The distances are squared. Both keys are rotated to one position, which leaves their distance as it was.
     """
     where, layers = slots(batch, pool), jnp.array([layer])
-    cached = read(pool, layers, where)
-    # A write that depends on the read puts the read first, so that the pool is not copied. A CPU would drop a barrier.
-    pool = write(pool, layers, where, *cached)
+    # The barrier puts the read before the write, so that the pool is not copied.
+    cached, pool = lax.optimization_barrier((read(pool, layers, where), pool))
+    if not model.unroll:  # a CPU drops that barrier, and keeps the order only if a write depends on the read
+        pool = write(pool, layers, where, *cached)
     _, renewed, _ = forward(model, pool, batch, layer)
     moved = read(renewed, layers, where).astype(jnp.float32) - cached.astype(jnp.float32)
     return model.split.total((moved**2).sum((1, 3, 4))) / model.split.copies, replace(renewed, hidden=pool.hidden)
