@@ -234,7 +234,8 @@ class Engine:
         given = NAMED.values() if selectors is None else errors.items("selectors", selectors, "selectors")
         blending = [each for each in map(intake.selector, given) if not isinstance(each, FullPrefill)]
         tokens = intake.limits.max_batched_tokens if max_tokens is None else errors.whole("max_tokens", max_tokens, 1)
-        probes = sorted({intake.layers(each) for each in blending} - {()})
+        models = [intake, intake.unlearned()] if intake.adapters else [intake]
+        probes = sorted({model.layers(each) for model in models for each in blending} - {()})
         digests, drifts = any(map(intake.ranks_tokens, blending)), any(map(intake.drifts, blending))
         learned = next(filter(None, map(intake.learned, blending)), None)
         with self._loop.using_the_backend():

@@ -54,7 +54,10 @@ class Intake:
             raise JblendError("this engine has no slots for adapters; make it with max_adapters=1 or more")
         adapter = self.adapters.get(name)
         key = tagged_hash(model=self.model_key, adapter=adapter.key)
-        return replace(self, model_key=key, profile=replace(self.profile, learned=None), adapter=adapter)
+        return replace(self.unlearned(), model_key=key, adapter=adapter)
+
+    def unlearned(self) -> "Intake":
+        return replace(self, profile=replace(self.profile, learned=None))
 
     def tokenize(self, prompt: Prompt | TokenPrompt) -> TokenPrompt:
         if isinstance(prompt, TokenPrompt):
@@ -166,7 +169,7 @@ class Intake:
 
     def layers(self, selector: Selector) -> tuple[int, ...]:
         learned = self.learned(selector)
-        return selector.needs().layers(learned.layers if learned else self.profile.critical_layers, self.config.layers)
+        return selector.needs()._layers(learned.layers if learned else self.profile.critical_layers, self.config.layers)
 
     def learned(self, selector: Selector) -> Learned | None:
         return self.profile.learned if selector.needs().calibrated else None

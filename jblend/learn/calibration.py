@@ -46,7 +46,7 @@ def calibrate(
     intake = observer.intake
     if intake.tokenizer is None:
         raise JblendError("calibration reads text, and this model has no tokenizer.json")
-    Needs(attention=critical).layers((), intake.config.layers)
+    Needs(attention=critical)._layers((), intake.config.layers)
     learning, held_out = (corpus.scenes(each, Engine(intake, started.loop), intake) for each in corpus.split(passages))
     seen, correction = _correction(observer, list(islice(learning, prompts)))
     learned = Learned(preamble_hash(intake.preamble), (0,), np.zeros(0), np.zeros(TRAITS, np.float32), correction)

@@ -1,15 +1,10 @@
 """What is known about a model: its critical layers, and what `jblend calibrate` learned. Ours lie beside this file."""
 
-from jblend.profiles.files import load_profile, save_profile, shipped_profile
-from jblend.profiles.profile import ENDING, Learned, Profile, even_heads, preamble_hash
-
-__all__ = [
-    "ENDING",
-    "Learned",
-    "Profile",
-    "even_heads",
-    "load_profile",
-    "preamble_hash",
-    "save_profile",
-    "shipped_profile",
-]
+from jblend.profiles.files import load_profile as load_profile
+from jblend.profiles.files import save_profile as save_profile
+from jblend.profiles.files import shipped_profile as shipped_profile
+from jblend.profiles.profile import ENDING as ENDING
+from jblend.profiles.profile import Learned as Learned
+from jblend.profiles.profile import Profile as Profile
+from jblend.profiles.profile import even_heads as even_heads
+from jblend.profiles.profile import preamble_hash as preamble_hash

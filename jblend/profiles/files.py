@@ -98,5 +98,5 @@ def _profile(path: Path, table: dict[str, Any], config: ModelConfig) -> Profile:
 
 def _layers(name: str, given: Any, config: ModelConfig) -> tuple[int, ...]:
     with errors.naming(name):
-        Needs(attention=(layers := errors.items("it", given, "numbers"))).layers((), config.layers)
+        Needs(attention=(layers := errors.items("it", given, "numbers")))._layers((), config.layers)
     return layers

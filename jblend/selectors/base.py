@@ -40,7 +40,7 @@ class Needs:
             raise errors.wrong("layers", "one or more different layers", self.attention)
         object.__setattr__(self, "attention", layers)
 
-    def layers(self, critical: tuple[int, ...], count: int) -> tuple[int, ...]:
+    def _layers(self, critical: tuple[int, ...], count: int) -> tuple[int, ...]:
         """The ascending layers to probe in a model of `count` layers."""
         if isinstance(self.attention, str):
             return tuple(sorted({"critical": critical, "all": range(count), "last": [count - 1]}[self.attention]))

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from jblend import Engine, JblendError, Prompt, Sampling
 from jblend.preamble import REPEAT
-from jblend.selectors import CacheBlend, FullPrefill, QCFuse
+from jblend.selectors import CacheBlend, Calibrated, FullPrefill, QCFuse
 from jblend.tokenizer import Tokenizer
 from tests import tiny
 from tests.model.test_families import SMALL, assert_blends_as, peer_logprobs
@@ -104,6 +104,13 @@ def test_more_adapters_than_slots_take_turns_and_compile_nothing(adaptable, copy
     for path, done in reversed(list(zip(paths, together, strict=True))):
         assert_same(done, adaptable.generate(prompt, FOUR, adapter=path))
     assert (adaptable.stats.adapter_loads, adaptable.stats.compiles) == (before.adapter_loads + 7, before.compiles)
+
+
+def test_warm_up_covers_the_layers_that_an_adapter_probes_in_place_of_the_learned_ones(new_engine, profile, copy):
+    engine = new_engine(profile=profile, max_adapters=1, max_adapter_rank=4, max_batched_tokens=16, max_sequences=1)
+    engine.warmup([Calibrated()])
+    before, done = engine.stats.compiles, engine.generate(tiny.prompt(0, (12, 9)), FOUR, adapter=copy)
+    assert done.usage.recomputed and engine.stats.compiles == before
 
 
 def test_the_example_in_the_docs_runs(folder, peers):
