@@ -111,6 +111,13 @@ def test_chunk_size_count_and_order_are_settings(tmp_path, engine):
         chunks(chunks=25)
 
 
+@pytest.mark.parametrize("size", [10, 5000])
+def test_cutting_a_generators_documents_drops_nothing(engine, size):
+    task = Task(generator="needles", examples=1, chunks=3, sentences=1, facts=1)
+    whole, cut = (each.prompt(0, engine._intake) for each in (task, replace(task, chunk_tokens=size)))
+    assert len(whole.chunks) == 3 != len(cut.chunks) and cut.ids == whole.ids
+
+
 @given(st.integers(0, 99), st.integers(1, 6), st.integers(1, 7))
 def test_generated_answers_are_what_a_reader_of_the_documents_finds(seed, facts, documents):
     def made(kind):

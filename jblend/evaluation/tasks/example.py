@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+CHUNKS = 6  # in a prompt, where neither the file nor the task says how many
+
 
 @dataclass(frozen=True)
 class Example:

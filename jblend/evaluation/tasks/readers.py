@@ -7,7 +7,8 @@ from typing import Any
 
 from jblend import errors, files
 from jblend.errors import JblendError
-from jblend.evaluation.tasks.example import Example
+from jblend.evaluation.tasks.example import CHUNKS, Example
+from jblend.prompt import titled
 
 LARGEST_FILE = 2**30
 PASSAGE = re.compile(r"^Passage \d+:\s*", re.MULTILINE)
@@ -66,8 +67,8 @@ def _squad(source: int, article: Row, whole_article: bool) -> Iterator[Example]:
             question = _text(asked, "question")
             answers = tuple(_text(each, "text") for each in _list(asked, "answers")) if "answers" in asked else ()
             if not asked.get("is_impossible"):  # SQuAD 2.0's questions without an answer have nothing to score
-                id = _id(asked, f"{source}.{index}.{number}")
-                yield Example(id, source, question, documents, answers, frozenset([gold]), None if whole_article else 6)
+                id, chunks = _id(asked, f"{source}.{index}.{number}"), None if whole_article else CHUNKS
+                yield Example(id, source, question, documents, answers, frozenset([gold]), chunks)
 
 
 def _hotpotqa(source: int, row: Row) -> Example:
@@ -134,7 +135,7 @@ def _id(row: Row, otherwise: str) -> str:
 
 
 def _titled(title: Any, text: str) -> str:
-    return f"{errors.text('a title', title)}\n{text}" if title else text
+    return titled(errors.text("a title", title), text) if title else text
 
 
 def _strings(name: str, value: Any) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from jblend import errors
 from jblend.errors import JblendError
-from jblend.evaluation.tasks.example import Example
+from jblend.evaluation.tasks.example import CHUNKS, Example
 from jblend.evaluation.tasks.generators import GENERATORS, generate
 from jblend.evaluation.tasks.readers import FORMS, read_examples
 from jblend.intake import Intake
@@ -91,7 +91,7 @@ class Task:
     def chosen(self) -> list[Example]:
         """In a seeded order, so that asking for more keeps those before."""
         if self.generator:
-            shape = self.facts, self.chunks or 6, self.sentences
+            shape = self.facts, self.chunks or CHUNKS, self.sentences
             return [generate(self.generator, self.seed, index, *shape) for index in range(self.examples or 100)]
         if self.examples and self.examples > len(self.pool):
             raise JblendError(f"examples is {self.examples:,}, and that part of {self.file} has {len(self.pool):,}")
@@ -113,7 +113,7 @@ class Task:
         )
         prompt = intake.tokenize(text)
         chunks = self._cut([(ids, at in example.gold) for at, ids in enumerate(prompt.chunks)])
-        if count := self.chunks or example.chunks:
+        if self.file and (count := self.chunks or example.chunks):
             count = max(count, sum(gold for _, gold in chunks))
             kept = sorted(sorted(range(len(chunks)), key=lambda at: not chunks[at][1])[:count])
             chunks = [chunks[at] for at in kept]
