@@ -69,7 +69,7 @@ BY_THE_BOOK = {
 
 
 @pytest.mark.parametrize("prefix", [0, 2, 45])
-@pytest.mark.parametrize("name", [*sorted(NAMED.keys() - {"full"}), "cacheblend by keys"])
+@pytest.mark.parametrize("name", [*sorted(NAMED.keys() - {"full", "calibrated"}), "cacheblend by keys"])
 def test_every_selector_equals_the_reference(engine, agrees, name, prefix):
     prompt = tiny.prompt(15, chunks=(23, 70, 3, 41), prefix=prefix)
     selector, scoring = (named(name), BY_THE_BOOK[name]) if name in NAMED else (CacheBlend(by="keys"), {"drift": 0})

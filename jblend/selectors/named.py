@@ -10,6 +10,7 @@ from jblend.selectors import EPIC, CacheBlend, Calibrated, FullPrefill, FusionRA
 DEFAULT_SELECTOR = Calibrated(ratio=0.15)
 NAMED: dict[str, Selector] = {
     "default": DEFAULT_SELECTOR,
+    "calibrated": Calibrated(),
     "qcfuse": QCFuse(),
     "prophetkv": ProphetKV(),
     "fusionrag": FusionRAG(),
@@ -29,4 +30,6 @@ def named(given: Any, ratio: float | None = None) -> Selector:
     errors.known(f"field of the selector {name}", options, allowed)
     if ratio is not None and "ratio" in allowed:
         options.setdefault("ratio", ratio)
+    if "ratio" in options:  # as 15 for 15%, which would quietly recompute everything
+        errors.finite("ratio", options["ratio"], 0, 1)
     return replace(NAMED[name], **options)

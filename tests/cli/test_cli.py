@@ -33,6 +33,7 @@ def test_ask_answers_as_the_python_api_does_and_reuses_the_documents(jblend, fol
         (b"x" * (files.LARGEST_TEXT + 1), (), "over the limit of 16 MiB"),
         (b"x" * 400, (), "over the model's context"),
         (b"fine", ("--ratio", "nan"), "ratio must be a finite number"),
+        (b"fine", ("--ratio", "15"), "ratio must be from 0 to 1"),
         (b"fine", ("--model", "/no/such/folder"), "neither a folder here nor a hub name"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
