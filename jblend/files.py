@@ -6,7 +6,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -48,6 +48,18 @@ def read_config(path: Path) -> dict[str, Any]:
             raise JblendError(f"it is not valid TOML: {error}") from None
         require_version(table.pop("version", 1))
     return table
+
+
+def beside(folder: Path, name: str | os.PathLike[str]) -> Path:
+    """Paths in a configuration start from its folder."""
+    return folder / os.path.expanduser(name)
+
+
+def settings_beside(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """An engine's settings, whose `store` and `profile` start from `folder` unless they are URLs."""
+    is_path = lambda value: isinstance(value, str | os.PathLike) and value and "://" not in str(value)
+    paths = [name for name in ("store", "profile") if is_path(settings.get(name))]
+    return {**settings} | {name: str(beside(folder, settings[name])) for name in paths}
 
 
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:

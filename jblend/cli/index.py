@@ -20,7 +20,7 @@ def index(
     model: options.Model = options.EVERYDAY_MODEL,
     adapter: options.Adapter = None,
     chunk_tokens: Annotated[int | None, Option(help="The longest chunk. By default 512.")] = None,
-    digests: Annotated[bool, Option(help="QCFuse needs them. They take twice as long as the encoding.")] = True,
+    digests: Annotated[bool, Option(help="Only QCFuse needs them. They triple the time.")] = True,
     store_dtype: Annotated[str | None, Option(help="For a new store: float16, bfloat16 or int8.")] = None,
     limit: Annotated[str | None, Option(metavar="SIZE", help="The store's quota from now on, such as 200GB.")] = None,
     text_column: Annotated[str | None, Option(help="In CSV and JSON Lines, where it is not `text`.")] = None,

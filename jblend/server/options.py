@@ -67,13 +67,10 @@ def read_options(model: str, path: Path | None, given: Mapping[str, Any]) -> Opt
     if misplaced := [each.name for each in fields(Settings) if each.name in table]:
         raise JblendError(f"{path}: {misplaced[0]} is a setting of the engine, so it goes under [engine]")
     if path:
-        beside = lambda name: os.path.join(path.parent, os.path.expanduser(name))
         for name, where in table["adapters"].items():
-            if os.path.exists(beside(errors.text(f"{path}: the adapter {name}", where))):
-                table["adapters"][name] = beside(where)
-        for name in ("store", "profile"):
-            if isinstance(where := table["engine"].get(name), str) and where and "://" not in where:
-                table["engine"][name] = beside(where)
+            if os.path.exists(found := files.beside(path.parent, errors.text(f"{path}: the adapter {name}", where))):
+                table["adapters"][name] = str(found)
+        table["engine"] = files.settings_beside(path.parent, table["engine"])
     for name, value in given.items():
         if value is not None:
             table[name] = table[name] | value if isinstance(value, Mapping) else value

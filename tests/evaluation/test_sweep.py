@@ -189,6 +189,13 @@ def test_a_bad_configuration_names_its_cause(config, change, cause):
         evaluate(config | change)
 
 
+@pytest.mark.parametrize(("store", "want"), [("kv", "{}/kv"), ("memory://kv", "memory://kv")])
+def test_a_store_is_found_from_the_configurations_folder(tmp_path, store, want):
+    table = {"models": ["any"], "tasks": [{"generator": "needles", "examples": 1}], "engine": {"store": store}}
+    (path := tmp_path / "sweep.json").write_text(json.dumps(table))
+    assert str(read_sweep(path).settings.store) == want.format(tmp_path)
+
+
 @pytest.mark.parametrize("path", [*CONFIGS.glob("eval-*.toml"), *CONFIGS.glob("quality/*.toml")], ids=lambda p: p.name)
 def test_the_shipped_configurations_are_valid(path, monkeypatch, config):
     examples = read_sweep(config).tasks[0].chosen * 200

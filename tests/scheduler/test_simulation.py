@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jblend import Sampling
 from jblend.backends.roofline import Load
 from jblend.config import Settings
 from jblend.evaluation.serving.fit import RATES, fit
@@ -66,3 +67,8 @@ def test_a_single_server_queues_as_theory_says():
     assert (heavy.requests_per_second, over.requests_per_second) == pytest.approx(
         (0.6 / service, 1 / service), rel=0.01
     )
+
+
+def test_an_empty_preamble_costs_what_none_does():
+    times = [simulated(preamble=each).generate(tiny.prompt(0), Sampling(1)).ttft for each in ([], "none", "neutral")]
+    assert times[0] == times[1] < times[2]

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,16 +47,13 @@ def read_sweep(source: Source) -> Sweep:
         table, folder = files.read_config(Path(source)), Path(source).parent
     else:
         raise errors.wrong("the configuration", "a path or a dict", source)
-    beside = lambda name: folder / os.path.expanduser(name)
+    beside = partial(files.beside, folder)
     given = errors.build(_File, "the configuration" if isinstance(source, Mapping) else str(source), table)
     with nullcontext() if isinstance(source, Mapping) else errors.naming(source):
         if not isinstance(given.engine, Mapping):
             raise errors.wrong("engine", "a table of settings", given.engine)
         if "preamble" in given.engine:
             raise JblendError("a sweep takes `preambles`, a list beside `ratios`, in place of the engine's preamble")
-        engine = dict(given.engine)
-        if isinstance(engine.get("profile"), str | os.PathLike):
-            engine["profile"] = beside(engine["profile"])
         models = [errors.text("a model", _text(each)) for each in _some("models", given.models, "names or folders")]
         tasks = [_task(number, each, beside) for number, each in enumerate(_some("tasks", given.tasks, "tables"), 1)]
         if twice := [name for name, count in Counter(each.name for each in tasks).items() if count > 1]:
@@ -65,7 +63,7 @@ def read_sweep(source: Source) -> Sweep:
             tasks,
             methods(_some("selectors", given.selectors, "names or tables"), given.ratios, given.preambles, beside),
             # With a prefix cache, an example's time and rounding would depend on those before it.
-            Settings.parse({"prefix_cache": False} | engine),
+            Settings.parse({"prefix_cache": False} | files.settings_beside(folder, given.engine)),
             errors.whole("timed", given.timed),
         )
 

@@ -14,6 +14,7 @@ from jblend.backends.calls import Calls
 from jblend.backends.device import DeviceBackend
 from jblend.backends.roofline import Load, Loads, Machine
 from jblend.engine import Engine
+from jblend.errors import JblendError
 from jblend.evaluation.speed import Workload
 from jblend.plan import Plan, Result
 from jblend.request import Sampling
@@ -31,7 +32,9 @@ def fit_engine(engine: Engine, workload: Workload, repeats: int) -> tuple[Machin
     backend, intake = engine._loop.backend, engine._intake
     assert isinstance(backend, DeviceBackend)
     norm = backend.runner.model.norm
-    (device,) = norm.devices()
+    device, *others = norm.devices()
+    if others:
+        raise JblendError("the simulator models one device, so fit it without tensor_parallel")
     memory = None if device.platform == "cpu" else device.memory_stats()["bytes_limit"]
     loads = Loads(intake.config, norm.dtype.itemsize, memory is None, Calls(intake.limits), len(intake.instruction))
     with _recording(backend, loads) as samples:

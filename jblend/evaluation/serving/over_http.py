@@ -127,7 +127,7 @@ def _tiny(model: str) -> Iterator[Path]:
     """The model's tokenizer, over two narrow layers."""
     source = Checkpoint.open(model).folder
     with TemporaryDirectory() as name:
-        for each in source.glob("token*.json"):
+        for each in [*source.glob("*token*.json"), *source.glob("*.jinja")]:
             shutil.copy(each, name)
         config = json.loads((source / "config.json").read_bytes()) | TINY
         Path(name, "config.json").write_text(json.dumps(config))

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,8 @@ SETTINGS = ("preamble", "pages", "page_size", "max_sequences", "max_batched_toke
 
 def simulated_engine(config: ModelConfig, machine: Machine, settings: Settings) -> Engine:
     """The real scheduler, sized as on that machine. It takes token ids only, and its answers mean nothing."""
-    config, given = config.windowed(settings.window, settings.sinks), settings.preamble or "neutral"
+    config = config.windowed(settings.window, settings.sinks)
+    given = "neutral" if settings.preamble is None else settings.preamble
     preamble = ((0,) * NEUTRAL * (given == "neutral") if isinstance(given, str) else tuple(given))[: config.context - 1]
     instruction, free = (0,) * min(INSTRUCTION, config.context // 3), None
     if machine.memory is not None:
@@ -94,7 +96,7 @@ def read_simulation(path: Path) -> Simulation:
     from jblend.model.checkpoint import Checkpoint  # loads jax
 
     given = errors.build(_File, str(path), files.read_config(path))
-    beside = lambda name: path.parent / os.path.expanduser(name)
+    beside = partial(files.beside, path.parent)
     with errors.naming(path):
         machine = files.read_config(beside(given.machine)) if isinstance(given.machine, str) else given.machine
         rates = sorted(
