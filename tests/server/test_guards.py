@@ -22,7 +22,7 @@ REFUSED = [
     (CHAT, ASK | {"max_tokens": 10**30}, "limit of 320"),
     (CHAT, ASK | {"stop": ["a", "b" * 257]}, "stop[1]: string should have at most 256"),
     (CHAT, ASK | {"top_logprobs": 2}, "needs logprobs"),
-    (CHAT, ASK | {"selector": "mine.py:Mine"}, "selector: input should be 'default', 'calibrated'"),
+    (CHAT, ASK | {"selector": "mine.py:Mine"}, "selector: input should be 'default', 'calibrated', 'qcfuse'"),
     (CHAT, ASK | {"selector": {"name": "qcfuse", "layers": [1]}}, "selector: input should be"),
     (CHAT, ASK | {"ratio": 1.5}, "ratio: input should be less than or equal to 1"),
     (CHAT, ASK | {"documents": ["a"] * 9}, "9 documents, over this server's limit of 8"),
