@@ -119,8 +119,11 @@ class ModelConfig:
         return max(devices // kv_heads, 1)
 
     @staticmethod
-    def parse(raw: dict[str, Any]) -> "ModelConfig":
-        """Read the forms of transformers 4 and 5. Whatever we would compute wrongly is refused by name."""
+    def parse(raw: dict[str, Any], max_model_len: int | None = None) -> "ModelConfig":
+        """Read the forms of transformers 4 and 5. Whatever we would compute wrongly is refused by name.
+
+        A `max_model_len` past the stated context says that this is the length before RoPE's scaling.
+        """
         kind, assumed = FAMILIES.get(family := str(raw.get("model_type")), (None, {}))
         if kind is None or (raw.get("architectures") or [kind]) != [kind]:
             name = raw.get("architectures") or raw.get("model_type")
@@ -146,9 +149,12 @@ class ModelConfig:
             raise JblendError(f"config.json has {heads} heads of size {head_dim} over {kv_heads} KV heads; the size "
                               "must be even and the heads must divide evenly")  # fmt: skip
         rope = _rope(raw, context)
-        if rope.kind == "yarn":  # many configs state only the length before scaling
-            options = dict(rope.options)
-            context = max(context, int(options["factor"] * options["original_max_position_embeddings"]))
+        options = dict(rope.options)
+        scaled = int(options.get("factor", 1) * options.get("original_max_position_embeddings", context))
+        if rope.kind == "yarn" or (max_model_len or 0) > context:  # with YaRN, many state only the length before
+            context = max(context, scaled)
+        if max_model_len and max_model_len > context:
+            raise JblendError(f"max_model_len is {max_model_len:,}, and the model reaches only {context:,}; lower it")
         layers = errors.whole("num_hidden_layers in config.json", size("num_hidden_layers"), 1, MOST_LAYERS)
         biased = family in ("llama", "qwen3") and flag("attention_bias")
         return ModelConfig(

@@ -1,6 +1,7 @@
 """Size ladders. Work is padded up to a rung, so that a few executables serve every size."""
 
 from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 
@@ -21,6 +22,15 @@ class Ladder:
             stride = min(size, finest // 2) if size < 2 * finest else max(finest, 2 ** (size.bit_length() - 1) // rungs)
             sizes.append(size + stride)
         return Ladder((*sizes[:-1], most))
+
+    @staticmethod
+    def listed(sizes: Iterable[int], most: int) -> "Ladder":
+        return Ladder((*(size for size in sizes if size < most), most))
+
+    def pieces(self, size: int) -> Iterator[range]:
+        """Cut work of any size into pieces that fit."""
+        most = self.sizes[-1]
+        return (range(start, min(start + most, size)) for start in range(0, size, most))
 
     def fit(self, size: int) -> int:
         return self.sizes[bisect_left(self.sizes, size)]

@@ -15,7 +15,7 @@ from jblend.errors import JblendError
 DTYPES = ("float32", "bfloat16", "float16")
 STORE_DTYPES = ("float16", "bfloat16", "int8")
 CHOICES = {
-    "attention": ("auto", "xla", "triton", "mosaic"),
+    "attention": ("auto", "xla", "native", "triton", "mosaic"),
     "policy": ("decode_first", "mixed"),
     "store_dtype": STORE_DTYPES,
 }
@@ -50,6 +50,7 @@ class Settings:
     trace: int = 0
     random_weights: bool = False
     compilation_cache: bool = True
+    max_model_len: int | None = None
 
     @staticmethod
     def parse(given: dict[str, Any]) -> "Settings":
@@ -111,7 +112,9 @@ def dtype_name(dtype: Any) -> str:
 class Limits:
     """The sizes that the scheduler plans within and the back end compiles for."""
 
-    context: int
+    context: int  # the most tokens of a sequence: `max_model_len`, or else the model's context
+    model_context: int  # how chunks are encoded follows this one, so that `max_model_len` changes no key
+    cpu: bool
     pages: int  # for requests; the scratch pages come after them
     scratch_pages: int  # for whichever chunk is being encoded
     page_size: int

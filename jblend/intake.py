@@ -92,7 +92,7 @@ class Intake:
             self.tiers.later(lambda: records.link(found.id, keys))
 
     def key(self, ids: Ids, salt: str) -> bytes:
-        return chunk_key(self.model_key, self.preamble[: self.limits.context - len(ids)], ids, salt)
+        return chunk_key(self.model_key, self.preamble[: self.config.context - len(ids)], ids, salt)
 
     def chunk(self, document: str) -> Ids:
         return self._tokenizer_for(document.rstrip()).chunk(document)
@@ -122,7 +122,7 @@ class Intake:
         room = self.limits.context + 1 - len(prompt.ids)
         if room < max(longest, 1):
             what = f"{len(prompt.ids):,} tokens" + (f" and {longest:,} to score" if longest else "")
-            raise JblendError(f"the prompt has {what}, over the model's context of {self.limits.context:,}; shorten it")
+            raise JblendError(f"the prompt has {what}, over {self._context}; shorten it")
         seed = self.seeds.getrandbits(64) if sampling.seed is None else sampling.seed
         sampling = replace(sampling, seed=seed, max_tokens=min(sampling.max_tokens, room))
         selector._check(prompt)
@@ -215,7 +215,7 @@ class Intake:
         share, ranks, chunks = selector.needs().digest, self.ranks_tokens(selector), []
         for ids, (start, _) in zip(prompt.chunks, prompt.chunk_spans, strict=True):
             if ids:
-                behind = min(len(self.preamble), self.limits.context - len(ids))
+                behind = min(len(self.preamble), self.config.context - len(ids))
                 key, digest, ranking = self.key(ids, prompt.cache_salt), digest_size(len(ids), share), None
                 if ranks and len(ids) > DIGEST_OPENING:
                     ranking = digest_key(self.model_key, self.instruction, ids, prompt.cache_salt)
@@ -227,7 +227,11 @@ class Intake:
         if self.tokenizer is None:
             raise JblendError("this model has no tokenizer.json, so it takes only Prompt.from_ids")
         if (size := sum(map(len, texts))) > self.limits.context * self.tokenizer.longest_token:
-            raise JblendError(
-                f"the prompt has {size:,} characters, far over the model's context of {self.limits.context:,} tokens"
-            )
+            raise JblendError(f"the prompt has {size:,} characters, far over {self._context} tokens")
         return self.tokenizer
+
+    @property
+    def _context(self) -> str:
+        """The limit on a sequence's length, for a message."""
+        name = "the model's context" if self.limits.context == self.config.context else "the max_model_len"
+        return f"{name} of {self.limits.context:,}"

@@ -35,9 +35,15 @@ class Started(NamedTuple):
 
 
 def start(
-    model: str | os.PathLike[str], settings: Settings, preambles: Sequence[str | Sequence[int] | None] = ()
+    model: str | os.PathLike[str],
+    settings: Settings,
+    preambles: Sequence[str | Sequence[int] | None] = (),
+    emulate_gpu: bool = False,
 ) -> Started:
-    """`preambles` stand in for that of the settings, and share the weights, the pool and the chunk cache."""
+    """`preambles` stand in for that of the settings, and share the weights, the pool and the chunk cache.
+
+    With `emulate_gpu` a CPU runs the engine in a GPU's form, with interpreted kernels. That is slow, and is for checks.
+    """
     # Imported here, so that `import jblend` does not load jax.
     from jax.numpy import finfo
 
@@ -51,13 +57,13 @@ def start(
 
     folder = _folder(settings)  # before the model takes its time
     kept = folder.dtype if folder else settings.store_dtype
-    checkpoint = Checkpoint.open(model)
+    checkpoint = Checkpoint.open(model, settings.max_model_len)
     config, tokenizer = checkpoint.config, checkpoint.tokenizer
     behind = [preamble_ids(each, tokenizer)[: config.context - 1] for each in preambles or [settings.preamble]]
     instruction = tokenizer.plain(REPEAT)[: config.context // 3] if tokenizer else ()
     errors.in_vocabulary("the preamble", sum(behind, instruction), config.vocabulary)
     executables = Executables(settings.compilation_cache)
-    loaded, weights = materialize(checkpoint, settings)
+    loaded, weights = materialize(checkpoint, settings, emulate_gpu)
     config, split, dtype = loaded.config, loaded.split, loaded.norm.dtype
     if settings.profile is None:
         same = config == checkpoint.config  # other windows make it another model
@@ -70,7 +76,8 @@ def start(
             )
     bank = Bank(loaded, settings.max_adapters, settings.max_adapter_rank, executables)
     adapters = Adapters(config, settings.max_adapters, settings.max_adapter_rank, float(finfo(dtype).max))
-    pooled, free = replace(config, kv_heads=config.kv_heads * split.copies), None if on_cpu() else free_memory(split)
+    pooled = replace(config, kv_heads=config.kv_heads * split.copies)
+    free = None if on_cpu() and not emulate_gpu else free_memory(split)
     limits = choose_limits(pooled, dtype.itemsize, free, settings, max(map(len, behind)), len(instruction))
     key, runner = model_key(weights, config, dtype.name, kept), Runner(bank, limits, executables)
     backend, tiers, loader = DeviceBackend(runner, behind[0], instruction, kept), None, None

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +13,8 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from pallas_kernels import grid, xla
+from pallas_kernels.cpu.library import instruction_sets
+from pallas_kernels.cpu.native import Native
 from pallas_kernels.layout import Layout, lay_out
 from pallas_kernels.tuning import ANY, Tuning, tuned
 from pallas_kernels.visibility import Sight
@@ -23,7 +24,7 @@ CAUSAL = Sight()
 
 @dataclass(frozen=True)
 class Kernels:
-    """A back end (xla, triton or mosaic), and a GPU one's tile sizes. With `interpret` it runs on a CPU, slowly.
+    """A back end (xla, native, triton or mosaic), and a GPU one's tile sizes. With `interpret` it runs on a CPU, slowly.
 
     Keys in slots that a query cannot see may hold anything. Values must be finite, since they meet a weight of zero.
     """
@@ -32,16 +33,20 @@ class Kernels:
     tuning: Tuning | None = None
     interpret: bool = False
     most_splits: int = 32  # of one tile's keys
+    native: Native | None = None  # for that back end, which also has products
 
     @staticmethod
     def of(name: str, dtype: Any, head_dim: int, card: str = ANY, interpret: bool = False) -> "Kernels":
         """With the table's tile sizes for this card. Few splits for an interpreter, which is slow on every program."""
+        if name == "native":
+            return Kernels(name, native=Native(instruction_sets()[0]))
         most_splits = 2 if interpret else Kernels.most_splits
         return Kernels(name, None if name == "xla" else tuned(card, name, dtype, head_dim), interpret, most_splits)
 
     @property
-    def module(self) -> ModuleType:
-        return import_module(f"pallas_kernels.{self.name}")
+    def module(self) -> Any:
+        """What has this back end's `attend` and `received`."""
+        return self.native or import_module(f"pallas_kernels.{self.name}")
 
     def lay_out(
         self,
@@ -51,16 +56,24 @@ class Kernels:
         keys: Float[Array, "layers kv_heads pages page_size head_dim"],
         heads: int,
         picked: int = 1,
+        decodes_only: bool = False,
     ) -> Layout:
-        """Tile a batch for calls over `picked` layers at a time; see `layout.lay_out` for what it must look like."""
-        group = heads // keys.shape[1]
-        if self.tuning is None:
-            tilings = xla.tilings(len(positions) * group, group, keys.shape[3])
+        """Tile a batch for calls over `picked` layers at a time; see `layout.lay_out` for what it must look like.
+
+        `decodes_only` promises that each sequence has one token, so that no kernel for long runs is launched.
+        """
+        group, page_size = heads // keys.shape[1], keys.shape[3]
+        rows = len(positions) * group
+        if self.native:
+            short, narrow, wide = rows, self.native.tiling(page_size), None
+        elif self.tuning is None:
+            short, narrow, wide = xla.tilings(rows, group, page_size)
         else:
-            tilings = grid.tilings(
-                self.tuning, len(positions) * group, group, picked * keys.shape[1], len(tables), self.most_splits
-            )
-        return lay_out(jnp.repeat(positions, group), jnp.repeat(sequences, group), tables, group, *tilings)
+            planes = picked * keys.shape[1]
+            short, narrow, wide = grid.tilings(self.tuning, rows, group, planes, len(tables), self.most_splits)
+        if decodes_only:
+            short, wide = group, None
+        return lay_out(jnp.repeat(positions, group), jnp.repeat(sequences, group), tables, group, short, narrow, wide)
 
     def attend(
         self,
@@ -75,7 +88,7 @@ class Kernels:
         """Each query attends to what it can see of its own sequence, less the `hidden` slots. Padding gets zeros."""
         rows = _in_rows(queries[None], keys)
         mixed = self._over_tiles(rows, keys, values, jnp.array([layer], jnp.int32), layout, sight, hidden)[0]
-        return mixed.reshape(len(mixed), len(queries), -1).swapaxes(0, 1).reshape(queries.shape)
+        return mixed.reshape(len(mixed), len(queries), -1, mixed.shape[-1]).swapaxes(0, 1).reshape(queries.shape)
 
     def importance(
         self,
@@ -133,4 +146,6 @@ def _in_rows(
 ) -> Float[Array, "picked kv_heads rows head_dim"]:
     picked, tokens, _, head_dim = queries.shape
     kv_heads = keys.shape[1]
-    return queries.reshape(picked, tokens, kv_heads, -1).swapaxes(1, 2).reshape(picked, kv_heads, -1, head_dim)
+    return (
+        queries.reshape(picked, tokens, kv_heads, -1, head_dim).swapaxes(1, 2).reshape(picked, kv_heads, -1, head_dim)
+    )

@@ -1,5 +1,6 @@
-"""Pick a back end for this device, and prove it on a small input before trusting it."""
+"""Pick a back end for this device, and prove a GPU's on a small input before trusting it."""
 
+import logging
 import warnings
 from dataclasses import replace
 from functools import cache
@@ -9,6 +10,10 @@ import jax
 from pallas_kernels import conformance, tuning
 from pallas_kernels.attention import Kernels, quietly
 from pallas_kernels.conformance import TOLERANCE, Case
+from pallas_kernels.cpu.library import NotBuilt
+
+log = logging.getLogger("jblend.kernels")
+AMPERE = 8.0  # the first compute capability with bfloat16, and the oldest that Triton compiles for
 
 
 class CannotRun(Exception):
@@ -19,6 +24,10 @@ def choose(name: str, dtype: str, head_dim: int, group: int, page_size: int) -> 
     """A named back end runs or raises `CannotRun`. `auto` falls back, down to XLA, and warns why."""
     card, capability = this_card()
     case = Case(((70, 1100), (1, 1100)), group, 1, head_dim, page_size, dtype)
+    if name == "native":
+        return _native()
+    if name == "auto" and jax.default_backend() == "cpu" and capability is None:
+        return _native_or_xla()
     if name != "auto":
         return _proven(name, case, card, capability)
     # A fault in a Mosaic kernel can hang the card, which no check here would survive. So it must have passed before.
@@ -46,6 +55,8 @@ def unsupported(name: str, card: str, capability: float | None) -> str | None:
     """Why the back end cannot run on this card, if it cannot."""
     if name != "xla" and capability is None:
         return f"it needs an NVIDIA GPU, and JAX runs on {card}"
+    if name == "triton" and capability is not None and capability < AMPERE:
+        return f"it needs compute capability {AMPERE} or later, and {card} has {capability}"
     if name == "mosaic" and capability != 9.0:
         return f"it needs a Hopper card, not {card}"
     if name == "mosaic" and jax.__version_info__ < (0, 11, 2):
@@ -53,11 +64,36 @@ def unsupported(name: str, card: str, capability: float | None) -> str | None:
     return None
 
 
+def has_bfloat16() -> bool:
+    """Cards before the A100, such as a T4 or a V100, would emulate it slowly."""
+    capability = this_card()[1]
+    return capability is None or capability >= AMPERE
+
+
 def this_card() -> tuple[str, float | None]:
     """The device's name, and its compute capability if it is an NVIDIA GPU."""
     device = jax.local_devices()[0]
     capability = str(getattr(device, "compute_capability", "")) if device.platform == "gpu" else ""
     return device.device_kind, float(capability) if capability[:1].isdigit() else None
+
+
+def _native() -> Kernels:
+    """These get no trial at start-up, which would cost seconds: unlike the GPU kernels, they run in every test."""
+    if jax.default_backend() != "cpu":
+        raise CannotRun(f"native attention cannot run: it is for a CPU, and JAX runs on {this_card()[0]}")
+    try:
+        return Kernels.of("native", "float32", 0)
+    except NotBuilt as error:
+        raise CannotRun(f"native attention cannot run: {error}") from None
+
+
+@cache  # so that it is said once
+def _native_or_xla() -> Kernels:
+    try:
+        return _native()
+    except CannotRun as error:
+        log.warning("%s. Using XLA, which is slower", error)
+        return Kernels()
 
 
 @cache

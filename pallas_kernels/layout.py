@@ -3,10 +3,11 @@
 The query heads of one KV head are packed into rows (row = token * group + head), so a tile is full at any group size.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import register_dataclass
 from jaxtyping import Bool, Int
 
 
@@ -21,12 +22,13 @@ class Tiling:
     stages: int = 2
 
 
+@register_dataclass
 @dataclass(frozen=True)
 class Tiles:
     """Runs of rows that each belong to one sequence. Only the first `live` tiles exist."""
 
-    tiling: Tiling
-    longest: int  # no tile has more rows than this
+    tiling: Tiling = field(metadata={"static": True})
+    longest: int = field(metadata={"static": True})  # no tile has more rows than this
     live: Int[Array, ""]
     start: Int[Array, " tiles"]
     count: Int[Array, " tiles"]
@@ -37,6 +39,7 @@ class Tiles:
     tile_of_row: Int[Array, " rows"]
 
 
+@register_dataclass
 @dataclass(frozen=True)
 class Layout:
     """Where each row stands. Short runs (decodes) have small tiles of their own, so no row is in two `tiles`."""
@@ -45,6 +48,7 @@ class Layout:
     sequences: Int[Array, " rows"]
     tables: Int[Array, "sequences width"]
     tiles: tuple[Tiles, ...]
+    group: int = field(metadata={"static": True})  # the rows of one token
 
 
 def lay_out(
@@ -54,9 +58,9 @@ def lay_out(
     group: int,
     short: int,
     narrow: Tiling,
-    wide: Tiling,
+    wide: Tiling | None,
 ) -> Layout:
-    """Tile runs of at most `short` rows by `narrow`, and the others by `wide`.
+    """Tile runs of at most `short` rows by `narrow`, and the others by `wide`. Without `wide` there must be no others.
 
     Each sequence is one run of ascending positions. Padding comes last, with a sequence past the end of `tables`.
     """
@@ -81,6 +85,6 @@ def lay_out(
     tiles = [
         cut(real & is_short, narrow, min(short, rows), min(runs * -(-short // narrow.rows), rows // narrow.rows + runs))
     ]
-    if rows > short:
+    if wide is not None and rows > short:
         tiles.append(cut(real & ~is_short, wide, rows, rows // wide.rows + min(runs, rows // (short + 1))))
-    return Layout(positions, sequences, tables, tuple(tiles))
+    return Layout(positions, sequences, tables, tuple(tiles), group)

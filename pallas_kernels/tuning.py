@@ -1,15 +1,18 @@
-"""The table of tile sizes, by card. `scripts/gpu_check.py` adds a card to it."""
+"""Tile sizes by card: the table that ships, and over it the user's own, which `scripts/gpu_check.py` writes."""
 
 import json
+import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from pallas_kernels.folders import user_cache
 from pallas_kernels.layout import Tiling
 
-TABLE = Path(__file__).with_name("tilings.json")
+SHIPPED = Path(__file__).with_name("tilings.json")
+VERSION = 1
 ANY = "any"  # untuned sizes that fit every card
 
 
@@ -20,25 +23,46 @@ class Tuning(NamedTuple):
 
 
 def tuned(card: str, backend: str, dtype: Any, head_dim: int) -> Tuning:
-    cards, shape = _read()["cards"], _shape(dtype, head_dim)
-    entry = cards.get(card, {}).get(backend, {}).get(shape) or cards[ANY][backend][shape]
-    return Tuning(**{kernel: Tiling(**sizes) for kernel, sizes in entry.items()})
+    table, shape = _read(SHIPPED) | _read(user_table()), _shape(dtype, head_dim)
+    return table.get((card, backend, shape)) or table[ANY, backend, shape]
 
 
 def has_passed(card: str, backend: str) -> bool:
-    """A card is in the table only once this back end's conformance has passed on it."""
-    return card != ANY and backend in _read()["cards"].get(card, {})
+    """A card is in a table only once this back end's conformance has passed on it."""
+    return card != ANY and any(key[:2] == (card, backend) for key in _read(SHIPPED) | _read(user_table()))
 
 
 def save(card: str, backend: str, dtype: Any, head_dim: int, tuning: Tuning) -> None:
-    table = _read()
-    entry = {kernel: asdict(tiling) for kernel, tiling in tuning._asdict().items()}
-    table["cards"].setdefault(card, {}).setdefault(backend, {})[_shape(dtype, head_dim)] = entry
-    TABLE.write_text(json.dumps(table, indent=2) + "\n")
+    path = user_table()
+    cards: dict[str, Any] = {}
+    for (name, kind, shape), each in (_read(path) | {(card, backend, _shape(dtype, head_dim)): tuning}).items():
+        entry = {kernel: asdict(tiling) for kernel, tiling in each._asdict().items()}
+        cards.setdefault(name, {}).setdefault(kind, {})[shape] = entry
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"version": VERSION, "cards": cards}, indent=2) + "\n")
 
 
-def _read() -> dict[str, Any]:
-    return json.loads(TABLE.read_text())
+def user_table() -> Path:
+    return user_cache() / SHIPPED.name
+
+
+def _read(path: Path) -> dict[tuple[str, str, str], Tuning]:
+    """By card, back end and shape. A table that cannot be read only costs speed, so it is passed over."""
+    try:
+        table = json.loads(path.read_bytes())
+        if table["version"] != VERSION:
+            raise ValueError(f"its version is {table['version']}, not {VERSION}")
+        return {
+            (card, backend, shape): Tuning(**{kernel: Tiling(**sizes) for kernel, sizes in entry.items()})
+            for card, backends in table["cards"].items()
+            for backend, shapes in backends.items()
+            for shape, entry in shapes.items()
+        }
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        warnings.warn(f"the tile sizes in {path} are not used: {error!r}", RuntimeWarning, stacklevel=2)
+        return {}
 
 
 def _shape(dtype: Any, head_dim: int) -> str:

@@ -23,6 +23,12 @@ def visible(query: Array, key: Array, sight: Sight) -> Array:
     return (key <= query) & ((key > query - sight.window) | (key < sight.sinks))
 
 
+def visible_ranges(queries: Array, sight: Sight, itself: bool = True) -> Array:
+    """`visible` as rows of (sinks, start, stop): a query sees the keys in [0, sinks) and in [start, stop)."""
+    stop = queries + itself
+    return jnp.stack([jnp.minimum(sight.sinks, stop), jnp.maximum(queries - sight.window + 1, 0), stop], 1)
+
+
 def key_blocks(first: Array, last: Array, sight: Sight, size: int) -> tuple[Array, Callable[[Array], Array]]:
     """The blocks of `size` keys that queries at positions `first` to `last` can see: their count, and the i-th."""
     begin = lax.div(jnp.maximum(first - sight.window + 1, 0), size)

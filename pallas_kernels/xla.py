@@ -1,4 +1,4 @@
-"""The reference kernels, in plain XLA: serial loops over tiles. They run anywhere, and are the CPU's fast path."""
+"""The reference kernels, in plain XLA: serial loops over tiles. They run anywhere, and are the fallback."""
 
 from collections.abc import Callable
 from functools import partial

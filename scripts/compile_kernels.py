@@ -8,7 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-TARGETS = ("mosaic:sm_90", "triton:sm_90", "triton:sm_89", "triton:sm_80")
+TARGETS = ("mosaic:sm_90", "triton:sm_90", "triton:sm_89", "triton:sm_80", "triton:sm_100", "triton:sm_120")
 CONFIGS = Path(__file__).resolve().parents[1] / "configs"
 WHOLE, SPLIT = CONFIGS / "llama-3.1-8b.json", CONFIGS / "qwen3-32b.json"
 

@@ -15,6 +15,7 @@ if version("jaxlib") == "0.10.2":
         "--xla_cpu_parallel_codegen_split_count=1",
     )
 
+import huggingface_hub.constants
 import jax
 import pytest
 from hypothesis import settings
@@ -37,6 +38,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def compilation_cache(tmp_path_factory):
     """Engines and workers share compiles within a run, and leave the user's own cache alone."""
     root = tmp_path_factory.getbasetemp()
+    os.environ["HF_HOME"] = huggingface_hub.constants.HF_HOME  # which would otherwise move with the next
+    os.environ["XDG_CACHE_HOME"] = str(root / "cache")
     folder = str((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "executables")
     # JAX locks the folder only if it has a size limit.
     for name, value in (("jax_compilation_cache_dir", folder), ("jax_compilation_cache_max_size", 2**33)):

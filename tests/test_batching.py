@@ -109,7 +109,7 @@ def test_a_lost_buffer_fails_the_engine(new_engine, lost):
     (key,) = engine._loop.state.cache.pins
     buffers = {
         "pool": engine._loop.backend.runner.pool.values,
-        "chunk": engine._loop.state.cache[key].pieces[0]["values"],
+        "chunk": engine._loop.state.cache[key].blocks[0]["values"],
     }
     buffers[lost].delete()
     for call in (engine.run, lambda: engine.generate(prompt)):

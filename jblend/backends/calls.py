@@ -2,23 +2,45 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from jblend.buckets import Ladder
 from jblend.config import Limits
-from jblend.plan import LONGEST_DIGEST_PIECE, Probe
+from jblend.plan import LONGEST_DIGEST_PIECE, Compute, Decodes, Probe
 from jblend.prompt import Ids
 
 PROBES_AT_ONCE = 8  # each returns a score for every position of the context
+BLOCKS_AT_ONCE = 16  # of cached KV, in one placement
+# A GPU's executables are slow to compile, so it has few buckets. Between the large ones, see `split_step`.
+GPU_STEPS = (64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896)  # and every multiple of 1,024
+GPU_ENCODES = (64, 128, 192, 256, 384, 512)
+GPU_PROBES = (32, 64, 128, 256)
+FREE_ROWS = 256  # a GPU computes about so many in the time that it takes to read the weights
 
 
 class Calls:
+    """The ladders of an engine. Cached KV is kept in blocks of `block` tokens, so a chunk wastes less than one."""
+
     def __init__(self, limits: Limits) -> None:
         self._limits, most = limits, limits.max_batched_tokens
-        self.steps, self.chunks = Ladder.graded(1, most, rungs=8), Ladder.graded(16, most, rungs=8)
-        self.probes, self.outputs = Ladder.graded(16, most, rungs=2), Ladder.doubling(limits.max_outputs)
+        self.block = 16 if limits.cpu else 64
+        whole_blocks = max(most // self.block, 1) * self.block
+        self.decodes = Ladder.doubling(min(limits.max_sequences, most))
+        self.passes = Ladder.graded(16, most, rungs=2)  # for digests and drift
+        if limits.cpu:  # every row costs, and compiling is quick
+            self.steps = Ladder.graded(1, most, rungs=8)
+            self.encodes = Ladder.graded(self.block, whole_blocks, rungs=8)
+            self.probes = self.passes
+            self.outputs = Ladder.doubling(limits.max_outputs)
+        else:
+            self.steps = Ladder.listed((*GPU_STEPS, *range(1024, most, 1024)), most)
+            self.encodes = Ladder.listed(GPU_ENCODES, min(whole_blocks, GPU_ENCODES[-1]))
+            self.probes = Ladder.listed(GPU_PROBES, min(most, GPU_PROBES[-1]))
+            self.outputs = Ladder((limits.max_outputs,))
         self.probes_at_once = min(PROBES_AT_ONCE, limits.max_sequences)
+        self.blocks_at_once = min(BLOCKS_AT_ONCE, whole_blocks // self.block)
         self.counts: Counter[str] = Counter()
 
     def pad(self, ladder: Ladder, rows: int, least: int = 0) -> int:
@@ -29,13 +51,41 @@ class Calls:
             self.counts["padding_tokens"] += size - rows
         return size
 
-    def pieces(self, tokens: int) -> Iterator[range]:
-        most = self._limits.max_batched_tokens
-        return (range(start, min(start + most, tokens)) for start in range(0, tokens, most))
+    def blocks(self, tokens: int) -> int:
+        return -(-tokens // self.block)
 
     def digest_pieces(self, ids: Ids, instruction: int) -> Iterator[Ids]:
-        most = min(LONGEST_DIGEST_PIECE, (self._limits.context - instruction) // 2)
+        most = min(LONGEST_DIGEST_PIECE, (self._limits.model_context - instruction) // 2)
         return (ids[start : start + most] for start in range(0, len(ids), most))
+
+    def step_ladder(self, decodes: Decodes, computes: Sequence[Compute]) -> Ladder:
+        """`decodes` for a step of decodes alone. Only the other executable records hidden states."""
+        general = computes or any(each.sampling.hidden_layers for each in decodes.askers)
+        return self.steps if general else self.decodes
+
+    def split_step(self, decodes: int, computes: Sequence[Compute]) -> tuple[list[Compute], list[Compute]]:
+        """The rows to compute in a call of their own first, which yield no output, and the rest.
+
+        The first call fills its bucket. There is none unless it saves more padding than it costs.
+        """
+        rows = decodes + sum(len(each.positions) for each in computes)
+        if not computes or self.steps.fit(rows) - rows < FREE_ROWS // 2:
+            return [], list(computes)
+        silent = min(sum(len(each.positions) - each.outputs for each in computes), rows - 1)
+        costs = {0: self.steps.fit(rows)}
+        for size in self.steps.sizes:
+            if FREE_ROWS <= size <= silent:
+                costs[size] = size + max(self.steps.fit(rows - size), FREE_ROWS)
+        left = min(costs, key=costs.__getitem__)
+        first, rest = [], []
+        for each in computes:
+            count = min(left, len(each.positions) - each.outputs)
+            left -= count
+            if count:
+                first.append(replace(each, positions=each.positions[:count], outputs=0))
+            if count < len(each.positions):
+                rest.append(replace(each, positions=each.positions[count:]))
+        return first, rest
 
     def share_probes(self, probes: Sequence[Probe]) -> list[list[tuple[Probe, np.ndarray]]]:
         """Calls, each with some rows of some probes. Requests that want the same layers go together."""
@@ -46,7 +96,7 @@ class Calls:
             while len(rows):
                 if not room or len(calls[-1]) == self.probes_at_once or calls[-1][0][0].kind != probe.kind:
                     calls.append([])
-                    room = self._limits.max_batched_tokens
+                    room = self.probes.sizes[-1]
                 calls[-1].append((probe, rows[:room]))
                 rows, room = rows[room:], max(room - len(rows), 0)
         return calls

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import cast
 
 import jax
@@ -10,10 +11,12 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jblend.backends.runner import Runner
+from jblend.buckets import Ladder
 from jblend.model.batch import Run
 from jblend.ops.chunks import KV
 from jblend.ops.packing import BY_TOKEN, Packed
 from jblend.plan import Pages, Placement
+from jblend.profiles import Learned
 from jblend.prompt import Ids
 from jblend.request import Adapter, Chunk
 from jblend.store.keys import DIGEST_OPENING
@@ -24,13 +27,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Encoded:
-    """A chunk's KV on the device, in pieces of `max_batched_tokens`. The last is padded to its bucket."""
+    """A chunk's KV on the device, in blocks of one size. The last is padded. Scales for the whole chunk are shared."""
 
-    pieces: Sequence[Packed]
+    blocks: Sequence[Packed]
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
-        return sum(each.nbytes for piece in self.pieces for each in piece.values())
+        first = self.blocks[0]
+        return sum(each.nbytes * (len(self.blocks) if name in BY_TOKEN else 1) for name, each in first.items())
 
 
 class Chunks:
@@ -40,82 +44,124 @@ class Chunks:
         """KV is rounded to `dtype` as it is encoded, so a fresh chunk has the very bytes of a stored one."""
         self._runner, self._instruction, self.dtype = runner, instruction, dtype
         # An engine has one for the model and one for each adapter in its bank, and a sweep has a few.
-        self._preambles: dict[tuple[Ids, bytes | None], list[KV]] = {}
+        self._preambles: dict[tuple[Ids, bytes | None], list[Packed]] = {}
 
-    def preamble(self, ids: Ids, adapter: Adapter | None = None) -> list[KV]:
+    def preamble(self, ids: Ids, adapter: Adapter | None = None) -> list[Packed]:
         runner, key = self._runner, (ids, adapter.key if adapter else None)
         if key not in self._preambles:
             kv = self._encode(ids, 0, np.arange(runner.limits.pages, runner.pool.pages), adapter)
             kept = {old: each for old, each in self._preambles.items() if old[1] is None or old[1] in runner.bank.held}
-            self._preambles = kept | {key: kv}
+            self._preambles = kept | {key: runner.pack(kv, len(ids), None)}
         return self._preambles[key]
 
     def encode(self, chunk: Chunk, pages: Pages) -> Encoded:
         log.info("encoding a document of %d tokens", len(chunk.ids))
-        behind = self._runs(chunk.preamble[: chunk.behind], 0, pages)
-        for run, piece in zip(behind, self.preamble(chunk.preamble, chunk.adapter), strict=False):  # may be cut short
-            self._runner.place([run], piece, True)
-        rows = list(map(len, self._runner.calls.pieces(len(chunk.ids))))
-        pieces = self._encode(chunk.ids, chunk.behind, pages, chunk.adapter)
-        return Encoded(self._runner.pack(pieces, rows, self.dtype))
+        preamble = self.preamble(chunk.preamble, chunk.adapter)[: self._runner.calls.blocks(chunk.behind)]
+        self._place_blocks(preamble, self._in_blocks(np.arange(chunk.behind), -1), pages)
+        kv = self._encode(chunk.ids, chunk.behind, pages, chunk.adapter)
+        return Encoded(self._runner.pack(kv, len(chunk.ids), self.dtype))
 
-    def rank(self, chunk: Chunk, pages: Pages) -> Int[np.ndarray, "layers tokens"]:
-        """Each token's rank in each layer: a digest of n tokens holds the ranks below n."""
+    def digest(self, chunk: Chunk, pages: Pages) -> list[list[jax.Array]]:
+        """Launch the digest pass. Returns the peaks of each piece's calls, which `rank` takes once downloaded."""
         log.info("digesting a document of %d tokens", len(chunk.ids))
-        scores = []
-        for piece in self._runner.calls.digest_pieces(chunk.ids, len(self._instruction)):
-            runs = self._runs(piece + self._instruction + piece, 0, pages)
-            peaks = [self._runner.digest([run], [chunk.adapter]) for run in runs]
-            scores.append(np.max([np.asarray(each)[:, : len(piece)] for each in peaks], 0))
+        calls, peaks = self._runner.calls, []
+        for piece in calls.digest_pieces(chunk.ids, len(self._instruction)):
+            runs = _runs(calls.passes, piece + self._instruction + piece, 0, pages)
+            peaks.append([self._runner.digest([run], [chunk.adapter]) for run in runs])
+        return peaks
+
+    def rank(self, chunk: Chunk, peaks: list[list[np.ndarray]]) -> Int[np.ndarray, "layers tokens"]:
+        """Each token's rank in each layer: a digest of n tokens holds the ranks below n."""
+        pieces = self._runner.calls.digest_pieces(chunk.ids, len(self._instruction))
+        scores = [
+            np.max([each[:, : len(piece)] for each in some], 0) for piece, some in zip(pieces, peaks, strict=True)
+        ]
         joined = np.concatenate(scores, 1)
         joined[:, :DIGEST_OPENING] = np.inf
         return np.argsort(-joined, kind="stable").argsort().astype(np.int32)
 
-    def place(self, placement: Placement) -> None:
-        chunk, ranks = placement.chunk, cast(np.ndarray | None, placement.ranking)
-        shown = (np.arange(len(chunk.ids))[None] if ranks is None else ranks) < chunk.digest
-        runs = self._runs(chunk.ids, chunk.start, placement.pages)
-        for run, piece in zip(runs, cast(Encoded, placement.kv).pieces, strict=True):
-            rows = np.subtract(run.positions, chunk.start)
-            traits = 0 if placement.traits is None else placement.traits[rows]
-            self._runner.place([run], self._runner.unpack(piece), shown[:, rows], placement.learned, traits)
+    def place(self, placements: Sequence[Placement]) -> None:
+        """Place chunks of one request. A call takes a fixed number of blocks, whichever chunks they are of."""
+        blocks: list[Packed] = []
+        positions, shown, traits = [], [], []
+        for each in placements:
+            rows, ranks = np.arange(len(each.chunk.ids)), cast(np.ndarray | None, each.ranking)
+            ranks = np.broadcast_to(rows if ranks is None else ranks, (self._runner.model.config.layers, len(rows)))
+            blocks += cast(Encoded, each.kv).blocks
+            positions.append(self._in_blocks(rows + each.chunk.start, -1))
+            shown.append(self._in_blocks(each.chunk.digest > ranks.T, False))
+            if each.traits is not None:
+                traits.append(self._in_blocks(each.traits, 0))
+        first, known = placements[0], np.concatenate(traits) if traits else None
+        self._place_blocks(
+            blocks, np.concatenate(positions), first.pages, np.concatenate(shown).T, first.learned, known
+        )
 
-    def drift(self, placement: Placement) -> Float[np.ndarray, "2 tokens"]:
-        """Of the keys and of the values of a chunk that has just been placed."""
-        pieces = [placement.renewed[rows] for rows in self._runner.calls.pieces(len(placement.renewed))]
+    def drift(self, placement: Placement) -> list[jax.Array]:
+        """Launch the drift pass of a chunk that has just been placed. `joined_drift` takes the results."""
+        pieces = (placement.renewed[rows] for rows in self._runner.calls.passes.pieces(len(placement.renewed)))
         runs = [Run(placement.tokens[at], at, placement.pages, outputs=0) for at in pieces]
-        calls = [self._runner.drift([run], [placement.chunk.adapter]) for run in runs]
-        drift = np.concatenate([np.asarray(each)[:, : len(at)] for each, at in zip(calls, pieces, strict=True)], 1)
-        return drift[:, -len(placement.chunk.ids) :]
+        return [self._runner.drift([run], [placement.chunk.adapter]) for run in runs]
 
     def download(self, kv: Entry, tokens: int) -> dict[str, np.ndarray]:
         """Joined and without padding or copied heads, so that a file does not depend on the engine's sizes."""
         copies = self._runner.model.split.copies
-        pieces = jax.tree.map(lambda each: each[:, :, ::copies], jax.device_get(cast(Encoded, kv).pieces))
-        parts = list(zip(pieces, self._runner.calls.pieces(tokens), strict=True))
-        join = lambda name: np.concatenate([piece[name][:, : len(rows)] for piece, rows in parts], 1)
-        return {name: join(name) if name in BY_TOKEN else np.array(first) for name, first in pieces[0].items()}
+        blocks = jax.tree.map(lambda each: each[:, :, ::copies], jax.device_get(cast(Encoded, kv).blocks))
+        rows = np.diff([*range(0, tokens, self._runner.calls.block), tokens])
+        join = lambda name: np.concatenate([each[name][:, :count] for each, count in zip(blocks, rows, strict=True)], 1)
+        return {name: join(name) if name in BY_TOKEN else np.array(first) for name, first in blocks[0].items()}
 
     def upload(self, arrays: dict[str, np.ndarray]) -> Encoded:
-        calls, pieces = self._runner.calls, []
-        for rows in calls.pieces(arrays["keys"].shape[1]):
-            size = calls.chunks.fit(len(rows))
-            pieces.append({name: _cut(each, rows, size) if name in BY_TOKEN else each for name, each in arrays.items()})
-        put = self._runner.model.split.put_kv
-        return Encoded(jax.block_until_ready(jax.tree.map(lambda each: put(each, 2), pieces)))
+        size, put = self._runner.calls.block, partial(self._runner.model.split.put_kv, axis=2)
+        shared = {name: put(each) for name, each in arrays.items() if name not in BY_TOKEN}
+        blocks = [
+            shared | {name: put(_cut(each, start, size)) for name, each in arrays.items() if name in BY_TOKEN}
+            for start in range(0, arrays["keys"].shape[1], size)
+        ]
+        return Encoded(jax.block_until_ready(blocks))
 
     def _encode(self, ids: Ids, start: int, pages: Pages, adapter: Adapter | None) -> list[KV]:
-        return [self._runner.encode([run], [adapter]) for run in self._runs(ids, start, pages)]
+        runs = _runs(self._runner.calls.encodes, ids, start, pages)
+        return [block for run in runs for block in self._runner.encode([run], [adapter])]
 
-    def _runs(self, ids: Ids, start: int, pages: Pages) -> Iterator[Run]:
-        for rows in self._runner.calls.pieces(len(ids)):
-            yield Run(ids[rows.start : rows.stop], np.arange(rows.start, rows.stop) + start, pages, outputs=0)
+    def _place_blocks(
+        self,
+        blocks: Sequence[Packed],
+        positions: np.ndarray,
+        pages: Pages,
+        shown: np.ndarray | None = None,
+        learned: Learned | None = None,
+        traits: np.ndarray | None = None,
+    ) -> None:
+        size, count = self._runner.calls.block, self._runner.calls.blocks_at_once
+        for first in range(0, len(blocks), count):
+            rows = slice(first * size, (first + count) * size)
+            digest = True if shown is None else shown[:, rows]
+            some = blocks[first : first + count]
+            self._runner.place(some, positions[rows], pages, digest, learned, 0 if traits is None else traits[rows])
+
+    def _in_blocks(self, rows: np.ndarray, filler: int) -> np.ndarray:
+        """Padded along the first axis to whole blocks."""
+        padding = np.full((-len(rows) % self._runner.calls.block, *rows.shape[1:]), filler, rows.dtype)
+        return np.concatenate([rows, padding])
 
 
-def _cut(array: np.ndarray, rows: range, size: int) -> np.ndarray:
-    """Some rows, padded to `size`. They start on a multiple of 64 bytes, where a CPU takes them without a copy."""
+def joined_drift(placement: Placement, calls: list[np.ndarray]) -> Float[np.ndarray, "2 tokens"]:
+    """The drift of the chunk's keys and values. Only the last call is padded."""
+    stop = len(placement.renewed)
+    return np.concatenate(calls, 1)[:, stop - len(placement.chunk.ids) : stop]
+
+
+def _runs(ladder: Ladder, ids: Ids, start: int, pages: Pages) -> Iterator[Run]:
+    for rows in ladder.pieces(len(ids)):
+        yield Run(ids[rows.start : rows.stop], np.arange(rows.start, rows.stop) + start, pages, outputs=0)
+
+
+def _cut(array: np.ndarray, start: int, size: int) -> np.ndarray:
+    """`size` rows from `start`, padded. They begin on a multiple of 64 bytes, where a CPU takes them without a copy."""
     layers, _, heads, width = array.shape
     raw = np.zeros((nbytes := layers * size * heads * width * array.itemsize) + 64, np.uint8)
     padded = raw[-raw.ctypes.data % 64 :][:nbytes].view(array.dtype).reshape(layers, size, heads, width)
-    padded[:, : len(rows)] = array[:, rows.start : rows.stop]
+    rows = array[:, start : start + size]
+    padded[:, : rows.shape[1]] = rows
     return padded

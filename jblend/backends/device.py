@@ -1,28 +1,42 @@
 """The JAX back end: carry out a plan on the device."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import product
-from time import perf_counter
-from typing import cast
+from functools import partial
+from itertools import groupby, product
+from operator import attrgetter
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 
-from jblend.backends.chunks import Chunks, Encoded
-from jblend.backends.outputs import Output, collect
+from jblend.backends.chunks import Chunks, Encoded, joined_drift
+from jblend.backends.outputs import collect, output_rows
+from jblend.backends.phases import Phases
 from jblend.backends.runner import COPIED_AT_ONCE, Runner
+from jblend.backends.steps import Steps
 from jblend.errors import JblendError
 from jblend.model.batch import Run
-from jblend.plan import Compute, Decodes, Lost, Plan, Probe, Result, Warmup
+from jblend.plan import Build, Lost, Placement, Plan, Probe, Result, Warmup
+from jblend.profiles import Learned
 from jblend.prompt import Ids
+
+
+class Download(NamedTuple):
+    """Arrays that the device is still computing, and what puts them into the result once they are on the host."""
+
+    arrays: Any
+    finish: Callable[[Any], None]
 
 
 class DeviceBackend:
     def __init__(self, runner: Runner, preamble: Ids, instruction: Ids, kept: str | None) -> None:
         self.runner, self._preamble, self._instruction = runner, preamble, instruction
         self.chunks = Chunks(runner, instruction, kept)
+        self.steps = Steps(runner)
+        self._watcher = ThreadPoolExecutor(1, "jblend-phases")
 
     def __str__(self) -> str:
         return str(self.runner)
@@ -32,95 +46,110 @@ class DeviceBackend:
         return self.runner.executables.counts + self.runner.calls.counts
 
     def run(self, plan: Plan) -> Result:
-        result = Result()
-        for start in range(0, len(plan.copies), COPIED_AT_ONCE):
-            with self._phase(result, "copy"):
-                self.runner.copy(plan.copies[start : start + COPIED_AT_ONCE])
-        for phase, make in (("digest", self.chunks.rank), ("encode", self.chunks.encode)):
-            if builds := [each for each in plan.builds if each.is_digest == (phase == "digest")]:
-                with self._phase(result, phase):  # the calls follow one another, and the host waits once
-                    result.built.update({each.key: make(each.chunk, each.pages) for each in builds})
-        if plan.placements:
-            with self._phase(result, "place", [cast(Encoded, each.kv).pieces for each in plan.placements]):
-                for each in plan.placements:
-                    self.chunks.place(each)
-        if drifting := [each for each in plan.placements if len(each.renewed)]:
-            with self._phase(result, "drift"):
-                for each in drifting:
-                    result.drift.setdefault(each.request, []).append(self.chunks.drift(each))
-        if plan.decodes.requests or plan.computes:
-            with self._phase(result, "step"):
-                self._step(plan.decodes, plan.computes, result)
-        if plan.probes:
-            with self._phase(result, "probe"):
-                self._probe(plan.probes, result)
+        """Launch all of the plan's calls, and then wait for the device once."""
+        result, phases = Result(), Phases(self.runner.executables, self._watcher)
+        with self._naming_failures(phases, plan.placements):
+            downloads = list(self._launch(plan, phases, result))
+            _, arrays = jax.device_get((self.runner.executables.latest, [each.arrays for each in downloads]))
+        result.seconds.update(phases.seconds())
+        for download, downloaded in zip(downloads, arrays, strict=True):
+            download.finish(downloaded)
         return result
 
     def warmup(self, wanted: Warmup) -> None:
         """Run each executable once on padding alone."""
-        runner, calls, (tokens, blends, probes, digests, drifts, learned) = self.runner, self.runner.calls, wanted
-        with self._phase(Result(), "warm-up"):
-            runner.bank.warmup()
-            runner.copy([])
-            for size in calls.steps.up_to(tokens):
-                stepped, _ = runner.step([], [], size=size)
-            for size in calls.outputs.up_to(tokens):
-                runner.sample(stepped, [], size)
-            if blends:
-                for kv in self.chunks.preamble(self._preamble):
-                    runner.place([], kv, True)
-                for size in calls.chunks.up_to(tokens):
-                    kv = runner.unpack(runner.pack([runner.encode([], size=size)], [1], self.chunks.dtype)[0])
-                    for each in {None, learned}:
-                        runner.place([], kv, True, each)
-            for layers, size in product(probes, calls.probes.up_to(tokens)):
-                runner.probe([], np.zeros((2, 0)), layers, size=size)
-            for size in calls.probes.up_to(2 * tokens + len(self._instruction)) if digests else ():
-                runner.digest([], size=size)
-            for size in calls.probes.up_to(tokens) if drifts else ():
-                runner.drift([], size=size)
+        runner, calls, tokens = self.runner, self.runner.calls, wanted.tokens
+        warmups = self.steps.warmups(tokens)
+        warmups += [runner.bank.warmup, partial(runner.copy, [])]
+        if wanted.blends:
+            warmups += [partial(runner.encode, [], size=size) for size in calls.encodes.up_to(tokens)]
+            kinds = {(None, None), (self.chunks.dtype, None), (self.chunks.dtype, wanted.learned)}
+            warmups += [
+                partial(self._place_padding, *kind) for kind in sorted(kinds, key=lambda k: tuple(map(bool, k)))
+            ]
+        for layers, size in product(wanted.probes, calls.probes.up_to(tokens)):
+            warmups.append(partial(runner.probe, [], np.zeros((2, 0)), layers, size=size))
+        if wanted.digests:
+            sizes = calls.passes.up_to(2 * tokens + len(self._instruction))
+            warmups += [partial(runner.digest, [], size=size) for size in sizes]
+        if wanted.drifts:
+            warmups += [partial(runner.drift, [], size=size) for size in calls.passes.up_to(tokens)]
+        phases = Phases(runner.executables, self._watcher)
+        phases.begin("warm-up")
+        with self._naming_failures(phases):
+            runner.executables.warm_up(warmups)
+            if wanted.blends:
+                self.chunks.preamble(self._preamble)
+            jax.block_until_ready((runner.pool, runner.executables.latest))
 
-    def _step(self, decodes: Decodes, computes: Sequence[Compute], result: Result) -> None:
-        runs, rows = [], []
-        for request, tokens, at, pages, asker in zip(*decodes, strict=True):
-            runs.append(Run(tokens[at : at + 1], (at,), pages))
-            rows.append(Output(request, asker, tokens, at))
-        for each in computes:
-            runs.append(Run(each.tokens[each.positions], each.positions, each.pages, each.outputs))
-            last = each.positions[len(each.positions) - each.outputs :].tolist()
-            rows += [Output(each.request, each.asker, each.tokens, at, each.scoring) for at in last]
-        askers = *decodes.askers, *(each.asker for each in computes)
-        stepped, states = self.runner.step(runs, rows, [each.adapter for each in askers])
-        if rows:
-            collect(rows, len(decodes.requests), *self.runner.sample(stepped, rows), states, result)
+    def _launch(self, plan: Plan, phases: Phases, result: Result) -> Iterator[Download]:
+        if plan.copies:
+            phases.begin("copy")
+            for start in range(0, len(plan.copies), COPIED_AT_ONCE):
+                self.runner.copy(plan.copies[start : start + COPIED_AT_ONCE])
+        if digests := [each for each in plan.builds if each.is_digest]:
+            phases.begin("digest")
+            for build in digests:
+                yield Download(self.chunks.digest(build.chunk, build.pages), partial(self._keep_ranks, result, build))
+        if encodes := [each for each in plan.builds if not each.is_digest]:
+            phases.begin("encode")
+            result.built.update({each.key: self.chunks.encode(each.chunk, each.pages) for each in encodes})
+        if plan.placements:
+            phases.begin("place")
+            for _, placements in groupby(plan.placements, attrgetter("request")):
+                self.chunks.place(list(placements))
+        if drifting := [each for each in plan.placements if len(each.renewed)]:
+            phases.begin("drift")
+            for placement in drifting:
+                yield Download(self.chunks.drift(placement), partial(_keep_drift, result, placement))
+        if plan.decodes.requests or plan.computes:
+            phases.begin("step")
+            outputs = output_rows(plan.decodes, plan.computes)
+            if sampled := self.steps.launch(plan.decodes, plan.computes, outputs):
+                yield Download(sampled, partial(collect, outputs, len(plan.decodes.requests), result=result))
+        if plan.probes:
+            phases.begin("probe")
+            for parts in self.runner.calls.share_probes(plan.probes):
+                yield Download(self._probe(parts), partial(_add_attention, result, [probe for probe, _ in parts]))
 
-    def _probe(self, probes: Sequence[Probe], result: Result) -> None:
-        """A long question spans several calls, whose results add up."""
-        calls = []
-        for parts in self.runner.calls.share_probes(probes):
-            runs = [Run(p.tokens[p.positions[rows]], p.positions[rows], p.pages, outputs=0) for p, rows in parts]
-            weights, first = np.concatenate([p.weights[:, rows] for p, rows in parts], 1), parts[0][0]
-            attention = self.runner.probe(runs, weights, first.layers, first.learned, [p.adapter for p, _ in parts])
-            calls.append(([p.request for p, _ in parts], attention))
-        for (requests, _), attention in zip(calls, jax.device_get([call[1] for call in calls]), strict=True):
-            for request, row in zip(requests, attention, strict=False):
-                result.attention[request] = result.attention.get(request, 0) + row
+    def _probe(self, parts: list[tuple[Probe, np.ndarray]]) -> jax.Array:
+        runs = [Run(p.tokens[p.positions[rows]], p.positions[rows], p.pages, outputs=0) for p, rows in parts]
+        weights, first = np.concatenate([p.weights[:, rows] for p, rows in parts], 1), parts[0][0]
+        return self.runner.probe(runs, weights, first.layers, first.learned, [p.adapter for p, _ in parts])
+
+    def _keep_ranks(self, result: Result, build: Build, peaks: list[list[np.ndarray]]) -> None:
+        result.built[build.key] = self.chunks.rank(build.chunk, peaks)
+
+    def _place_padding(self, dtype: str | None, learned: Learned | None) -> None:
+        runner, nothing = self.runner, np.zeros(0, np.int32)
+        blocks = runner.pack(runner.encode([], size=1), 1, dtype)
+        runner.place(blocks, nothing, nothing, learned=learned)
 
     @contextmanager
-    def _phase(self, result: Result, name: str, *reads: object) -> Iterator[None]:
-        """Time a phase. If it fails, find out whether the weights, the pool and what else it `reads` survived."""
-        started = perf_counter()
+    def _naming_failures(self, phases: Phases, placements: Sequence[Placement] = ()) -> Iterator[None]:
+        """After an error, find out whether the weights, the pool, the tables and the placed chunks survived."""
         try:
             yield
-            self.runner.wait()
         except Exception as error:
-            cause = f"the device failed in the {name} phase: {(str(error).splitlines() or [type(error).__name__])[0]}"
-            if not _intact((self.runner.model, self.runner.pool, reads)):
+            self.runner.executables.latest = None
+            reason = (str(error).splitlines() or [type(error).__name__])[0]
+            cause = f"the device failed in the {phases.failed()} phase: {reason}"
+            tables, chunks = self.steps.tables, [cast(Encoded, each.kv).blocks for each in placements]
+            if not _intact((self.runner.model, self.runner.pool, tables.page_tables, tables.token_counts, chunks)):
                 raise Lost(f"{cause}, and a buffer was lost") from error
             if isinstance(error, jax.errors.JaxRuntimeError):
                 raise JblendError(cause) from error
             raise
-        result.seconds[name] = result.seconds.get(name, 0) + perf_counter() - started
+
+
+def _keep_drift(result: Result, placement: Placement, calls: list[np.ndarray]) -> None:
+    result.drift.setdefault(placement.request, []).append(joined_drift(placement, calls))
+
+
+def _add_attention(result: Result, probes: Sequence[Probe], attention: np.ndarray) -> None:
+    """A long question spans several calls, whose results add up."""
+    for probe, row in zip(probes, attention, strict=False):
+        result.attention[probe.request] = result.attention.get(probe.request, 0) + row
 
 
 def _intact(arrays: object) -> bool:

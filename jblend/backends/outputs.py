@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Float, Int
 
 from jblend.completion import Detail
-from jblend.ops.sampling import Drawn, Draws
-from jblend.plan import Asker, Result
+from jblend.ops.sampling import Drawn, Draws, Listed
+from jblend.plan import Asker, Compute, Decodes, Result
 
 NO_PENALTIES = 1, 0, 0
 
@@ -34,6 +33,15 @@ class Output(NamedTuple):
         return sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
 
 
+def output_rows(decodes: Decodes, computes: Sequence[Compute]) -> list[Output]:
+    """In the order of the step's rows."""
+    rows = list(map(Output, decodes.requests, decodes.askers, decodes.tokens, decodes.positions))
+    for each in computes:
+        positions = each.positions[len(each.positions) - each.outputs :].tolist()
+        rows += [Output(each.request, each.asker, each.tokens, position, each.scoring) for position in positions]
+    return rows
+
+
 def draws(outputs: Sequence[Output], rows: int, vocabulary: int) -> Draws:
     def column(values: list[Any], dtype: Any, filler: Any = 0) -> np.ndarray:
         return np.array(values + [filler] * (rows - len(values)), dtype)
@@ -50,35 +58,23 @@ def draws(outputs: Sequence[Output], rows: int, vocabulary: int) -> Draws:
         branch=column([each.asker.branch for each in outputs], np.int32),
         position=column([each.position for each in outputs], np.int32),
         given=column(given, np.int32),
-        lists=column([each.top_logprobs for each in samplings], bool),
         searches=column([each.beams > 1 for each in samplings], bool),
     )
 
 
-def seen(outputs: Sequence[Output], rows: int, vocabulary: int) -> Int[np.ndarray, "outputs vocabulary"] | None:
-    """As `sample` takes it. None if no row has a penalty."""
-    if not (penalized := [row for row, each in enumerate(outputs) if each.penalties != NO_PENALTIES]):
-        return None
-    table = np.zeros((rows, vocabulary), np.uint16)
-    for row in penalized:
-        _, asker, tokens, position, _ = outputs[row]
-        table[row, tokens[: asker.prompt]] = 1
-        ids, counts = np.unique(tokens[asker.prompt : position + 1], return_counts=True)
-        table[row, ids] += 2 * np.minimum(counts, 2**15 - 1).astype(np.uint16)
-    return table
+class Sampled(NamedTuple):
+    """What the host wants of a step, on the device or downloaded. What no row asked for is None."""
+
+    drawn: Drawn
+    top: Listed | None  # by the model alone
+    offers: Listed | None  # to a beam search, after the penalties
+    logits: Any
+    states: Any  # the output rows after each layer
 
 
-def collect(outputs: Sequence[Output], decodes: int, drawn: Drawn, logits: Any, states: Any, result: Result) -> None:
-    """The first rows are the `decodes`. One download brings all that was asked for, and nothing else."""
-    samplings = [each.asker.sampling for each in outputs]
-    whole = any(each.scoring for each in outputs) or any(each.logits for each in samplings)
-    wanted = (
-        drawn.top if any(each.top_logprobs for each in samplings) else None,
-        drawn.offers if any(each.beams > 1 for each in samplings) else None,
-        (logits, drawn.totals) if whole else (None, None),
-        states if any(each.hidden_layers for each in samplings) else None,
-    )
-    tokens, logprobs, (top, offers, (logits, totals), states) = jax.device_get((drawn.tokens, drawn.logprobs, wanted))
+def collect(outputs: Sequence[Output], decodes: int, sampled: Sampled, result: Result) -> None:
+    """Put what was downloaded into `result`. The first rows are the `decodes`."""
+    (tokens, logprobs, totals), top, offers, logits, states = sampled
     pairs = list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
     result.decoded.extend(pairs[:decodes])
     for row, each in enumerate(outputs[decodes:], decodes):
@@ -88,14 +84,19 @@ def collect(outputs: Sequence[Output], decodes: int, drawn: Drawn, logits: Any, 
             result.given.setdefault(each.request, []).append((pairs[row][1], _top(top, row, each.asker)))
         else:
             result.tokens[each.request] = pairs[row]
-    for row, (each, sampling) in enumerate(zip(outputs, samplings, strict=True)):
+    if all(part is None for part in (top, offers, logits, states)):
+        return
+    for row, each in enumerate(outputs):
+        sampling = each.asker.sampling
         asks = sampling.top_logprobs or sampling.logits or sampling.hidden_layers or sampling.beams > 1
         if asks and not each.in_prompt:
             result.details[each.request] = Detail(
                 _top(top, row, each.asker),
                 logits[row].copy() if sampling.logits else None,
                 _states(states, row, sampling.hidden_layers),
-                list(zip(*(part[row].tolist() for part in offers), strict=True)) if sampling.beams > 1 else None,
+                list(zip(*(part[row].tolist() for part in offers), strict=True))
+                if offers and sampling.beams > 1
+                else None,
             )
 
 

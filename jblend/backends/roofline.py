@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, fields
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -74,7 +76,7 @@ class Loads:
 
     def __init__(self, config: ModelConfig, itemsize: int, cpu: bool, calls: Calls, instruction: int) -> None:
         self._config, self._itemsize, self.calls, self._instruction = config, itemsize, calls, instruction
-        self._tile = max((512 if cpu else 128) * config.kv_heads // config.heads, 1)  # in tokens
+        self._tile = max((48 if cpu else 128) * config.kv_heads // config.heads, 1)  # in tokens
 
     def of(self, plan: Plan) -> dict[str, list[Load]]:
         """By phase, in the order that they run."""
@@ -82,13 +84,16 @@ class Loads:
         loads: dict[str, list[Load]] = defaultdict(list)
         for build in plan.builds:
             loads["digest" if build.is_digest else "encode"] += self._build(build)
-        for placement in plan.placements:
-            loads["place"] += self._place(len(placement.chunk.ids))
-        for at in (each.renewed[rows] for each in plan.placements for rows in calls.pieces(len(each.renewed))):
-            loads["drift"].append(self._forward([at], calls.probes, DRIFT_LAYER))
-        if runs := [*np.array(plan.decodes.positions)[:, None], *(each.positions for each in plan.computes)]:
-            loads["step"].append(self._forward(runs, calls.steps, config.layers))
-            if outputs := len(plan.decodes.requests) + sum(each.outputs for each in plan.computes):
+        for _, placements in groupby(plan.placements, attrgetter("request")):
+            loads["place"] += self._place(*(len(each.chunk.ids) for each in placements))
+        for at in (each.renewed[rows] for each in plan.placements for rows in calls.passes.pieces(len(each.renewed))):
+            loads["drift"].append(self._forward([at], calls.passes, DRIFT_LAYER))
+        first, rest = calls.split_step(len(plan.decodes.requests), plan.computes)
+        if first:
+            loads["step"].append(self._forward([each.positions for each in first], calls.steps, config.layers))
+        if runs := [*np.array(plan.decodes.positions)[:, None], *(each.positions for each in rest)]:
+            loads["step"].append(self._forward(runs, calls.step_ladder(plan.decodes, rest), config.layers))
+            if outputs := len(plan.decodes.requests) + sum(each.outputs for each in rest):
                 head = config.hidden * config.vocabulary
                 loads["step"].append(Load(2 * calls.outputs.fit(outputs) * head, head * self._itemsize))
         for parts in calls.share_probes(plan.probes):
@@ -100,14 +105,16 @@ class Loads:
         chunk, calls, layers = build.chunk, self.calls, self._config.layers
         if build.is_digest:
             passes = [2 * len(piece) + self._instruction for piece in calls.digest_pieces(chunk.ids, self._instruction)]
-            runs = [np.array(rows) for tokens in passes for rows in calls.pieces(tokens)]
-            return [self._forward([run], calls.probes, layers - 1, measured=layers) for run in runs]
-        runs = [np.array(rows) + chunk.behind for rows in calls.pieces(len(chunk.ids))]
-        return self._place(chunk.behind) + [self._forward([run], calls.chunks, layers - 1) for run in runs]
+            runs = [np.array(rows) for tokens in passes for rows in calls.passes.pieces(tokens)]
+            return [self._forward([run], calls.passes, layers - 1, measured=layers) for run in runs]
+        runs = [np.array(rows) + chunk.behind for rows in calls.encodes.pieces(len(chunk.ids))]
+        return self._place(chunk.behind) + [self._forward([run], calls.encodes, layers - 1) for run in runs]
 
-    def _place(self, tokens: int) -> list[Load]:
-        sizes = (self.calls.chunks.fit(len(rows)) for rows in self.calls.pieces(tokens))
-        return [Load(placed_bytes=size * self._config.kv_numbers * self._itemsize) for size in sizes]
+    def _place(self, *chunks: int) -> list[Load]:
+        """For chunks of these lengths, in one request."""
+        calls = self.calls
+        nbytes = calls.blocks_at_once * calls.block * self._config.kv_numbers * self._itemsize
+        return [Load(placed_bytes=nbytes)] * -(-sum(map(calls.blocks, chunks)) // calls.blocks_at_once)
 
     def _forward(self, runs: list[np.ndarray], ladder: Ladder, layers: int, measured: int = 0) -> Load:
         """Through `layers`. Measuring importance in a layer costs as much as attending there."""

@@ -6,21 +6,22 @@ from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
-from jblend.backends import outputs, programs
+from jblend.backends import programs
 from jblend.backends.bank import Bank
 from jblend.backends.calls import Calls
 from jblend.backends.executables import Executables
-from jblend.backends.outputs import Output
 from jblend.buckets import Ladder
 from jblend.config import Limits
 from jblend.interrupts import uninterrupted
 from jblend.model.batch import Batch, Run, pack
 from jblend.model.pool import new_pool
 from jblend.model.weights import Model
-from jblend.ops.chunks import KV, placed
-from jblend.ops.packing import Packed
-from jblend.ops.sampling import Drawn
+from jblend.ops.chunks import KV
+from jblend.ops.packing import BY_TOKEN, Packed
+from jblend.ops.placing import placed
+from jblend.plan import Pages
 from jblend.profiles import Learned, even_heads
 from jblend.request import Adapter
 
@@ -39,10 +40,9 @@ class Runner:
         self.pool = new_pool(bank.model, limits.pages + limits.scratch_pages, limits.page_size)
         self.calls = Calls(limits)
         self._corrections: WeakKeyDictionary[Learned, jax.Array] = WeakKeyDictionary()
-        self._unseen: dict[int, jax.Array] = {}  # zeros, so that a step without penalties uploads no counts
-        self._width = limits.pages_for(limits.context)
-        if not all(each.size for each in limits.windows):  # then no sequence can be longer than the pool
-            self._width = min(self._width, self.pool.pages * limits.groups)
+        self.width = self._width_for(limits.context)
+        # A chunk is encoded behind the preamble, and digested twice over. The scratch pages hold what that adds.
+        self._encoding_width = self._width_for(limits.context + limits.slots_in(limits.scratch_pages))
 
     @property
     def model(self) -> Model:
@@ -56,65 +56,55 @@ class Runner:
             f"{self.model.kernels.name} attention, {limits.pages:,} pages of {limits.page_size}"
         )
 
-    def step(self, runs: Sequence[Run], rows: Sequence[Output], adapters: Adapters = (), size: int = 0) -> Any:
-        """Returns what `sample` takes, and the output rows after each layer."""
-        batch = self._pack(runs, adapters, self.calls.steps, size, self.limits.max_sequences, self.limits.max_outputs)
-        draws = outputs.draws(rows, self.limits.max_outputs, self.model.config.vocabulary)
-        return self._run(programs.step, len(batch.ids), (batch, draws))
-
-    def sample(self, stepped: Any, rows: Sequence[Output], size: int = 0) -> tuple[Drawn, jax.Array]:
-        """The draws and the logits."""
-        size, vocabulary = self.calls.outputs.fit(max(len(rows), size)), self.model.config.vocabulary
-        put, seen = self.model.split.put, outputs.seen(rows, size, vocabulary)
-        if size not in self._unseen:
-            self._unseen[size] = put(np.zeros((size, vocabulary), np.uint16), jax.P())
-        resident = self.model, stepped, self._unseen[size] if seen is None else put(seen, jax.P())
-        return self.executables.get(programs.sample, size, resident, ())()
-
     def copy(self, moves: Sequence[tuple[int, int]]) -> None:
         """At most `COPIED_AT_ONCE` pages."""
         padded = np.array([*moves, *[(self.pool.pages,) * 2] * (COPIED_AT_ONCE - len(moves))], np.int32)
-        self._run(programs.copy, COPIED_AT_ONCE, padded)
+        self.run(programs.copy, COPIED_AT_ONCE, padded)
 
-    def encode(self, runs: Sequence[Run], adapters: Adapters = (), size: int = 0) -> KV:
-        batch = self._pack(runs, adapters, self.calls.chunks, size)
-        return self._run(programs.encode, len(batch.ids), batch)
+    def encode(self, runs: Sequence[Run], adapters: Adapters = (), size: int = 0) -> list[KV]:
+        """The KV in blocks, without those that hold only padding."""
+        batch = self._pack(runs, adapters, self.calls.encodes, size, self._encoding_width)
+        blocks = self.run(programs.encode, len(batch.ids), batch, block=self.calls.block)
+        return blocks[: self.calls.blocks(_rows(runs) or size)]
 
-    def pack(self, pieces: Sequence[KV], rows: Sequence[int], dtype: str | None) -> list[Packed]:
-        """One chunk's KV as it is kept. `rows` says how many of each piece are not padding."""
+    def pack(self, blocks: Sequence[KV], tokens: int, dtype: str | None) -> list[Packed]:
+        """The KV of one chunk of so many tokens, as it is kept. With no `dtype`, as it is."""
         if dtype in (None, self.model.norm.dtype.name):
-            return [{"keys": each.keys, "values": each.values} for each in pieces]
-        get, config = self.executables.get, self.model.config
+            return [{"keys": each.keys, "values": each.values} for each in blocks]
+        get, config, size = self.executables.get, self.model.config, self.calls.block
         nothing = np.array([np.inf, -np.inf], np.float32).reshape(2, 1, 1, 1, 1)
         extent = self.model.split.put_kv(np.tile(nothing, (config.layers, 1, config.kv_heads, config.head_dim)), 3)
-        for kv, count in zip(pieces, rows, strict=True) if dtype == "int8" else ():
-            extent = get(programs.widen, kv.keys.shape[1], (kv, extent), np.array(count, np.int32))()
-        return [get(programs.pack, kv.keys.shape[1], (kv, extent), (), dtype=dtype)() for kv in pieces]
-
-    def unpack(self, packed: Packed) -> KV:
-        keys, dtype = packed["keys"], self.model.norm.dtype
-        if keys.dtype == dtype:
-            return KV(keys, packed["values"])
-        return self.executables.get(programs.unpack, keys.shape[1], (packed,), (), dtype=dtype.name)()
+        for index, kv in enumerate(blocks) if dtype == "int8" else ():
+            extent = get(programs.widen, size, (kv, extent), np.array(tokens - index * size, np.int32))()
+        packed = [get(programs.pack, size, (kv, extent), (), dtype=dtype)() for kv in blocks]
+        shared = {name: each for name, each in packed[0].items() if name not in BY_TOKEN}
+        return [each | shared for each in packed]
 
     def place(
         self,
-        runs: Sequence[Run],
-        kv: KV,
-        digest: np.ndarray | bool,
+        blocks: Sequence[Packed],
+        positions: Int[np.ndarray, " tokens"],
+        pages: Pages,
+        digest: Bool[np.ndarray, "layers tokens"] | bool = True,
         learned: Learned | None = None,
-        traits: np.ndarray | float = 0,
+        traits: Float[np.ndarray, "tokens traits"] | float = 0,
     ) -> None:
-        batch = pack(runs, kv.keys.shape[1], 1, self._width, 0)
-        shown = np.zeros(kv.keys.shape[:2], bool)
-        shown[:, : _rows(runs)] = digest
+        """Write up to `blocks_at_once` blocks into one sequence's pages. A position of -1 marks a row of padding."""
+        count, rows, keys = self.calls.blocks_at_once, len(positions), blocks[0]["keys"]
+        size = count * self.calls.block
+        batch = pack([Run(0 * positions, positions.clip(0), pages, 0)], size, 1, self._encoding_width, 0)
+        batch.sequences[:rows] = positions < 0  # past the end of the one table
+        shown = np.zeros((len(keys), size), bool)
+        shown[:, :rows] = digest
         table, padded = None, None
         if learned:
             if learned not in self._corrections:
-                self._corrections[learned] = self.model.split.put_kv(learned.correction.astype(kv.keys.dtype), 3)
-            table, padded = self._corrections[learned], np.zeros((len(batch.ids), len(learned.staleness)), np.float32)
-            padded[: _rows(runs)] = traits
-        self._run(programs.place, len(batch.ids), (batch, shown, padded), kv, table, corrected=bool(learned))
+                correction = learned.correction.astype(self.model.norm.dtype)
+                self._corrections[learned] = self.model.split.put_kv(correction, 3)
+            table, padded = self._corrections[learned], np.zeros((size, len(learned.staleness)), np.float32)
+            padded[:rows] = traits
+        filled = [*blocks, *[blocks[0]] * (count - len(blocks))]
+        self.run(programs.place, size, (batch, shown, padded), filled, table, dtype=keys.dtype, corrected=bool(learned))
 
     def probe(
         self,
@@ -126,41 +116,46 @@ class Runner:
         size: int = 0,
     ) -> jax.Array:
         """The attention paid to each position of each run's sequence. `weights` sum the rows, and then their ending."""
-        batch = self._pack(runs, adapters, self.calls.probes, size, self.calls.probes_at_once)
+        batch = self._pack(runs, adapters, self.calls.probes, size, self.width, self.calls.probes_at_once)
         weights = np.pad(weights.astype(np.float32), ((0, 0), (0, len(batch.ids) - weights.shape[1])))
         heads = learned.heads if learned else even_heads(len(layers), self.model.config.heads)
-        return self._run(programs.probe, len(batch.ids), (batch, weights, heads.astype(np.float32)), layers=layers)
+        return self.run(programs.probe, len(batch.ids), (batch, weights, heads.astype(np.float32)), layers=layers)
 
     def digest(self, runs: Sequence[Run], adapters: Adapters = (), size: int = 0) -> jax.Array:
         """By layer and position, the most attention paid by a later row."""
-        batch = self._pack(runs, adapters, self.calls.probes, size)
-        return self._run(programs.digest, len(batch.ids), batch)
+        batch = self._pack(runs, adapters, self.calls.passes, size, self._encoding_width)
+        return self.run(programs.digest, len(batch.ids), batch)
 
     def drift(self, runs: Sequence[Run], adapters: Adapters = (), size: int = 0) -> jax.Array:
-        batch = self._pack(runs, adapters, self.calls.probes, size)
-        return self._run(programs.drift, len(batch.ids), batch)
+        batch = self._pack(runs, adapters, self.calls.passes, size, self.width)
+        return self.run(programs.drift, len(batch.ids), batch)
 
     def read(self, pages: np.ndarray, positions: np.ndarray) -> Iterator[np.ndarray]:
         """For each layer, the keys before RoPE and the values at these positions. It is for study, and compiles."""
-        batch = pack([Run(positions, positions, pages, 0)], 1 << len(positions).bit_length(), 1, self._width, 0)
+        batch = pack([Run(positions, positions, pages, 0)], 1 << len(positions).bit_length(), 1, self.width, 0)
         for layer in range(self.model.config.layers):
             kv = np.asarray(placed(self.model, self.pool, batch, np.int32(layer)))
             yield kv[:, : len(positions), :: self.model.split.copies]
 
-    def wait(self) -> None:
-        jax.block_until_ready(self.pool)
-
-    def _pack(
-        self, runs: Sequence[Run], adapters: Adapters, ladder: Ladder, size: int, sequences: int = 1, outputs: int = 0
-    ) -> Batch:
-        size = self.calls.pad(ladder, _rows(runs), size)
-        return pack(runs, size, sequences, self._width, outputs, self.bank.slots(adapters))
-
-    def _run(self, program: Callable[..., Any], size: int, host: Any, *resident: Any, **static: Any) -> Any:
+    def run(self, program: Callable[..., Any], size: int, host: Any, *resident: Any, **static: Any) -> Any:
+        """Call a program that takes the model and the pool, and keep the pool that it returns."""
         call = self.executables.get(program, size, (self.model, self.pool, *resident), host, **static)
         with uninterrupted():  # the call consumes the old pool
             result, self.pool = call()
         return result
+
+    def _pack(
+        self, runs: Sequence[Run], adapters: Adapters, ladder: Ladder, size: int, width: int, sequences: int = 1
+    ) -> Batch:
+        size = self.calls.pad(ladder, _rows(runs), size)
+        return pack(runs, size, sequences, width, 0, self.bank.slots(adapters))
+
+    def _width_for(self, tokens: int) -> int:
+        """The entries of a page table for a sequence of up to so many tokens."""
+        width = self.limits.pages_for(min(tokens, self.limits.model_context))
+        if all(each.size for each in self.limits.windows):
+            return width
+        return min(width, self.pool.pages * self.limits.groups)  # no sequence can then be longer than the pool
 
 
 def _rows(runs: Sequence[Run]) -> int:

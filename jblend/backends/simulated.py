@@ -73,7 +73,7 @@ class SimulatedBackend:
         if build.is_digest:
             return Built(build.key, 4 * tokens * config.layers)
         calls = self._loads.calls
-        padded = sum(calls.chunks.fit(len(rows)) for rows in calls.pieces(tokens))
+        padded = calls.blocks(tokens) * calls.block
         return Built(build.key, padded * config.kv_numbers * self._machine.itemsize)
 
     def _compute(self, compute: Compute, result: Result) -> None:

@@ -26,7 +26,7 @@ def check(
     show(str(started.runner))
     for each in findings:
         if each.error is None:
-            show("skipped  no GPU kernel is in use, so there is none to compare with XLA")
+            show("skipped  only XLA's kernels are in use, so there are none to compare with them")
         else:
             show(f"{'FAILED' if each.failed else 'ok':8} {each.claim}: off by {each.error:.1e}, limit {each.limit:.0e}")
     if failed := sum(each.failed for each in findings):

@@ -1,7 +1,7 @@
 """The flat, ragged batch that every operation takes, and how the host builds one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -30,7 +30,10 @@ class Run:
 
 @struct.dataclass
 class Batch:
-    """Runs laid end to end. Padding rows come last, and their sequence is past the end of `tables`."""
+    """Runs laid end to end. Padding rows come last, and their sequence is past the end of `tables`.
+
+    Padding in `outputs` is a row past the last.
+    """
 
     ids: Int[Array | np.ndarray, " tokens"]
     positions: Int[Array | np.ndarray, " tokens"]
@@ -38,6 +41,19 @@ class Batch:
     tables: Int[Array | np.ndarray, "sequences width"]
     outputs: Int[Array | np.ndarray, " outputs"]
     adapters: Int[Array | np.ndarray, " sequences"]  # slots in the model's bank
+    decodes_only: bool = struct.field(pytree_node=False, default=False)  # a promise that each run is one token
+
+
+def only_outputs(batch: Batch) -> Batch:
+    """A batch of just the output rows."""
+    pick = lambda column, filler: jnp.asarray(column).at[batch.outputs].get(mode="fill", fill_value=filler)
+    return replace(
+        batch,
+        ids=pick(batch.ids, 0),
+        positions=pick(batch.positions, 0),
+        sequences=pick(batch.sequences, len(batch.tables)),
+        outputs=jnp.arange(len(batch.outputs)),
+    )
 
 
 def tables(batch: Batch, pool: Pool) -> Int[Array, "groups sequences columns"]:
@@ -63,8 +79,15 @@ def pack(runs: Sequence[Run], tokens: int, sequences: int, width: int, outputs: 
         ids[start:stop], positions[start:stop], owners[start:stop] = run.ids, run.positions, index
         tables[index, : len(run.pages)] = run.pages[:width]
         wanted += range(stop - run.outputs, stop)
-    padded = lambda some, count, filler: np.array([*some, *[filler] * (count - len(some))], np.int32)
-    return Batch(ids, positions, owners, tables, padded(wanted, outputs, 0), padded(adapters, sequences, NO_ADAPTER))
+    return Batch(
+        ids, positions, owners, tables, padded(wanted, outputs, tokens), padded(adapters, sequences, NO_ADAPTER)
+    )
+
+
+def padded(numbers: Numbers, size: int, filler: int) -> Int[np.ndarray, " size"]:
+    array = np.full(size, filler, np.int32)
+    array[: len(numbers)] = numbers
+    return array
 
 
 def batch(model: Model, pool: Pool, *runs: Run, size: int | None = None) -> Batch:

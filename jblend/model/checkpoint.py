@@ -1,6 +1,5 @@
 """Find a checkpoint by hub name or path, and read its settings and weights."""
 
-import hashlib
 import logging
 import os
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from jblend import errors, hub
 from jblend.architecture import ModelConfig
 from jblend.errors import JblendError
 from jblend.files import read_json
+from jblend.model.hashes import TensorHashes
 from jblend.model.split import WHOLE, Split, Weight
 from jblend.model.weights import Model, assemble
 from jblend.store.keys import tagged_hash
@@ -39,7 +39,7 @@ class Checkpoint:
     fetch: Callable[[list[str]], object]
 
     @staticmethod
-    def open(model: str | os.PathLike[str]) -> "Checkpoint":
+    def open(model: str | os.PathLike[str], max_model_len: int | None = None) -> "Checkpoint":
         """`model` is a hub name, a folder, or (for random weights) a config file."""
         if not isinstance(model, str | os.PathLike) or not str(model):
             raise errors.wrong("the model", "a hub name or a folder", model)
@@ -48,7 +48,7 @@ class Checkpoint:
         if not local:
             path = hub.download("model", str(model), SMALL_FILES, tqdm_class=hub.NoBar)
         folder, raw = (path, read_json(path / "config.json")) if path.is_dir() else (path.parent, read_json(path))
-        config = ModelConfig.parse(raw)
+        config = ModelConfig.parse(raw, max_model_len)
         tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
         eos = {tokenizer.eos} if tokenizer and tokenizer.eos is not None else set()
         for settings in (raw, read_json(folder / "generation_config.json", optional=True)):
@@ -57,8 +57,11 @@ class Checkpoint:
         fetch = lambda files: local or hub.download("model", str(model), files, revision=folder.name)
         return Checkpoint(folder, config, tokenizer, frozenset(eos), fetch)
 
-    def read_weights(self, dtype: str, split: Split = WHOLE) -> tuple[Model, bytes]:
-        """The model, and a hash of its tensors' contents. Only one fused weight is in host memory at a time."""
+    def read_weights(self, dtype: str, split: Split = WHOLE, keep_16_bits: bool = False) -> tuple[Model, bytes]:
+        """The model, and a hash of its tensors' contents. Only one fused weight is in host memory at a time.
+
+        With `keep_16_bits`, the matrices that are stored in 16 bits stay as they are, whatever `dtype` is.
+        """
         index = read_json(self.folder / INDEX, optional=True).get("weight_map", {})
         if not isinstance(index, dict) or not all(isinstance(shard, str) for shard in index.values()):
             raise errors.wrong(f"weight_map in {INDEX}", "a map from tensors to files", index)
@@ -69,6 +72,7 @@ class Checkpoint:
             self.fetch(missing)
         log.info("reading weights")
         unread: dict[str, Path] = {}
+        known = {self.folder / shard: TensorHashes(self.folder / shard) for shard in shards}
         for shard in shards:
             with hub.opened(self.folder / shard) as file:
                 unread |= dict.fromkeys(file.keys(), self.folder / shard)
@@ -77,21 +81,26 @@ class Checkpoint:
         def tensor(name: str, shape: tuple[int, ...]) -> np.ndarray:
             if name not in unread:
                 raise JblendError(f"the checkpoint in {self.folder} lacks the tensor {name}")
-            with hub.opened(unread.pop(name)) as file:
+            with hub.opened(path := unread.pop(name)) as file:
                 array, kind = hub.tensor(file, name)
             if array.shape != shape:
                 raise JblendError(f"the tensor {name} has shape {array.shape}, but config.json implies {shape}")
-            hashes[name] = kind.encode() + hashlib.sha256(array.view(np.uint8).data).digest()
+            hashes[name] = kind.encode() + known[path].of(name, array)
             return array
 
         def source(weight: Weight) -> jax.Array:
-            joined = np.concatenate([tensor(name, shape) for name, shape in weight.tensors.items()])
+            parts = [tensor(name, shape) for name, shape in weight.tensors.items()]
+            mixed = len({each.dtype for each in parts}) > 1
+            joined = np.concatenate([each.astype(np.float32) for each in parts] if mixed else parts)
             if (rows := split.rows(weight)) is not None:
                 joined = joined[rows]
-            return split.put(joined, weight.spec).astype(dtype).block_until_ready()
+            kept = keep_16_bits and joined.ndim == 2 and joined.itemsize == 2
+            return split.put(joined, weight.spec).astype(joined.dtype if kept else dtype).block_until_ready()
 
         model = replace(assemble(self.config, source), split=split)
         # A tied checkpoint may store its head too, and old ones store RoPE's frequencies.
         if unused := [name for name in unread if name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq")]:
             raise JblendError(f"the checkpoint holds the tensor {min(unused)}, which its config.json has no use for")
+        for each in known.values():
+            each.save()
         return model, tagged_hash(**hashes)

@@ -13,36 +13,45 @@ from jblend.errors import JblendError
 from jblend.model.checkpoint import Checkpoint
 from jblend.model.split import Split
 from jblend.model.weights import Model, random_model
-from pallas_kernels.choice import CannotRun, choose
+from pallas_kernels.attention import Kernels
+from pallas_kernels.choice import CannotRun, choose, has_bfloat16
 
-MODEL_SETTINGS = ("dtype", "attention", "random_weights", "window", "sinks", "tensor_parallel")
+MODEL_SETTINGS = ("dtype", "attention", "random_weights", "window", "sinks", "tensor_parallel", "max_model_len")
 
 
 def load(model: str | os.PathLike[str], **settings: Any) -> Model:
     """The model of a hub name or folder. The keywords are those of `Engine.from_pretrained` that shape a model."""
     errors.known("setting", settings, MODEL_SETTINGS)
-    return materialize(Checkpoint.open(model), Settings.parse(settings))[0]
+    parsed = Settings.parse(settings)
+    return materialize(Checkpoint.open(model, parsed.max_model_len), parsed)[0]
 
 
-def materialize(checkpoint: Checkpoint, settings: Settings) -> tuple[Model, bytes]:
-    """The model, and a hash of its weights."""
+def materialize(checkpoint: Checkpoint, settings: Settings, emulate_gpu: bool = False) -> tuple[Model, bytes]:
+    """The model, and a hash of its weights. With `emulate_gpu` a CPU runs a GPU's form, its kernels interpreted."""
     config = checkpoint.config.windowed(settings.window, settings.sinks)
-    split, dtype = Split.of(config, settings.tensor_parallel), settings.dtype or ("float32" if on_cpu() else "bfloat16")
+    cpu = on_cpu() and not emulate_gpu
+    dtype = settings.dtype or ("float32" if cpu else "bfloat16" if has_bfloat16() else "float16")
+    split = Split.of(config, settings.tensor_parallel)
     local = split.local(config)
-    nbytes = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(abstract_model(local, dtype)))
+    if emulate_gpu:
+        name = "triton" if settings.attention == "auto" else settings.attention
+        kernels = Kernels.of(name, dtype, config.head_dim, interpret=True)
+    else:
+        group = local.heads // local.kv_heads
+        try:
+            kernels = choose(settings.attention, dtype, config.head_dim, group, settings.page_size_on(cpu))
+        except CannotRun as error:
+            raise JblendError(str(error)) from error
+    keep_16_bits = kernels.native is not None and dtype == "float32" and not settings.random_weights
+    # Most checkpoints are in 16 bits, and the refusal comes before their files are fetched.
+    shapes = abstract_model(local, "bfloat16" if keep_16_bits else dtype)
+    nbytes = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(shapes))
     require_memory(nbytes * split.devices, f"the model in {dtype}", split)
-    try:
-        kernels = choose(
-            settings.attention, dtype, config.head_dim, local.heads // local.kv_heads, settings.page_size_on(on_cpu())
-        )
-    except CannotRun as error:
-        raise JblendError(str(error)) from error
-    model, weights = (
-        (random_model(config, dtype, split), b"random")
-        if settings.random_weights
-        else checkpoint.read_weights(dtype, split)
-    )
-    return replace(model, config=config, kernels=kernels, unroll=not on_cpu()), weights
+    if settings.random_weights:
+        model, weights = random_model(config, dtype, split), b"random"
+    else:
+        model, weights = checkpoint.read_weights(dtype, split, keep_16_bits)
+    return replace(model, config=config, kernels=kernels, unroll=not cpu), weights
 
 
 def abstract_model(config: ModelConfig, dtype: str) -> Model:

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jblend import errors
@@ -51,7 +51,7 @@ def new_pool(model: Model, pages: int, page_size: int = 16) -> Pool:
     if reason := misfit(model.kernels.name, model.norm.dtype.name, config.head_dim, page_size):
         raise errors.JblendError(f"{model.kernels.name} attention cannot use this pool: {reason}")
     # To write one row of a 16-bit array, XLA's CPU back end converts all of it and back.
-    dtype = jnp.dtype(jnp.float32) if model.kernels.name == "xla" and on_cpu() else model.norm.dtype
+    dtype = jnp.dtype(jnp.float32) if model.kernels.name in ("xla", "native") and on_cpu() else model.norm.dtype
     split, layers = model.split, len(config.groups[0])
     shape = layers, config.kv_heads * split.copies, pages, page_size, config.head_dim
     require_memory(2 * prod(shape) * dtype.itemsize, f"a pool of {pages:,} pages of {page_size:,} tokens", split)
@@ -74,10 +74,19 @@ def write(
     """
     finite = jnp.isfinite(values)
     keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
-    rows = _rows(pool, layers, slots)
-    put = lambda old, new: (
-        old.reshape(-1, old.shape[-1]).at[rows].set(new.astype(old.dtype), mode="drop").reshape(old.shape)
-    )
+    count, heads, pages, page_size, head_dim = pool.keys.shape
+    if keys.shape[:2] == (1, 1):  # XLA turns a scatter of one update into a slice, and then copies the pool
+        slots, keys, values = (each.repeat(2, 1) for each in (slots, keys, values))
+    group, layers = pool.home(layers)
+    planes, slots = jnp.broadcast_arrays(layers[:, None] * heads, jnp.atleast_2d(slots[group]))
+    starts = jnp.stack([planes, slots], -1).reshape(-1, 2)
+    # One update is all of a token's heads. In this form XLA neither transposes the pool nor reorders the updates.
+    axes = lax.ScatterDimensionNumbers((1, 2, 3), (), (0, 1))
+
+    def put(old: Array, new: Array) -> Array:
+        flat, new = old.reshape(count * heads, pages * page_size, head_dim), new.reshape(-1, heads, 1, head_dim)
+        return lax.scatter(flat, starts, new.astype(old.dtype), axes, mode="drop").reshape(old.shape)
+
     return replace(pool, keys=put(pool.keys, keys), values=put(pool.values, values))
 
 

@@ -3,7 +3,8 @@
 from jblend.model.batch import Run, batch
 from jblend.model.loading import load
 from jblend.model.pool import new_pool
-from jblend.ops.chunks import encode, place
+from jblend.ops.chunks import encode
+from jblend.ops.placing import place
 from jblend.ops.probing import importance, probe
 from jblend.ops.stepping import logits, step
 

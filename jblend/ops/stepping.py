@@ -9,29 +9,30 @@ from jax import Array, P, lax
 from jaxtyping import Float, Int
 
 from jblend.model.batch import Batch
-from jblend.model.forward import forward, product, rms_norm
+from jblend.model.forward import forward, rms_norm
 from jblend.model.pool import Pool
+from jblend.model.products import product
 from jblend.model.sharded import POOL, sharded
 from jblend.model.weights import Model
 
 
 @partial(jax.jit, donate_argnames="pool")
+@sharded((P(), POOL))
 def step(model: Model, pool: Pool, batch: Batch) -> tuple[Float[Array, "outputs hidden"], Pool]:
     """Compute the batch's tokens through every layer. Returns the final hidden state of each run's output rows."""
-    hidden, _, pool = step_by_layer(model, pool, batch)
-    return hidden, pool
+    x, pool, _ = forward(model, pool, batch)
+    return rms_norm(x, model.norm, model.config.norm_epsilon), pool
 
 
 @sharded((P(), P(), POOL))
 def step_by_layer(
     model: Model, pool: Pool, batch: Batch
-) -> tuple[Float[Array, "outputs hidden"], Float[Array, "layers kept hidden"], Pool]:
-    """Also those rows as each layer leaves them. They are so few that a second executable would not pay."""
-    rows = batch.outputs[: len(batch.ids)]  # any more are padding
-    empty = jnp.zeros((model.config.layers, len(rows), model.config.hidden), pool.keys.dtype)
-    keep = lambda kept, layer, x: kept.at[layer].set(x[rows].astype(kept.dtype))
+) -> tuple[Float[Array, "outputs hidden"], Float[Array, "layers outputs hidden"], Pool]:
+    """`step`, which also returns the output rows as each layer leaves them."""
+    empty = jnp.zeros((model.config.layers, len(batch.outputs), model.config.hidden), pool.keys.dtype)
+    keep = lambda kept, layer, x: kept.at[layer].set(x.astype(kept.dtype))
     x, pool, states = forward(model, pool, batch, notes=empty, record_output=keep)
-    return rms_norm(x[batch.outputs], model.norm, model.config.norm_epsilon), states, pool
+    return rms_norm(x, model.norm, model.config.norm_epsilon), states, pool
 
 
 @sharded(POOL)
@@ -52,4 +53,4 @@ def copy_pages(model: Model, pool: Pool, moves: Int[Array, "moves 2"]) -> Pool:
 @jax.jit
 def logits(model: Model, hidden: Float[Array, "outputs hidden"]) -> Float[Array, "outputs vocabulary"]:
     head = model.embedding if model.head is None else model.head
-    return product(hidden, head, jnp.float32)
+    return product(model.kernels, hidden, head, jnp.float32)

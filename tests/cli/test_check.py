@@ -16,13 +16,12 @@ SET = [f"--set={name}={value}" for name, value in tiny.SETTINGS.items() if name 
 
 def test_a_sound_model_passes(jblend, folder):
     status, out, _ = jblend("check", folder, *SET, "--set=preamble=none")
-    assert (status, [line.split()[0] for line in out.splitlines()[1:]]) == (0, ["ok", "ok", "skipped"])
+    assert (status, [line.split()[0] for line in out.splitlines()[1:]]) == (0, ["ok", "ok", "ok"])
 
 
 def test_misplaced_keys_and_a_token_left_out_fail(jblend, folder, monkeypatch):
     place, select = Runner.place, selection.select
-    shifted = lambda runs: [replace(each, positions=each.positions[::-1]) for each in runs]
-    monkeypatch.setattr(Runner, "place", lambda self, runs, *rest: place(self, shifted(runs), *rest))
+    monkeypatch.setattr(Runner, "place", lambda self, kv, positions, *rest: place(self, kv, positions[::-1], *rest))
     monkeypatch.setattr(selection, "select", lambda *given: (select(*given)[0][:-9], select(*given)[1]))
     status, out, _ = jblend("check", folder, *SET, "--set=preamble=none")
     assert "2 of 3 checks failed" in status and out.count("FAILED") == 2

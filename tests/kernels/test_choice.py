@@ -1,6 +1,5 @@
 """Choosing a back end, on a pretended card whose kernels run in the interpreter."""
 
-import shutil
 from dataclasses import replace
 
 import jax
@@ -19,14 +18,15 @@ def h100(monkeypatch, tmp_path):
     of = Kernels.of
     monkeypatch.setattr(choice, "this_card", lambda: ("H100", 9.0))
     monkeypatch.setattr(Kernels, "of", lambda *arguments: replace(of(*arguments), interpret=True))
-    monkeypatch.setattr(tuning, "TABLE", type(tmp_path)(shutil.copy(tuning.TABLE, tmp_path)))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     choice._proven.cache_clear()
     yield
     choice._proven.cache_clear()
 
 
-def test_on_a_cpu_auto_is_xla_and_a_named_kernel_raises():
-    assert choose("auto", *SHAPE) == choose("xla", *SHAPE) == Kernels()
+def test_on_a_cpu_auto_is_native_and_a_named_gpu_kernel_raises():
+    assert choose("auto", *SHAPE) == choose("native", *SHAPE) and choose("auto", *SHAPE).native
+    assert choose("xla", *SHAPE) == Kernels()
     for name in ("triton", "mosaic"):
         with pytest.raises(CannotRun, match="needs an NVIDIA GPU"):
             choose(name, *SHAPE)

@@ -13,10 +13,13 @@ import numpy as np
 
 from jblend.architecture import ModelConfig
 from jblend.backends import outputs, programs
+from jblend.backends.calls import BLOCKS_AT_ONCE
 from jblend.backends.executables import GPU_OPTIONS, jitted, upload
 from jblend.backends.runner import COPIED_AT_ONCE
+from jblend.backends.sequences import CHANGES_AT_ONCE
+from jblend.backends.steps import SAMPLERS
 from jblend.files import read_json
-from jblend.model.batch import pack
+from jblend.model.batch import Batch, pack
 from jblend.model.loading import abstract_model
 from jblend.model.pool import POOL_SPECS, Pool
 from jblend.model.sharded import model_specs
@@ -64,22 +67,23 @@ def check_programs(card: Card, backend: str, config_file: Path) -> Iterator[Find
     config = ModelConfig.parse(read_json(config_file))
     model, pool = _shapes(config, card, backend, WHOLE, 3000)
     keys, width = pool.keys, config.context // 64
-    floats, draws = np.zeros(64, np.float32), outputs.draws([], 64, config.vocabulary)
-    piece = Shape((config.layers, 1024, config.kv_heads, config.head_dim), "bfloat16")
-    alone, shown = pack([], 1024, 1, width, 0), np.ones(piece.shape[:2], bool)
-    layers, traits = shipped_profile(config).critical_layers, np.zeros((1024, TRAITS), np.float32)
+    floats, tables = np.zeros(64, np.float32), Shape((64, width), np.int32)
+    block = Shape((config.layers, 64, config.kv_heads, config.head_dim), "bfloat16")
+    blocks, placed = [{"keys": block, "values": block}] * BLOCKS_AT_ONCE, 64 * BLOCKS_AT_ONCE
+    alone, shown = pack([], placed, 1, width, 0), np.ones((config.layers, placed), bool)
+    layers, traits = shipped_profile(config).critical_layers, np.zeros((placed, TRAITS), np.float32)
     weights = np.stack([floats, floats]), even_heads(len(layers), config.heads)
     table = Shape((config.layers, TRAITS, 2, config.kv_heads, config.head_dim), "bfloat16")
     # The program, its arguments on the device, from the host and static, and the kinds of kernel that it must hold.
     calls: dict[str, tuple[Any, tuple, Any, dict, int]] = {
-        "step, 32 tokens": (programs.step, (), (pack([], 32, 64, width, 64), draws), {}, 1),
-        "step, 1,664 tokens": (programs.step, (), (pack([], 1664, 64, width, 64), draws), {}, 1),
+        "decode, 32 tokens": (programs.decode, (tables,), _step_inputs(32, 32), {"outputs": 64}, 1),
+        "step, 2,048 tokens": (programs.step, (tables,), _step_inputs(2048, 64), {}, 1),
         "probe": (programs.probe, (), (pack([], 64, 8, width, 0), *weights), {"layers": layers}, 2),
         # Its shape differs from encode's, since Mosaic neither compiles nor dumps a kernel that it has seen.
         "drift": (programs.drift, (), pack([], 1024, 1, width // 2, 0), {}, 1),
-        "encode": (programs.encode, (), alone, {}, 1),
-        "place": (programs.place, (KV(piece, piece), None), (alone, shown, None), {"corrected": False}, 0),
-        "place, corrected": (programs.place, (KV(piece, piece), table), (alone, shown, traits), {"corrected": True}, 0),
+        "encode": (programs.encode, (), pack([], 512, 1, width, 0), {"block": 64}, 1),
+        "place": (programs.place, (blocks, None), (alone, shown, None), {}, 0),
+        "place, corrected": (programs.place, (blocks, table), (alone, shown, traits), {}, 0),
     }
     large = {leaf.size for leaf in jax.tree.leaves((model, keys)) if leaf.ndim > 1}
     for name, (program, resident, host, static, kinds) in calls.items():
@@ -93,7 +97,7 @@ def check_programs(card: Card, backend: str, config_file: Path) -> Iterator[Find
             faults.append("the pool is not updated in place")
         faults += [f"it copies the pool or a weight: {each}" for each in copies(compiled.hlo, large)[:3]]
         # A buffer the size of the KV would mean that rotation and scatter were not fused.
-        if name == "place" and compiled.memory.temp_size_in_bytes > piece.size // 4:
+        if name == "place" and compiled.memory.temp_size_in_bytes > BLOCKS_AT_ONCE * block.size // 4:
             faults.append("the rotated keys pass through memory")
         launches = len(compiled.launches.splitlines()) - len(outside)
         yield (
@@ -102,7 +106,7 @@ def check_programs(card: Card, backend: str, config_file: Path) -> Iterator[Find
         )
     extent = Shape((2, config.layers, 1, config.kv_heads, config.head_dim), "float32")
     yield _kernel_finding(
-        "8-bit KV", offline.compile_for(card, jax.jit(_eight_bits), KV(piece, piece), extent), card, 0
+        "8-bit KV", offline.compile_for(card, jax.jit(_eight_bits), KV(block, block), extent), card, 0
     )
 
 
@@ -118,18 +122,26 @@ def check_options(card: Card, backend: str, config_file: Path) -> Iterator[Findi
         for kind, parts in config.projections.items()
     }
     model = replace(model, layers=tuple(replace(each, bank=bank) for each in model.layers))
-    draws = outputs.draws([], 64, config.vocabulary)
-    for name, program, host, kinds in (
-        ("step with windows and adapters", programs.step, (pack([], 48, 64, 256, 64), draws), 1),
-        ("copy", programs.copy, np.zeros((COPIED_AT_ONCE, 2), np.int32), 0),
-    ):
-        compiled = offline.compile_for(card, jitted(program, host, {}), model, pool, upload(host), options=GPU_OPTIONS)
+    tables, counts = Shape((64, 256), np.int32), Shape((64, config.vocabulary), np.uint16)
+    hidden, logits = Shape((64, config.hidden), "bfloat16"), Shape((64, config.vocabulary), "float32")
+    draws = outputs.draws([], 64, config.vocabulary), np.zeros(64, np.int32)
+    changes = np.zeros((3, CHANGES_AT_ONCE), np.int32)
+    calls: dict[str, tuple[Any, tuple, Any, dict, int]] = {
+        "step with windows and adapters": (programs.step, (model, pool, tables), _step_inputs(128, 64), {}, 1),
+        "copy": (programs.copy, (model, pool), np.zeros((COPIED_AT_ONCE, 2), np.int32), {}, 0),
+        "update": (programs.update, ((tables, counts),), (changes, changes), {}, 0),
+        "list the best": (programs.list_best, (logits, counts), (*draws, np.array(True)), {}, 0),
+    }
+    for random, truncates in SAMPLERS:
+        kind = {"random": random, "truncates": truncates}
+        calls[f"sample, {kind}"] = programs.sample, (model, hidden, counts), draws, kind, 0
+    for name, (program, resident, host, static, kinds) in calls.items():
+        function = jitted(program, host, static)
+        compiled = offline.compile_for(card, function, *resident, upload(host), options=GPU_OPTIONS)
         line, faults = _kernel_finding(name, compiled, card, kinds)
+        if " conditional(" in compiled.hlo:
+            faults.append("it branches on the device")
         yield line, faults + [f"it copies the pool: {each}" for each in copies(compiled.hlo, {pool.keys.size})[:3]]
-    stepped, seen = (Shape((64, config.hidden), "bfloat16"), draws), Shape((8, config.vocabulary), np.uint16)
-    sample = jitted(programs.sample, (), {})
-    compiled = offline.compile_for(card, sample, model, stepped, seen, upload(()), options=GPU_OPTIONS)
-    yield _kernel_finding("sample", compiled, card, 0)
 
 
 def check_split(card: Card, backend: str, config_file: Path, count: int = 4) -> Iterator[Finding]:
@@ -137,9 +149,9 @@ def check_split(card: Card, backend: str, config_file: Path, count: int = 4) -> 
     config = ModelConfig.parse(read_json(config_file))
     split = Split(jax.sharding.Mesh(offline.devices(card, count), (HEADS,)), config.kv_copies(count))
     model, pool = _shapes(config, card, backend, split, 8192)
-    host = pack([], 2048, 64, config.context // 64, 64), outputs.draws([], 64, config.vocabulary)
+    host, tables = _step_inputs(2048, 64), Shape((64, config.context // 64), np.int32)
     step = jitted(programs.step, host, {})
-    compiled = offline.compile_for(card, step, model, pool, upload(host), options=GPU_OPTIONS)
+    compiled = offline.compile_for(card, step, model, pool, tables, upload(host), options=GPU_OPTIONS)
     line, faults = _kernel_finding(f"{config_file.stem}'s step over {count} cards, 2,048 tokens", compiled, card, 1)
     memory, part = compiled.memory, pool.keys.size // count
     held = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
@@ -166,8 +178,12 @@ def _shapes(config: ModelConfig, card: Card, backend: str, split: Split, pages: 
     return jax.tree.map(spread, (model, pool), (model_specs(model), replace(pool, **POOL_SPECS)))
 
 
+def _step_inputs(tokens: int, sequences: int) -> tuple[Batch, np.ndarray]:
+    return pack([], tokens, sequences, 0, sequences), np.zeros(sequences, np.int32)
+
+
 def _eight_bits(kv: KV, extent: jax.Array) -> tuple[packing.Packed, KV]:
-    packed = packing.pack(kv, packing.widen(extent, kv, jax.numpy.int32(1000)), "int8")
+    packed = packing.pack(kv, packing.widen(extent, kv, jax.numpy.int32(60)), "int8")
     return packed, packing.unpack(packed, "bfloat16")
 
 

@@ -37,7 +37,7 @@ def compare(
     torch.set_num_threads(threads)
     load = lambda dtype: Engine.from_pretrained(model, dtype=dtype, prefix_cache=False)
     engine, checkpoint = load("float32"), Checkpoint.open(model)
-    ours = speed.engine_cases(engine, workload, (0.15, 0.5), cold=True, beside=["qcfuse"])
+    ours = speed.engine_cases(engine, workload, (0.15, 0.05, 0.5), cold=True, beside=["qcfuse"])
     others: dict[str, Case] = {CEILING: ceiling_case(checkpoint.config, workload.tokens)}
     with ExitStack() as stack:
         for dtype in ("float32", *halves):

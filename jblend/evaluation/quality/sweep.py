@@ -85,6 +85,8 @@ def _run(
 def _settings(sweep: Sweep) -> dict[str, Any]:
     """For each task, as they read back from JSON."""
     engine = {name: value for name, value in asdict(sweep.settings).items() if name not in CAPACITIES}
+    if engine["max_model_len"] is None:  # so that rows from before that setting still match
+        del engine["max_model_len"]
     shared = {"methods": [each.settings() for each in sweep.methods], "engine": engine, "timed": sweep.timed}
     return json.loads(json.dumps({task.name: {"task": task.settings()} | shared for task in sweep.tasks}))
 

@@ -29,7 +29,16 @@ log = logging.getLogger(__name__)
 
 NEUTRAL, INSTRUCTION = 432, 12  # the lengths of the fixed texts, in SmolLM2's tokens
 LARGEST_POOL = 2**26  # slots, each of which takes the ledger 17 bytes
-SETTINGS = ("preamble", "pages", "page_size", "max_sequences", "max_batched_tokens", "chunk_cache_bytes", "policy")
+SETTINGS = (
+    "preamble",
+    "pages",
+    "page_size",
+    "max_sequences",
+    "max_batched_tokens",
+    "chunk_cache_bytes",
+    "policy",
+    "max_model_len",
+)
 
 
 def simulated_engine(config: ModelConfig, machine: Machine, settings: Settings) -> Engine:
@@ -112,12 +121,14 @@ def read_simulation(path: Path) -> Simulation:
             raise errors.wrong("engine", "a table of settings", given.engine)
         errors.known("setting", given.engine, SETTINGS)
         model = beside(errors.text("model", given.model))
+        source = model if os.path.exists(model) or model.suffix == ".json" else given.model
+        settings = Settings.parse(given.engine)
         return Simulation(
             machine=errors.build(Machine, "machine", machine),
-            settings=Settings.parse(given.engine),
+            settings=settings,
             selector=named(given.selector),
             visits=visits,
             rates=[*rates] or [None],
             indexed=errors.flag("indexed", given.indexed),
-            model=Checkpoint.open(model if os.path.exists(model) or model.suffix == ".json" else given.model).config,
+            model=Checkpoint.open(source, settings.max_model_len).config,
         )

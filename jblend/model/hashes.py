@@ -1,0 +1,64 @@
+"""Remember the hashes of a checkpoint's tensors in the user's cache, since hashing an 8B model takes many seconds."""
+
+import hashlib
+import json
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from uuid import uuid4
+
+import numpy as np
+
+from pallas_kernels.folders import user_cache
+
+VERSION = 1
+# A file that changed this recently could change again and keep its times, since some file systems count in 2 seconds.
+SETTLED_SECONDS = 3
+
+
+class TensorHashes:
+    """The SHA-256 of each tensor in one file. What is remembered holds until the file's size, times or inode change."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._record = (
+            user_cache() / "weights" / f"{hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()}.json"
+        )
+        self._started = time.time()
+        self._stamp = _stamp(path)
+        self._hashes: dict[str, bytes] = {}
+        self._has_news = False
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):  # a damaged record is no record
+            record = json.loads(self._record.read_bytes())
+            if record["version"] == VERSION and record["file"] == self._stamp:
+                self._hashes = {name: bytes.fromhex(digits) for name, digits in record["tensors"].items()}
+
+    def of(self, name: str, tensor: np.ndarray) -> bytes:
+        """The hash of a tensor that has just been read from the file."""
+        if name not in self._hashes or _stamp(self._path) != self._stamp:
+            self._hashes[name] = hashlib.sha256(tensor.view(np.uint8).data).digest()
+            self._has_news = True
+        return self._hashes[name]
+
+    def save(self) -> None:
+        """With nowhere to write, the next start simply hashes again."""
+        stamp = _stamp(self._path)
+        if not (self._has_news and stamp and stamp == self._stamp):
+            return
+        if self._started - max(stamp["changed"], stamp["modified"]) / 1e9 < SETTLED_SECONDS:
+            return
+        tensors = {name: digest.hex() for name, digest in self._hashes.items()}
+        draft = self._record.with_suffix(f".{uuid4().hex}")
+        with suppress(OSError):
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps({"version": VERSION, "file": stamp, "tensors": tensors}))
+            draft.replace(self._record)
+
+
+def _stamp(path: Path) -> dict[str, int] | None:
+    try:
+        stat = path.stat()
+    except OSError:  # whoever reads the file says why
+        return None
+    return {"size": stat.st_size, "modified": stat.st_mtime_ns, "changed": stat.st_ctime_ns, "inode": stat.st_ino}

@@ -1,0 +1,91 @@
+// The library's exports: XLA's FFI handlers, and which instruction sets this CPU has. native.py is their one caller.
+
+#include <string_view>
+
+#include "kernels.h"
+#include "xla/ffi/api/ffi.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace jblend {
+namespace {
+
+namespace ffi = xla::ffi;
+using Floats = ffi::Buffer<ffi::F32>;
+using Ints = ffi::Buffer<ffi::S32>;
+using Bytes = ffi::Buffer<ffi::S8>;
+using Out = ffi::ResultBuffer<ffi::F32>;
+
+// Null if that set was not built, or this CPU lacks it.
+const Kernels* find(std::string_view name) {
+#ifdef WITH_X86
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // which implies F16C
+  if (name == "avx512" && has_avx2 && __builtin_cpu_supports("avx512f")) return &avx512;
+  if (name == "avx2" && has_avx2) return &avx2;
+#endif
+  return name == "portable" ? &portable : nullptr;
+}
+
+template <class Arguments>
+ffi::Error run(std::string_view name, bool (*Kernels::*kernel)(const Arguments&), const Arguments& arguments) {
+  const Kernels* kernels = find(name);
+  if (!kernels) return ffi::Error::InvalidArgument("this CPU cannot run the kernels for " + std::string(name));
+  if (!(kernels->*kernel)(arguments)) return ffi::Error(ffi::ErrorCode::kResourceExhausted, "out of memory");
+  return ffi::Error::Success();
+}
+
+ffi::Error product(std::string_view name, Floats x, ffi::AnyBuffer weight, bool gated, Out out) {
+  Product p{x.typed_data(), weight.untyped_data(), out->typed_data(), WeightType::kFloat32,
+            x.dimensions()[0], x.dimensions()[1], out->dimensions()[1], gated};
+  switch (weight.element_type()) {
+    case ffi::F32: break;
+    case ffi::BF16: p.type = WeightType::kBfloat16; break;
+    case ffi::F16: p.type = WeightType::kFloat16; break;
+    default: return ffi::Error::InvalidArgument("weights must be float32, bfloat16 or float16");
+  }
+  return run(name, &Kernels::product, p);
+}
+
+PagedQueries paged(Floats queries, Floats keys, Ints layers, Ints tables, Ints tiles, Ints live, Ints visible) {
+  const auto shape = queries.dimensions(), pool = keys.dimensions(), table = tables.dimensions();
+  return {queries.typed_data(), keys.typed_data(), layers.typed_data(), tables.typed_data(), tiles.typed_data(),
+          visible.typed_data(), shape[0], shape[2], shape[3], shape[1] * shape[3], shape[4], pool[0], pool[2], pool[3],
+          table[0], table[1], *live.typed_data()};
+}
+
+// An empty `values` or `hidden` stands for none.
+ffi::Error attention(std::string_view name, Floats queries, Floats keys, Ints layers, Ints tables, Ints tiles, Ints live,
+                     Ints visible, Floats values, Bytes hidden, Out out) {
+  const Attention a{paged(queries, keys, layers, tables, tiles, live, visible),
+                    values.element_count() ? values.typed_data() : nullptr,
+                    hidden.element_count() ? hidden.typed_data() : nullptr, out->typed_data()};
+  return run(name, &Kernels::attention, a);
+}
+
+ffi::Error received(std::string_view name, Floats queries, Floats keys, Ints layers, Ints tables, Ints tiles, Ints live,
+                    Ints visible, Floats shifts, bool peak, Out out) {
+  const Received r{paged(queries, keys, layers, tables, tiles, live, visible), shifts.typed_data(), peak,
+                   out->typed_data()};
+  return run(name, &Kernels::received, r);
+}
+
+auto bind() { return ffi::Ffi::Bind().Attr<std::string_view>("instruction_set"); }
+
+auto bind_paged() { return bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>(); }
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_product, product,
+                              bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Attr<bool>("gated").Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_attention, attention, bind_paged().Arg<Floats>().Arg<Bytes>().Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_received, received, bind_paged().Arg<Floats>().Attr<bool>("peak").Ret<Floats>());
+#pragma GCC visibility pop
+
+// The most rows of a tile, or 0 if the instruction set cannot run here.
+EXPORT int jblend_tile_rows(const char* instruction_set) {
+  const Kernels* kernels = find(instruction_set);
+  return kernels ? kernels->tile_rows : 0;
+}
+
+}  // namespace jblend

@@ -1,0 +1,64 @@
+// What the XLA handlers, the kernels and the thread pool say to each other.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace jblend {
+
+enum class WeightType { kFloat32, kBfloat16, kFloat16 };
+
+// out = x @ weight.T. If `gated`, the weight has twice the rows, and out = silu(x @ gate.T) * (x @ up.T).
+struct Product {
+  const float* x;      // [rows, inputs]
+  const void* weight;  // [outputs, inputs]
+  float* out;          // [rows, outputs]
+  WeightType type;
+  int64_t rows, inputs, outputs;
+  bool gated;
+};
+
+// Query rows in tiles (see layout.py), and the paged keys that they meet.
+struct PagedQueries {
+  const float* queries;    // [picked, tokens, kv_heads, group, head_dim]; row = token * group + head
+  const float* keys;       // [layers, kv_heads, pages, page_size, head_dim]
+  const int32_t* layers;   // [picked]
+  const int32_t* tables;   // [sequences, width]
+  const int32_t* tiles;    // [live_tiles, 3]: the first row, the count of rows, the sequence
+  const int32_t* visible;  // [rows, 3]: a row sees the positions in [0, sinks) and in [start, stop)
+  int64_t picked, kv_heads, group, rows, head_dim, pool_layers, pages, page_size, sequences, width, live_tiles;
+};
+
+struct Attention : PagedQueries {
+  const float* values;   // as `keys`; or null, to get each row's log-sum-exp
+  const int8_t* hidden;  // [layers, pages, page_size], or null: slots that no row sees
+  float* out;            // as `queries`; or without values, [picked, kv_heads, rows]
+};
+
+struct Received : PagedQueries {
+  const float* shifts;  // [picked, kv_heads, rows]
+  bool peak;            // take the largest over rows and heads, not the sum
+  float* out;           // [picked, sequences, width * page_size]
+};
+
+// The kernels of one instruction set. Each returns false if it could not get its scratch memory.
+struct Kernels {
+  int tile_rows;
+  bool (*product)(const Product&);
+  bool (*attention)(const Attention&);
+  bool (*received)(const Received&);
+};
+
+extern const Kernels portable, avx2, avx512;
+
+// The threads that share a parallel loop, the caller included.
+int thread_count();
+
+// Calls `body(context, task, thread)` for every task below `tasks`, and returns when all are done.
+// A thread takes consecutive tasks for as long as it can, so a task may prefetch for the next.
+void run_tasks(int64_t tasks, void (*body)(const void*, int64_t, int), const void* context);
+
+// Memory aligned to a cache line, or null. It is valid until this thread asks again.
+void* scratch(size_t bytes);
+
+}  // namespace jblend

@@ -1,0 +1,43 @@
+"""Load the compiled kernels, and ask them what this CPU can run."""
+
+import ctypes
+from functools import cache
+from importlib.util import find_spec
+
+import jax
+
+INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # the fastest first
+HANDLERS = ("jblend_product", "jblend_attention", "jblend_received")
+
+
+class NotBuilt(Exception):
+    """Says why there is no library to load."""
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU can run, the fastest first. Raises `NotBuilt`."""
+    return [name for name in INSTRUCTION_SETS if tile_rows(name)]
+
+
+def tile_rows(instruction_set: str) -> int:
+    """The most query rows that its attention takes in one tile, or 0 if it cannot run here."""
+    return load().jblend_tile_rows(instruction_set.encode())
+
+
+def path() -> str:
+    found = find_spec("pallas_kernels.cpu.libkernels")
+    if found is None or found.origin is None:
+        raise NotBuilt("this install has no native kernels; install jblend again where there is a C++ compiler")
+    return found.origin
+
+
+@cache
+def load() -> ctypes.CDLL:
+    """Load the library, and register its handlers with XLA."""
+    try:
+        library = ctypes.CDLL(path())
+    except OSError as error:
+        raise NotBuilt(f"its library does not load: {error}") from None
+    for name in HANDLERS:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    return library

@@ -1,0 +1,155 @@
+// A pool of threads for parallel loops, and each caller's scratch memory.
+//
+// The pool is not XLA's, because a kernel that waits on that one can deadlock with several devices. It is not OpenMP's,
+// because a second OpenMP runtime beside torch's can crash a process.
+
+#include <atomic>
+#include <cfenv>
+#include <chrono>
+#include <condition_variable>
+#include <cstdlib>
+#include <memory>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#ifdef __linux__
+#include <sched.h>
+#endif
+
+#include "kernels.h"
+
+namespace jblend {
+namespace {
+
+// A decode step starts a loop every few tens of microseconds, and waking a thread takes about as long.
+constexpr auto kStayAwake = std::chrono::microseconds(300);
+
+struct Loop {
+  void (*body)(const void*, int64_t, int);
+  const void* context;
+  std::fenv_t rounding;  // XLA flushes denormals to zero, and a result must not depend on the thread that made it
+};
+
+struct alignas(64) Share {
+  std::atomic<int64_t> next;
+  int64_t stop;
+};
+
+class Pool {
+ public:
+  explicit Pool(int threads) : shares_(threads) {
+    try {
+      for (int thread = 1; thread < threads; ++thread) std::thread([this, thread] { serve(thread); }).detach();
+    } catch (const std::system_error&) {
+      // The threads that did start take over the shares of the others.
+    }
+  }
+
+  // False if another caller has the pool. The caller works too, and never waits for a thread that has not joined in.
+  bool try_run(int64_t tasks, const Loop& loop) {
+    if (taken_.exchange(true)) return false;
+    const int64_t threads = shares_.size();
+    for (int64_t thread = 0; thread < threads; ++thread) {
+      shares_[thread].next = tasks * thread / threads;
+      shares_[thread].stop = tasks * (thread + 1) / threads;
+    }
+    loop_ = &loop;
+    ++loops_started_;
+    if (sleeping_ > 0) {
+      std::lock_guard<std::mutex> lock(mutex_);
+      wake_.notify_all();
+    }
+    work(loop, 0);
+    loop_ = nullptr;
+    while (working_ > 0) std::this_thread::yield();
+    taken_ = false;
+    return true;
+  }
+
+ private:
+  // Do this thread's own share, and then what is left of the others'.
+  void work(const Loop& loop, int thread) {
+    for (size_t turn = 0; turn < shares_.size(); ++turn) {
+      Share& share = shares_[(thread + turn) % shares_.size()];
+      while (share.next < share.stop) {
+        const int64_t task = share.next++;
+        if (task < share.stop) loop.body(loop.context, task, thread);
+      }
+    }
+  }
+
+  void serve(int thread) {
+    for (uint64_t seen = 0;;) {
+      wait_for_a_loop_after(seen);
+      seen = loops_started_;
+      ++working_;
+      if (const Loop* loop = loop_) {
+        std::fesetenv(&loop->rounding);
+        work(*loop, thread);
+      }
+      --working_;
+    }
+  }
+
+  void wait_for_a_loop_after(uint64_t seen) {
+    const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
+    while (std::chrono::steady_clock::now() < bedtime) {
+      if (loops_started_ != seen) return;
+      std::this_thread::yield();  // XLA's own threads may want this core
+    }
+    std::unique_lock<std::mutex> lock(mutex_);
+    ++sleeping_;
+    wake_.wait(lock, [&] { return loops_started_ != seen; });
+    --sleeping_;
+  }
+
+  std::vector<Share> shares_;
+  std::atomic<bool> taken_{false};
+  std::atomic<const Loop*> loop_{nullptr};
+  std::atomic<uint64_t> loops_started_{0};
+  std::atomic<int> working_{0}, sleeping_{0};
+  std::mutex mutex_;
+  std::condition_variable wake_;
+};
+
+int usable_cores() {
+#ifdef __linux__
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+#endif
+  const int count = std::thread::hardware_concurrency();
+  return count > 0 ? count : 1;
+}
+
+}  // namespace
+
+int thread_count() {
+  static const int count = usable_cores();
+  return count;
+}
+
+void run_tasks(int64_t tasks, void (*body)(const void*, int64_t, int), const void* context) {
+  static Pool* pool = new Pool(thread_count());  // never destroyed, since its threads outlive `main`
+  Loop loop{body, context, {}};
+  std::fegetenv(&loop.rounding);
+  if (tasks > 1 && pool->try_run(tasks, loop)) return;
+  for (int64_t task = 0; task < tasks; ++task) body(context, task, 0);
+}
+
+void* scratch(size_t bytes) {
+  thread_local std::unique_ptr<void, void (*)(void*)> memory(nullptr, std::free);
+  thread_local size_t capacity = 0;
+#ifdef __SANITIZE_ADDRESS__
+  capacity = 0;  // a block of the exact size shows an overrun
+#endif
+  bytes = (bytes / 64 + 1) * 64;
+  if (bytes > capacity) {
+    memory.reset(std::aligned_alloc(64, bytes));
+    capacity = memory ? bytes : 0;
+  }
+  return memory.get();
+}
+
+}  // namespace jblend

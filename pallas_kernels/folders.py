@@ -1,0 +1,9 @@
+"""Where jblend keeps what it can work out again."""
+
+import os
+from pathlib import Path
+
+
+def user_cache() -> Path:
+    """The user's cache folder for jblend. It may not exist yet, and is safe to delete."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jblend"
