@@ -24,7 +24,7 @@ CAUSAL = Sight()
 
 @dataclass(frozen=True)
 class Kernels:
-    """A back end (xla, native, triton or mosaic), and a GPU one's tile sizes. With `interpret` it runs on a CPU, slowly.
+    """A back end (xla, native, triton or mosaic), and a GPU one's tile sizes. With `interpret` a CPU runs that.
 
     Keys in slots that a query cannot see may hold anything. Values must be finite, since they meet a weight of zero.
     """

@@ -258,7 +258,7 @@ def test_ctrl_c_right_after_any_device_call_leaves_the_engine_usable(engine, mon
         assert handle.completion.logprobs == engine.generate(prompt, SIX).logprobs
 
 
-def test_a_step_has_one_upload_and_one_download_and_so_has_selection_for_a_whole_batch(engine, monkeypatch):
+def test_a_step_has_at_most_two_uploads_and_one_download_and_selection_has_one_for_a_whole_batch(engine, monkeypatch):
     prompts = [tiny.prompt(seed, prefix=0, question=4) for seed in (31, 32, 33)]
     engine.generate(prompts, SIX)
     moves, upload, download = [], executables.upload, jax.device_get
@@ -268,11 +268,11 @@ def test_a_step_has_one_upload_and_one_download_and_so_has_selection_for_a_whole
     monkeypatch.setattr(jax, "device_get", lambda arrays: (moves.append("down"), download(arrays))[1])
     handles = [engine.submit(prompt, SIX) for prompt in prompts]
     engine.step()
-    assert moves == ["up"] * (3 * 4 + 1) + ["down"]  # each piece of each chunk is placed; all are probed at once
+    assert moves == ["up"] * (3 * 3 + 1) + ["down"]  # blocks are placed two at a time; all are probed at once
     while handles[0].completion is None:
         moves.clear()
         engine.step()
-        assert moves in (["up"], ["up", "down"])
+        assert moves in (["up", "down"], ["up", "up", "down"])  # the rows, and the settings to sample them by
     engine.run()
 
 
@@ -323,6 +323,6 @@ def test_after_warmup_200_random_prompts_compile_nothing(new_engine, profile, co
 def test_a_narrow_warmup_covers_what_it_names_and_no_more(new_engine):
     engine = new_engine()
     engine.warmup([FullPrefill()], max_tokens=4)
-    assert engine.stats.compiles == 7  # step and sample, for 1, 2 and 4 rows; and the copy of pages
+    assert engine.stats.compiles == 20  # for 1, 2 and 4 rows: two steps and four samplers; the copy and the update
     engine.generate(tiny.prompt(0, (1,), 1, 1), SIX, FullPrefill())
-    assert engine.stats.compiles == 7
+    assert engine.stats.compiles == 20

@@ -27,7 +27,19 @@ def test_a_failing_part_keeps_its_earlier_rows(ends, cause):
 def test_a_target_is_met_missed_or_not_measured():
     rows = [{"case": "ratio 0.15", "times_sooner": 4.4}, *({"workload": "importance", "ms": ms} for ms in (0.3, 0.2))]
     found = [line.split(": ")[1] for line in check.verdicts(rows)]
-    assert found == ["4.4, MISSED", *["not measured"] * 4, "0.2, met"]
+    assert found == ["not measured", "4.4, MISSED", *["not measured"] * 4, "0.2, met"]
+
+
+def test_nothing_is_timed_before_the_checks_have_run():
+    checks = {f"{kind}-{backend}" for kind in ("conformance", "engine") for backend in ("triton", "mosaic")}
+    assert set(list(check.LIMITS)[:4]) == checks
+    assert check.with_checks(["throughput"], set()) == checks | {"throughput"}
+    assert check.with_checks(["throughput"], checks) == {"throughput"}
+    assert check.with_checks(["sweep-mosaic"], checks) == {"sweep-mosaic", "conformance-mosaic", "engine-mosaic"}
+    assert check.with_checks(["engine-triton"], set()) == {"engine-triton"}
+    assert check._conforms([{"part": "conformance-triton", "ok": True}, {"part": "engine-triton", "ok": False}]) == {
+        "triton": False
+    }
 
 
 def test_a_workload_counts_only_the_visible_pairs():

@@ -8,7 +8,7 @@ import numpy as np
 
 from jblend.buckets import Ladder
 from jblend.config import Limits
-from jblend.plan import LONGEST_DIGEST_PIECE, Compute, Decodes, Probe
+from jblend.plan import LONGEST_DIGEST_PIECE, Compute, Probe
 from jblend.prompt import Ids
 
 PROBES_AT_ONCE = 8  # each returns a score for every position of the context
@@ -57,11 +57,6 @@ class Calls:
     def digest_pieces(self, ids: Ids, instruction: int) -> Iterator[Ids]:
         most = min(LONGEST_DIGEST_PIECE, (self._limits.model_context - instruction) // 2)
         return (ids[start : start + most] for start in range(0, len(ids), most))
-
-    def step_ladder(self, decodes: Decodes, computes: Sequence[Compute]) -> Ladder:
-        """`decodes` for a step of decodes alone. Only the other executable records hidden states."""
-        general = computes or any(each.sampling.hidden_layers for each in decodes.askers)
-        return self.steps if general else self.decodes
 
     def split_step(self, decodes: int, computes: Sequence[Compute]) -> tuple[list[Compute], list[Compute]]:
         """The rows to compute in a call of their own first, which yield no output, and the rest.

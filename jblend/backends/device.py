@@ -63,10 +63,9 @@ class DeviceBackend:
         warmups += [runner.bank.warmup, partial(runner.copy, [])]
         if wanted.blends:
             warmups += [partial(runner.encode, [], size=size) for size in calls.encodes.up_to(tokens)]
-            kinds = {(None, None), (self.chunks.dtype, None), (self.chunks.dtype, wanted.learned)}
-            warmups += [
-                partial(self._place_padding, *kind) for kind in sorted(kinds, key=lambda k: tuple(map(bool, k)))
-            ]
+            # The preamble is kept in the model's dtype; chunks are placed with their correction, or without.
+            for dtype, learned in ((None, None), (self.chunks.dtype, None), (self.chunks.dtype, wanted.learned)):
+                warmups.append(partial(self._place_padding, dtype, learned))
         for layers, size in product(wanted.probes, calls.probes.up_to(tokens)):
             warmups.append(partial(runner.probe, [], np.zeros((2, 0)), layers, size=size))
         if wanted.digests:
@@ -134,8 +133,8 @@ class DeviceBackend:
             self.runner.executables.latest = None
             reason = (str(error).splitlines() or [type(error).__name__])[0]
             cause = f"the device failed in the {phases.failed()} phase: {reason}"
-            tables, chunks = self.steps.tables, [cast(Encoded, each.kv).blocks for each in placements]
-            if not _intact((self.runner.model, self.runner.pool, tables.page_tables, tables.token_counts, chunks)):
+            chunks = [cast(Encoded, each.kv).blocks for each in placements]
+            if not _intact((self.runner.model, self.runner.pool, self.steps.sequences.on_device, chunks)):
                 raise Lost(f"{cause}, and a buffer was lost") from error
             if isinstance(error, jax.errors.JaxRuntimeError):
                 raise JblendError(cause) from error

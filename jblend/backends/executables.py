@@ -120,8 +120,8 @@ def _finishes(call: Callable[[], object]) -> bool:
 
 def upload(host: Any) -> np.ndarray:
     """A pytree of NumPy arrays (bool, or 4 bytes an item) as one int32 vector."""
-    words = (leaf.astype(np.int32) if leaf.dtype == bool else leaf.view(np.int32) for leaf in jax.tree.leaves(host))
-    return np.concatenate([np.zeros(0, np.int32), *(each.ravel() for each in words)])
+    words = [leaf.astype(np.int32) if leaf.dtype == bool else leaf for leaf in jax.tree.leaves(host)]
+    return np.frombuffer(b"".join([each.tobytes() for each in words]), np.int32)
 
 
 def jitted(program: Callable[..., Any], host: Any, static: dict[str, Any]) -> Any:

@@ -7,10 +7,9 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jblend.completion import Detail
-from jblend.ops.sampling import Drawn, Draws, Listed
+from jblend.ops.sampling import DRAW_SETTINGS, Listed
 from jblend.plan import Asker, Compute, Decodes, Result
-
-NO_PENALTIES = 1, 0, 0
+from jblend.request import Sampling
 
 
 class Output(NamedTuple):
@@ -27,10 +26,29 @@ class Output(NamedTuple):
         """Its next token is given."""
         return self.position + 1 < self.asker.prompt
 
-    @property
-    def penalties(self) -> tuple[float, float, float]:
-        sampling = self.asker.sampling
-        return sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+
+class Wants(NamedTuple):
+    """What a sequence needs beyond a greedy token; or for a step, what any of its rows does."""
+
+    random: bool
+    truncates: bool  # by top-k or top-p
+    penalties: bool
+    top_logprobs: bool
+    offers: bool  # to a beam search
+    logits: bool
+    hidden_states: bool
+
+    @staticmethod
+    def of(sampling: Sampling) -> "Wants":
+        return Wants(
+            random=sampling.temperature > 0,
+            truncates=sampling.temperature > 0 and (bool(sampling.top_k) or sampling.top_p < 1),
+            penalties=_penalties(sampling) != (1, 0, 0),
+            top_logprobs=sampling.top_logprobs > 0,
+            offers=sampling.beams > 1,
+            logits=sampling.logits,
+            hidden_states=bool(sampling.hidden_layers),
+        )
 
 
 def output_rows(decodes: Decodes, computes: Sequence[Compute]) -> list[Output]:
@@ -42,30 +60,32 @@ def output_rows(decodes: Decodes, computes: Sequence[Compute]) -> list[Output]:
     return rows
 
 
-def draws(outputs: Sequence[Output], rows: int, vocabulary: int) -> Draws:
-    def column(values: list[Any], dtype: Any, filler: Any = 0) -> np.ndarray:
-        return np.array(values + [filler] * (rows - len(values)), dtype)
+def draw_settings(asker: Asker, vocabulary: int) -> np.ndarray:
+    """A sequence's record of `DRAW_SETTINGS`, at position 0 and with no given token."""
+    sampling = asker.sampling
+    values = {
+        "temperature": sampling.temperature,
+        "top_k": min(sampling.top_k or 0, vocabulary),
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "penalties": _penalties(sampling),
+        "seed": np.array([sampling.seed], "<u8").view("<u4"),
+        "branch": asker.branch,
+        "position": 0,
+        "given": vocabulary,
+        "searches": sampling.beams > 1,
+    }
+    return np.array(tuple(values[name] for name in DRAW_SETTINGS.names or ()), DRAW_SETTINGS)
 
-    samplings = [each.asker.sampling for each in outputs]
-    given = [each.tokens[each.position + 1] if each.in_prompt else vocabulary for each in outputs]
-    return Draws(
-        temperature=column([each.temperature for each in samplings], np.float32),
-        top_k=column([min(each.top_k or 0, vocabulary) for each in samplings], np.int32),
-        top_p=column([each.top_p for each in samplings], np.float32),
-        min_p=column([each.min_p for each in samplings], np.float32),
-        penalties=column([each.penalties for each in outputs], np.float32, NO_PENALTIES),
-        seed=column([each.seed for each in samplings], "<u8").view("<u4").reshape(rows, 2),
-        branch=column([each.asker.branch for each in outputs], np.int32),
-        position=column([each.position for each in outputs], np.int32),
-        given=column(given, np.int32),
-        searches=column([each.beams > 1 for each in samplings], bool),
-    )
+
+def _penalties(sampling: Sampling) -> tuple[float, float, float]:
+    return sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
 
 
 class Sampled(NamedTuple):
     """What the host wants of a step, on the device or downloaded. What no row asked for is None."""
 
-    drawn: Drawn
+    drawn: Int[Any, "3 outputs"]  # the fields of `Drawn`, bit for bit
     top: Listed | None  # by the model alone
     offers: Listed | None  # to a beam search, after the penalties
     logits: Any
@@ -74,7 +94,8 @@ class Sampled(NamedTuple):
 
 def collect(outputs: Sequence[Output], decodes: int, sampled: Sampled, result: Result) -> None:
     """Put what was downloaded into `result`. The first rows are the `decodes`."""
-    (tokens, logprobs, totals), top, offers, logits, states = sampled
+    drawn, top, offers, logits, states = sampled
+    tokens, (logprobs, totals) = drawn[0], drawn[1:].view(np.float32)
     pairs = list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
     result.decoded.extend(pairs[:decodes])
     for row, each in enumerate(outputs[decodes:], decodes):
@@ -94,9 +115,7 @@ def collect(outputs: Sequence[Output], decodes: int, sampled: Sampled, result: R
                 _top(top, row, each.asker),
                 logits[row].copy() if sampling.logits else None,
                 _states(states, row, sampling.hidden_layers),
-                list(zip(*(part[row].tolist() for part in offers), strict=True))
-                if offers and sampling.beams > 1
-                else None,
+                _offers(offers, row) if sampling.beams > 1 else None,
             )
 
 
@@ -104,6 +123,10 @@ def _top(top: Any, row: int, asker: Asker) -> dict[int, float] | None:
     if not (count := asker.sampling.top_logprobs):
         return None
     return dict(zip(top.tokens[row, :count].tolist(), top.logprobs[row, :count].tolist(), strict=True))
+
+
+def _offers(offers: Any, row: int) -> list[tuple[int, float, float]]:
+    return list(zip(*(part[row].tolist() for part in offers), strict=True))
 
 
 def _states(states: Any, row: int, layers: Sequence[int]) -> Float[np.ndarray, "picked hidden"] | None:

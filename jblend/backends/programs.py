@@ -1,7 +1,7 @@
 """What each executable does: one op, in the calling convention of `Executables.get`."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,46 +14,61 @@ from jblend.model.weights import LowRank, Model
 from jblend.ops import packing, placing, probing, sampling, stepping
 from jblend.ops.chunks import KV
 from jblend.ops.packing import Packed
-from jblend.ops.sampling import Drawn, Draws, Listed
+from jblend.ops.sampling import Draws, Listed
 from jblend.request import DRIFT_LAYER
 
 
-def step(model: Model, pool: Pool, page_tables: Array, host: tuple[Batch, Array]) -> tuple[tuple[Array, Array], Pool]:
+class Tables(NamedTuple):
+    """A row for each running sequence, which stays on the device; see sequences.py. Or the changes to such rows."""
+
+    pages: Any
+    token_counts: Any
+
+
+def step(model: Model, pool: Pool, tables: Tables, host: tuple[Batch, Array, Tables]) -> tuple[Any, Pool, Tables]:
     """Any mix of prefill, recompute and decode. Returns the output rows, and those rows after each layer."""
-    batch, slots = host
-    hidden, states, pool = stepping.step_by_layer(model, pool, replace(batch, tables=page_tables[slots]))
-    return (hidden, states), pool
+    batch, slots, changes = host
+    tables = update(tables, changes)
+    hidden, states, pool = stepping.step_by_layer(model, pool, replace(batch, tables=tables.pages[slots]))
+    return (hidden, states), pool, tables
 
 
 def decode(
-    model: Model, pool: Pool, page_tables: Array, host: tuple[Batch, Array], outputs: int
-) -> tuple[tuple[Array, None], Pool]:
+    model: Model, pool: Pool, tables: Tables, host: tuple[Batch, Array, Tables], outputs: int
+) -> tuple[Any, Pool, Tables]:
     """`step` for decodes alone, less what they do not need. It pads to `outputs` rows, which `sample` takes."""
-    batch, slots = host
-    hidden, pool = ops.step(model, pool, replace(batch, tables=page_tables[slots], decodes_only=True))
-    return (jnp.pad(hidden, ((0, outputs - len(hidden)), (0, 0))), None), pool
+    batch, slots, changes = host
+    tables = update(tables, changes)
+    hidden, pool = ops.step(model, pool, replace(batch, tables=tables.pages[slots], decodes_only=True))
+    return (jnp.pad(hidden, ((0, outputs - len(hidden)), (0, 0))), None), pool, tables
+
+
+def update(tables: Tables, changes: Tables) -> Tables:
+    """Write each table's changes: its rows, columns and new values. A row past its end is padding."""
+
+    def write(table: Array, entries: Array) -> Array:
+        rows, columns, values = entries
+        return table.at[rows, columns].set(values.astype(table.dtype), mode="drop")
+
+    return jax.tree.map(write, tables, changes)
 
 
 def sample(
-    model: Model, hidden: Array, token_counts: Array, host: tuple[Draws, Array], random: bool, truncates: bool
-) -> tuple[Drawn, Array]:
-    """Apart from `step`, so that the ladders of tokens and of outputs do not multiply."""
-    draws, slots = host
+    model: Model, hidden: Array, token_counts: Array, host: tuple[Array, Array], random: bool, truncates: bool
+) -> tuple[Array, Array]:
+    """Returns what was drawn, as one array to download, and the logits.
+
+    It is apart from `step`, so that the ladders of tokens and of outputs do not multiply.
+    """
+    settings, slots = host
     logits = ops.logits(model, hidden[: len(slots)])
-    return sampling.sample(logits, draws, token_counts[slots], random, truncates), logits
+    drawn = sampling.sample(logits, Draws.from_words(settings), token_counts[slots], random, truncates)
+    return jnp.stack([lax.bitcast_convert_type(each, jnp.int32) for each in drawn]), logits
 
 
-def list_best(logits: Array, token_counts: Array, host: tuple[Draws, Array, Array]) -> Listed:
-    draws, slots, penalize = host
-    return sampling.list_best(logits, draws, token_counts[slots], penalize)
-
-
-def update(tables: tuple[Array, ...], changes: tuple[Array, ...]) -> tuple[Array, ...]:
-    """Write each table's changes: its rows, columns and new values. A row past its end is padding."""
-    return tuple(
-        table.at[rows, columns].set(values.astype(table.dtype), mode="drop")
-        for table, (rows, columns, values) in zip(tables, changes, strict=True)
-    )
+def list_best(logits: Array, token_counts: Array, host: tuple[Array, Array, Array]) -> Listed:
+    settings, slots, penalize = host
+    return sampling.list_best(logits, Draws.from_words(settings), token_counts[slots], penalize)
 
 
 def copy(model: Model, pool: Pool, moves: Array) -> tuple[None, Pool]:

@@ -92,7 +92,7 @@ class Loads:
         if first:
             loads["step"].append(self._forward([each.positions for each in first], calls.steps, config.layers))
         if runs := [*np.array(plan.decodes.positions)[:, None], *(each.positions for each in rest)]:
-            loads["step"].append(self._forward(runs, calls.step_ladder(plan.decodes, rest), config.layers))
+            loads["step"].append(self._forward(runs, calls.steps if plan.computes else calls.decodes, config.layers))
             if outputs := len(plan.decodes.requests) + sum(each.outputs for each in rest):
                 head = config.hidden * config.vocabulary
                 loads["step"].append(Load(2 * calls.outputs.fit(outputs) * head, head * self._itemsize))

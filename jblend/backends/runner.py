@@ -59,12 +59,12 @@ class Runner:
     def copy(self, moves: Sequence[tuple[int, int]]) -> None:
         """At most `COPIED_AT_ONCE` pages."""
         padded = np.array([*moves, *[(self.pool.pages,) * 2] * (COPIED_AT_ONCE - len(moves))], np.int32)
-        self.run(programs.copy, COPIED_AT_ONCE, padded)
+        self._run(programs.copy, COPIED_AT_ONCE, padded)
 
     def encode(self, runs: Sequence[Run], adapters: Adapters = (), size: int = 0) -> list[KV]:
         """The KV in blocks, without those that hold only padding."""
         batch = self._pack(runs, adapters, self.calls.encodes, size, self._encoding_width)
-        blocks = self.run(programs.encode, len(batch.ids), batch, block=self.calls.block)
+        blocks = self._run(programs.encode, len(batch.ids), batch, block=self.calls.block)
         return blocks[: self.calls.blocks(_rows(runs) or size)]
 
     def pack(self, blocks: Sequence[KV], tokens: int, dtype: str | None) -> list[Packed]:
@@ -104,7 +104,9 @@ class Runner:
             table, padded = self._corrections[learned], np.zeros((size, len(learned.staleness)), np.float32)
             padded[:rows] = traits
         filled = [*blocks, *[blocks[0]] * (count - len(blocks))]
-        self.run(programs.place, size, (batch, shown, padded), filled, table, dtype=keys.dtype, corrected=bool(learned))
+        self._run(
+            programs.place, size, (batch, shown, padded), filled, table, dtype=keys.dtype, corrected=bool(learned)
+        )
 
     def probe(
         self,
@@ -119,16 +121,16 @@ class Runner:
         batch = self._pack(runs, adapters, self.calls.probes, size, self.width, self.calls.probes_at_once)
         weights = np.pad(weights.astype(np.float32), ((0, 0), (0, len(batch.ids) - weights.shape[1])))
         heads = learned.heads if learned else even_heads(len(layers), self.model.config.heads)
-        return self.run(programs.probe, len(batch.ids), (batch, weights, heads.astype(np.float32)), layers=layers)
+        return self._run(programs.probe, len(batch.ids), (batch, weights, heads.astype(np.float32)), layers=layers)
 
     def digest(self, runs: Sequence[Run], adapters: Adapters = (), size: int = 0) -> jax.Array:
         """By layer and position, the most attention paid by a later row."""
         batch = self._pack(runs, adapters, self.calls.passes, size, self._encoding_width)
-        return self.run(programs.digest, len(batch.ids), batch)
+        return self._run(programs.digest, len(batch.ids), batch)
 
     def drift(self, runs: Sequence[Run], adapters: Adapters = (), size: int = 0) -> jax.Array:
         batch = self._pack(runs, adapters, self.calls.passes, size, self.width)
-        return self.run(programs.drift, len(batch.ids), batch)
+        return self._run(programs.drift, len(batch.ids), batch)
 
     def read(self, pages: np.ndarray, positions: np.ndarray) -> Iterator[np.ndarray]:
         """For each layer, the keys before RoPE and the values at these positions. It is for study, and compiles."""
@@ -137,7 +139,7 @@ class Runner:
             kv = np.asarray(placed(self.model, self.pool, batch, np.int32(layer)))
             yield kv[:, : len(positions), :: self.model.split.copies]
 
-    def run(self, program: Callable[..., Any], size: int, host: Any, *resident: Any, **static: Any) -> Any:
+    def _run(self, program: Callable[..., Any], size: int, host: Any, *resident: Any, **static: Any) -> Any:
         """Call a program that takes the model and the pool, and keep the pool that it returns."""
         call = self.executables.get(program, size, (self.model, self.pool, *resident), host, **static)
         with uninterrupted():  # the call consumes the old pool

@@ -1,120 +1,133 @@
-"""What stays on the device for each running sequence: its page table, and its token counts for the penalties.
+"""What the back end keeps of each running sequence: its sampling settings, its page table and its token counts.
 
-A step uploads only the entries that changed. The host keeps a copy of both tables and compares, so it needs no word of
-pauses, cancellations or plans that ran twice.
+The last two stay on the device, and a step uploads only the entries that changed. The host keeps a copy of both and
+compares, so it needs no word of pauses, cancellations or plans that ran twice.
 """
 
 from collections.abc import Sequence
-from itertools import islice
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Int
 
-from jblend.backends import programs
-from jblend.backends.executables import Executables
-from jblend.backends.outputs import NO_PENALTIES, Output
+from jblend.backends.outputs import Output, Wants, draw_settings
+from jblend.backends.programs import Tables
 from jblend.interrupts import uninterrupted
 from jblend.model.split import Split
-from jblend.plan import Pages
+from jblend.ops.sampling import DRAW_SETTINGS
+from jblend.plan import Asker, Pages
 
 CHANGES_AT_ONCE = 512  # of each table
 MOST_COUNTED = 2**15 - 1  # twice that, and one, fill 16 bits
 
 
-class SequenceTables:
-    """Each sequence has a slot, which is its row in both tables. It keeps it until another needs one."""
+class Sequences:
+    """Gives each sequence a slot, which is its row in every table. It keeps that until another needs one.
 
-    def __init__(self, slots: int, width: int, vocabulary: int, split: Split, executables: Executables) -> None:
-        self._executables = executables
+    Writes are in such an order that Ctrl-C between any two leaves work to repeat, and nothing wrong.
+    """
+
+    def __init__(self, slots: int, width: int, vocabulary: int, split: Split) -> None:
         self._pages = _Mirror(slots, width, np.int32)
         self._counts = _Mirror(slots, vocabulary, np.uint16)  # as `ops.sampling.sample` takes them
         zeros = (np.zeros_like(each.values) for each in (self._pages, self._counts))
-        self.page_tables, self.token_counts = (split.put(each, jax.P()) for each in zeros)
-        self._slots: dict[int, int] = {}  # by request
+        self.on_device = Tables(*(split.put(each, jax.P()) for each in zeros))
+        self.slots: dict[int, int] = {}  # by request
+        self.settings = np.zeros(slots, DRAW_SETTINGS)
+        self._wants = np.zeros((slots, len(Wants._fields)), bool)
         self._last_pages: list[Pages | None] = [None] * slots  # a plan's arrays never change, so `is` compares them
         self._counted: dict[int, tuple[np.ndarray, int]] = {}  # by slot: a sequence's tokens, and how many are counted
 
     def __len__(self) -> int:
-        return len(self._last_pages)
+        return len(self.settings)
 
-    def update(self, requests: Sequence[int], pages: Sequence[Pages], outputs: Sequence[Output]) -> dict[int, int]:
-        """Bring the device's tables up to date for one step. Returns the slot of each request."""
-        with uninterrupted():
-            self._assign(requests)
-            for request, table in zip(requests, pages, strict=True):
-                slot = self._slots[request]
-                if self._last_pages[slot] is not table:
-                    self._last_pages[slot] = table
-                    self._pages.write(slot, table[: self._pages.values.shape[1]])
-            for output in outputs:
-                if output.penalties != NO_PENALTIES and not (output.in_prompt or output.scoring):
-                    self._count(self._slots[output.request], output)
-        while self._pages.unsent or self._counts.unsent:
-            self.send()
-        return self._slots
+    def seat(self, requests: Sequence[int], askers: Sequence[Asker], pages: Sequence[Pages]) -> None:
+        """Give a step's sequences their slots, and note their page tables."""
+        if not all(map(self.slots.__contains__, requests)):
+            with uninterrupted():
+                self._assign(requests, askers)
+        for slot, table in zip(map(self.slots.__getitem__, requests), pages, strict=True):
+            if self._last_pages[slot] is not table:
+                self._last_pages[slot] = None
+                self._pages.write(slot, table[: self._pages.width])
+                self._last_pages[slot] = table
 
-    def send(self) -> None:
-        """Upload up to `CHANGES_AT_ONCE` changed entries of each table."""
-        mirrors = self._pages, self._counts
-        entries = [list(islice(each.unsent, CHANGES_AT_ONCE)) for each in mirrors]
-        changes = tuple(mirror.changes(some) for mirror, some in zip(mirrors, entries, strict=True))
-        call = self._executables.get(programs.update, len(self), ((self.page_tables, self.token_counts),), changes)
-        with uninterrupted():  # the call consumes the old tables
-            self.page_tables, self.token_counts = call()
-            for mirror, some in zip(mirrors, entries, strict=True):
-                mirror.unsent.difference_update(some)
+    def wants(self, slots: np.ndarray) -> Wants:
+        return Wants(*self._wants[slots].any(0).tolist())
 
-    def _assign(self, requests: Sequence[int]) -> None:
+    def count_tokens(self, outputs: Sequence[Output], slots: np.ndarray) -> None:
+        """For each row with a penalty, count the tokens up to its own. Mostly that is one more than a step ago."""
+        counts = self._counts
+        penalized = self._wants[slots, Wants._fields.index("penalties")].tolist()
+        for (_, asker, tokens, position, scoring), slot, counted in zip(
+            outputs, slots.tolist(), penalized, strict=True
+        ):
+            if not counted or scoring or position + 1 < asker.prompt:
+                continue
+            before, stop = self._counted.pop(slot, (None, 0))
+            if before is tokens and stop == position:
+                counts.add(slot, tokens.item(position), 2, most=2 * MOST_COUNTED + 1)
+            else:  # it is new here, or is a beam that went on from another's tokens
+                in_answer = np.bincount(tokens[asker.prompt : position + 1], minlength=counts.width)
+                row = 2 * in_answer.clip(max=MOST_COUNTED)
+                row[tokens[: asker.prompt]] |= 1
+                counts.write(slot, row)
+            self._counted[slot] = tokens, position + 1
+
+    @property
+    def overflows(self) -> bool:
+        """Whether there are more changes than one call can take."""
+        return max(len(self._pages.unsent), len(self._counts.unsent)) > CHANGES_AT_ONCE
+
+    def changes(self) -> Tables:
+        """The next entries to upload. Call `sent` when a program has taken them."""
+        return Tables(self._pages.changes(), self._counts.changes())
+
+    def sent(self, on_device: Tables) -> None:
+        self.on_device = on_device
+        for unsent in (self._pages.unsent, self._counts.unsent):
+            del unsent[:CHANGES_AT_ONCE]
+
+    def _assign(self, requests: Sequence[int], askers: Sequence[Asker]) -> None:
         """A new request takes an unused slot, or else that of the oldest which is not in this step."""
-        new = [request for request in requests if request not in self._slots]
-        if not new:
-            return
         present = set(requests)
-        absent = iter([request for request in self._slots if request not in present])
-        for request in new:
-            slot = len(self._slots) if len(self._slots) < len(self) else self._slots.pop(next(absent))
-            self._slots[request] = slot
-            self._counted.pop(slot, None)
-
-    def _count(self, slot: int, output: Output) -> None:
-        """Count the sequence's tokens up to this row's. Mostly that is one more than in the last step."""
-        tokens, stop, counts = output.tokens, output.position + 1, self._counts
-        prompt = output.asker.prompt
-        before, counted = self._counted.get(slot, (None, 0))
-        if before is tokens and counted == stop - 1:
-            token = int(tokens[counted])
-            count = int(counts.values[slot, token])
-            counts.write_one(slot, token, count + 2 * (count // 2 < MOST_COUNTED))
-        else:  # it is new here, or is a beam that went on from another's tokens
-            row = 2 * np.bincount(tokens[prompt:stop], minlength=counts.values.shape[1]).clip(max=MOST_COUNTED)
-            row[tokens[:prompt]] |= 1
-            counts.write(slot, row)
-        self._counted[slot] = tokens, stop
+        absent = iter([request for request in self.slots if request not in present])
+        for request, asker in zip(requests, askers, strict=True):
+            if request not in self.slots:
+                slot = len(self.slots) if len(self.slots) < len(self) else self.slots.pop(next(absent))
+                self.slots[request] = slot
+                self.settings[slot] = draw_settings(asker, self._counts.width)
+                self._wants[slot] = Wants.of(asker.sampling)
+                self._counted.pop(slot, None)
 
 
 class _Mirror:
     """The host's copy of a table. `unsent` has the flat index of each entry that the device has yet to get."""
 
-    def __init__(self, rows: int, columns: int, dtype: Any) -> None:
-        self.values = np.zeros((rows, columns), dtype)
-        self.unsent: set[int] = set()
+    def __init__(self, rows: int, width: int, dtype: Any) -> None:
+        self.width, self.values = width, np.zeros((rows, width), dtype)
+        self.unsent: list[int] = []
+        self._flat = self.values.reshape(-1).data  # quicker than NumPy for one entry
+        self._no_changes = np.full((3, CHANGES_AT_ONCE), rows, np.int32)
 
     def write(self, row: int, values: np.ndarray) -> None:
         """Overwrite the start of a row."""
         old = self.values[row, : len(values)]
-        self.unsent.update((np.flatnonzero(old != values) + row * self.values.shape[1]).tolist())
+        self.unsent += ((old != values).nonzero()[0] + row * self.width).tolist()
         old[:] = values
 
-    def write_one(self, row: int, column: int, value: int) -> None:
-        self.values[row, column] = value
-        self.unsent.add(row * self.values.shape[1] + column)
+    def add(self, row: int, column: int, amount: int, most: int) -> None:
+        """Add to one entry, unless that would take it past `most`."""
+        index = row * self.width + column
+        if self._flat[index] + amount <= most:
+            self.unsent.append(index)
+            self._flat[index] += amount
 
-    def changes(self, entries: list[int]) -> Int[np.ndarray, "3 changes"]:
-        """Their rows, columns and values, padded with a row past the end."""
-        changes = np.full((3, CHANGES_AT_ONCE), len(self.values), np.int32)
-        if entries:
-            rows, columns = np.divmod(entries, self.values.shape[1])
-            changes[:, : len(entries)] = rows, columns, self.values[rows, columns]
+    def changes(self) -> Int[np.ndarray, "3 changes"]:
+        """The rows, columns and values of the first unsent entries, padded with a row past the end."""
+        if not self.unsent:
+            return self._no_changes
+        changes, entries = self._no_changes.copy(), np.array(self.unsent[:CHANGES_AT_ONCE])
+        changes[:, : len(entries)] = *np.divmod(entries, self.width), self.values.take(entries)
         return changes

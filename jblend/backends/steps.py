@@ -9,12 +9,13 @@ import jax
 import numpy as np
 
 from jblend.backends import programs
-from jblend.backends.outputs import Output, Sampled, draws
+from jblend.backends.outputs import Output, Sampled
 from jblend.backends.runner import Runner
-from jblend.backends.sequences import SequenceTables
+from jblend.backends.sequences import Sequences
 from jblend.buckets import Ladder
+from jblend.interrupts import uninterrupted
 from jblend.model.batch import NO_ADAPTER, Batch, padded
-from jblend.ops.sampling import Drawn, Draws, Listed
+from jblend.ops.sampling import Listed
 from jblend.plan import Compute, Decodes
 
 # The `random` and `truncates` of `ops.sampling.sample`.
@@ -25,32 +26,40 @@ class Steps:
     """Nothing here waits for the device."""
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._calls, limits, model = runner, runner.calls, runner.limits, runner.model
-        slots = min(limits.max_sequences, limits.max_batched_tokens)
-        self.tables = SequenceTables(slots, runner.width, model.config.vocabulary, model.split, runner.executables)
+        self._runner, self._calls, self._get = runner, runner.calls, runner.executables.get
+        model, slots = runner.model, runner.calls.decodes.sizes[-1]
+        self.sequences = Sequences(slots, runner.width, model.config.vocabulary, model.split)
         self._head = replace(model, layers=())  # a call takes time for each array that it is given
 
     def launch(self, decodes: Decodes, computes: Sequence[Compute], outputs: Sequence[Output]) -> Sampled | None:
         """Compute the rows, and sample the `outputs` among them, if there are any."""
-        requests = (*decodes.requests, *(each.request for each in computes))
-        slots = self.tables.update(requests, (*decodes.pages, *(each.pages for each in computes)), outputs)
-        ladder = self._calls.step_ladder(decodes, computes)
+        sequences = self.sequences
+        sequences.seat(
+            (*decodes.requests, *(each.request for each in computes)),
+            (*decodes.askers, *(each.asker for each in computes)),
+            (*decodes.pages, *(each.pages for each in computes)),
+        )
+        slots = np.array([sequences.slots[each.request] for each in outputs], np.int32)
+        wants = sequences.wants(slots)
+        if wants.penalties:
+            sequences.count_tokens(outputs, slots)
+        while sequences.overflows:
+            self._update()
+        ladder = self._calls.steps if computes or wants.hidden_states else self._calls.decodes
         first, rest = self._calls.split_step(len(decodes.requests), computes)
         if first:
-            self._step(ladder, Decodes(), first, slots)
-        hidden, states = self._step(ladder, decodes, rest, slots)
+            self._step(ladder, Decodes(), first)
+        hidden, states = self._step(ladder, decodes, rest)
         if not outputs:
             return None
-        samplings = [each.asker.sampling for each in outputs]
-        host = self._sampling_inputs(outputs, slots)
-        warm = [each for each in samplings if each.temperature]
-        drawn, logits = self._sample(hidden, host, bool(warm), any(each.top_k or each.top_p < 1 for each in warm))
+        host = self._sampling_inputs(outputs, slots, len(decodes.requests))
+        drawn, logits = self._sample(hidden, host, wants.random, wants.truncates)
         return Sampled(
             drawn,
-            self._list_best(logits, host, False) if any(each.top_logprobs for each in samplings) else None,
-            self._list_best(logits, host, True) if host[0].searches.any() else None,
-            logits if any(each.scoring or each.asker.sampling.logits for each in outputs) else None,
-            states if any(each.hidden_layers for each in samplings) else None,
+            self._list_best(logits, host, False) if wants.top_logprobs else None,
+            self._list_best(logits, host, True) if wants.offers else None,
+            logits if wants.logits or any(each.scoring for each in computes) else None,
+            states if wants.hidden_states else None,
         )
 
     def warmups(self, tokens: int) -> list[Callable[[], object]]:
@@ -58,58 +67,78 @@ class Steps:
         calls, config = self._calls, self._head.config
         zeros = lambda *shape, dtype: self._head.split.put(np.zeros(shape, dtype), jax.P())
         hidden = zeros(self._runner.limits.max_outputs, config.hidden, dtype=self._head.norm.dtype)
-        found: list[Callable[[], object]] = [self.tables.send]
+        found: list[Callable[[], object]] = [self._update]
         for ladder in (calls.steps, calls.decodes):
-            found += [partial(self._step, ladder, Decodes(), [], {}, size) for size in ladder.up_to(tokens)]
+            found += [partial(self._step, ladder, Decodes(), [], size) for size in ladder.up_to(tokens)]
         for size in calls.outputs.up_to(tokens):
-            host = self._sampling_inputs([], {}, size)
+            host = self._sampling_inputs([], np.zeros(0, np.int32), 0, size)
             found += [partial(self._sample, hidden, host, *sampler) for sampler in SAMPLERS]
             found.append(partial(self._list_best, zeros(size, config.vocabulary, dtype=np.float32), host, False))
         return found
 
+    def _update(self) -> None:
+        """Upload changes to the tables ahead of a step, which has room for only so many."""
+        sequences = self.sequences
+        call = self._get(programs.update, len(sequences), (sequences.on_device,), sequences.changes())
+        with uninterrupted():  # the call consumes the old tables
+            sequences.sent(call())
+
     def _step(
-        self, ladder: Ladder, decodes: Decodes, computes: Sequence[Compute], slots: dict[int, int], least: int = 0
+        self, ladder: Ladder, decodes: Decodes, computes: Sequence[Compute], least: int = 0
     ) -> tuple[jax.Array, jax.Array | None]:
         """Returns the output rows; and unless `ladder` is that of decodes alone, those rows after each layer."""
-        runner, count = self._runner, len(decodes.requests)
-        lengths = [1] * count + [len(each.positions) for each in computes]
-        size = self._calls.pad(ladder, sum(lengths), least)
+        runner, sequences, max_outputs = self._runner, self.sequences, self._runner.limits.max_outputs
+        size = self._calls.pad(ladder, len(decodes.requests) + sum(len(each.positions) for each in computes), least)
         alone = ladder is self._calls.decodes
-        sequences, outputs = (size, size) if alone else (len(self.tables), runner.limits.max_outputs)
-        ids = padded([tokens[at] for tokens, at in zip(decodes.tokens, decodes.positions, strict=True)], size, 0)
+        batch = self._batch(decodes, computes, size, *((size, size) if alone else (len(sequences), max_outputs)))
+        slots = [sequences.slots[each] for each in (*decodes.requests, *(each.request for each in computes))]
+        host = batch, padded(slots, len(batch.tables), 0), sequences.changes()
+        resident = runner.model, runner.pool, sequences.on_device
+        if alone:
+            call = self._get(programs.decode, size, resident, host, outputs=max_outputs)
+        else:
+            call = self._get(programs.step, size, resident, host)
+        with uninterrupted():  # the call consumes the old pool and tables
+            result, runner.pool, tables = call()
+            sequences.sent(tables)
+        return result
+
+    def _batch(self, decodes: Decodes, computes: Sequence[Compute], size: int, sequences: int, outputs: int) -> Batch:
+        """The rows, padded to these sizes. Their page tables are on the device."""
+        count = len(decodes.requests)
+        ids = padded(list(map(np.ndarray.item, decodes.tokens, decodes.positions)), size, 0)
         positions = padded(decodes.positions, size, 0)
-        wanted, stop = list(range(count)), count
-        for each in computes:
+        owners = padded(np.arange(count), size, sequences)
+        wanted = list(range(count))
+        stop = count
+        for index, each in enumerate(computes, count):
             start, stop = stop, stop + len(each.positions)
             ids[start:stop] = each.tokens[each.positions]
             positions[start:stop] = each.positions
+            owners[start:stop] = index
             wanted += range(stop - each.outputs, stop)
-        adapters = runner.bank.slots([each.adapter for each in (*decodes.askers, *(each.asker for each in computes))])
-        batch = Batch(
-            ids,
-            positions,
-            sequences=padded(np.arange(len(lengths)).repeat(lengths), size, sequences),
-            tables=np.zeros((sequences, 0), np.int32),  # they are on the device
-            outputs=padded(wanted, outputs, size),
-            adapters=padded(adapters, sequences, NO_ADAPTER),
+        askers = *decodes.askers, *(each.asker for each in computes)
+        adapters = padded(self._runner.bank.slots([each.adapter for each in askers]), sequences, NO_ADAPTER)
+        return Batch(
+            ids, positions, owners, np.zeros((sequences, 0), np.int32), padded(wanted, outputs, size), adapters
         )
-        requests = (*decodes.requests, *(each.request for each in computes))
-        host = batch, padded([slots[request] for request in requests], sequences, 0)
-        if alone:
-            return runner.run(programs.decode, size, host, self.tables.page_tables, outputs=runner.limits.max_outputs)
-        return runner.run(programs.step, size, host, self.tables.page_tables)
 
     def _sampling_inputs(
-        self, outputs: Sequence[Output], slots: dict[int, int], least: int = 0
-    ) -> tuple[Draws, np.ndarray]:
-        size = self._calls.outputs.fit(max(len(outputs), least))
-        rows = padded([slots[each.request] for each in outputs], size, 0)
-        return draws(outputs, size, self._head.config.vocabulary), rows
+        self, outputs: Sequence[Output], slots: np.ndarray, decodes: int, least: int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's settings, as words, and its slot. The first rows are the `decodes`."""
+        slots = padded(slots, self._calls.outputs.fit(max(len(outputs), least)), 0)
+        settings = self.sequences.settings.take(slots)
+        settings["position"][: len(outputs)] = [each.position for each in outputs]
+        for row, each in enumerate(outputs[decodes:], decodes):
+            if each.in_prompt:
+                settings["given"][row] = each.tokens[each.position + 1]
+        return settings.view(np.int32).reshape(len(slots), -1), slots
 
-    def _sample(self, hidden: jax.Array, host: Any, random: bool, truncates: bool) -> tuple[Drawn, jax.Array]:
-        resident, get = (self._head, hidden, self.tables.token_counts), self._runner.executables.get
-        return get(programs.sample, len(host[1]), resident, host, random=random, truncates=truncates)()
+    def _sample(self, hidden: jax.Array, host: Any, random: bool, truncates: bool) -> tuple[jax.Array, jax.Array]:
+        resident = self._head, hidden, self.sequences.on_device.token_counts
+        return self._get(programs.sample, len(host[1]), resident, host, random=random, truncates=truncates)()
 
     def _list_best(self, logits: jax.Array, host: Any, penalize: bool) -> Listed:
-        resident = logits, self.tables.token_counts
-        return self._runner.executables.get(programs.list_best, len(logits), resident, (*host, np.array(penalize)))()
+        resident = logits, self.sequences.on_device.token_counts
+        return self._get(programs.list_best, len(logits), resident, (*host, np.array(penalize)))()

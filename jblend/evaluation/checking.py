@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
 
 from jblend import ops
+from jblend.completion import Completion
+from jblend.engine import Engine
 from jblend.evaluation import sample
 from jblend.intake import Intake
 from jblend.prompt import Prompt, TokenPrompt
 from jblend.request import Sampling
 from jblend.scheduler.results import unless_failed
 from jblend.scheduler.sequence import Sequence
-from jblend.selectors import FullPrefill, ProphetKV, Selector
+from jblend.selectors import EPIC, FullPrefill, ProphetKV, Selector
+from jblend.selectors.named import DEFAULT_SELECTOR
 from jblend.startup import Started
 from pallas_kernels.attention import Kernels, quietly
 from pallas_kernels.conformance import TOLERANCE, error
@@ -49,6 +53,43 @@ def check(started: Started) -> Iterator[Finding]:
     yield Finding("placed keys equal fresh ones", error(first_keys(run(ProphetKV(0))), fresh), limit)
     name = runner.model.kernels.name
     yield Finding(f"{name} attention agrees with XLA's", None if name == "xla" else _kernels(started, prompt), limit)
+
+
+def check_crowd(started: Started, count: int, longest_chunk: int) -> Finding:
+    """Run so many random requests together and then each alone, and compare their logits and their selection scores.
+
+    They differ in length, selector and sampling, and join at different steps. It needs `prefix_cache=False`.
+    """
+    engine, random = Engine(started.intakes[0], started.loop), np.random.default_rng(0)
+    ids = lambda most: random.integers(started.intakes[0].config.vocabulary, size=random.integers(1, most)).tolist()
+    documents = [ids(longest_chunk) for _ in range(6)]
+    requests = []
+    for number in range(count):
+        prompt = Prompt.from_ids(ids(20), [documents[at] for at in random.permutation(6)[:3]], ids(20))
+        sampling = Sampling(
+            3 + number % 4, temperature=number % 2, seed=number, ignore_eos=True, logits=True, presence_penalty=1
+        )
+        requests.append((prompt, sampling, (DEFAULT_SELECTOR, FullPrefill(), EPIC(0.3))[number % 3]))
+    handles = []
+    for request in requests:
+        handles.append(engine.submit(*request))
+        engine.step()
+    engine.run()
+    pairs = zip(handles, requests, strict=True)
+    worst = max(_difference(handle.completion, engine.generate(*request)) for handle, request in pairs)
+    limit = 2 * TOLERANCE[started.runner.model.norm.dtype.name]
+    return Finding(f"a crowd of {count} equals its solo runs", worst, limit)
+
+
+def _difference(crowded: Completion | None, alone: Completion) -> float:
+    """Rounding may tip a close choice of tokens to recompute or to emit. Logits are compared as far as none did."""
+    if crowded is None or crowded.error or crowded.logits is None or alone.logits is None:
+        return inf
+    scores = error(crowded.blend.scores, alone.blend.scores) if alone.blend.recomputed else 0.0
+    if crowded.blend.recomputed != alone.blend.recomputed:
+        return scores
+    rows = 1 + int(np.equal(crowded.token_ids, alone.token_ids).cumprod().sum())
+    return max(scores, error(crowded.logits[:rows], alone.logits[:rows]))
 
 
 def _prompt(intake: Intake) -> TokenPrompt:

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import signature
-from itertools import cycle
-from statistics import median
+from itertools import cycle, islice
+from statistics import mean, median
 from time import perf_counter
 from typing import Any
 
@@ -104,6 +104,26 @@ def engine_cases(
     cases |= {f"ratio {ratio:g}": case(named("default", ratio)) for ratio in ratios}
     cases |= {f"{name} {ratios[0]:g}": case(named(name, ratios[0])) for name in beside}
     return cases | ({COLD: case(None, cached=False)} if cold else {})
+
+
+def throughput_cases(engine: Engine, workload: Workload, requests: int) -> dict[str, Case]:
+    """So many requests at once, by full prefill and by the default selector over cached chunks.
+
+    A case gives the `rate` in requests a second, and the mean `prefix_hit` in tokens.
+    """
+
+    def case(selector: Selector) -> Case:
+        prompts, sampling = workload.prompts(engine), Sampling(workload.decode_tokens, ignore_eos=True)
+        engine.add_documents(next(prompts).chunks)
+
+        def run() -> Timing:
+            batch, started = list(islice(prompts, requests)), perf_counter()
+            hit = mean(each.usage.prefix_hit for each in engine.generate(batch, sampling, selector))
+            return {"rate": requests / (perf_counter() - started), "prefix_hit": hit}
+
+        return run
+
+    return {FULL: case(FullPrefill()), "blending": case(named("default"))}
 
 
 def transformers_case(model: Any, engine: Engine, workload: Workload, compiled: bool = False) -> Case:

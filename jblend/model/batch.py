@@ -85,8 +85,9 @@ def pack(runs: Sequence[Run], tokens: int, sequences: int, width: int, outputs: 
 
 
 def padded(numbers: Numbers, size: int, filler: int) -> Int[np.ndarray, " size"]:
-    array = np.full(size, filler, np.int32)
+    array = np.empty(size, np.int32)
     array[: len(numbers)] = numbers
+    array[len(numbers) :] = filler
     return array
 
 

@@ -22,9 +22,8 @@ class TensorHashes:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._record = (
-            user_cache() / "weights" / f"{hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()}.json"
-        )
+        name = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()
+        self._record = user_cache() / "weights" / f"{name}.json"
         self._started = time.time()
         self._stamp = _stamp(path)
         self._hashes: dict[str, bytes] = {}

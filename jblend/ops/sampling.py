@@ -12,6 +12,22 @@ from jaxtyping import Bool, Float, Int, UInt32
 
 from jblend.request import MOST_LISTED
 
+# One row of `Draws` as the host keeps it, so that a step's rows are gathered and uploaded in one piece.
+DRAW_SETTINGS = np.dtype(
+    [
+        ("temperature", "f4"),
+        ("top_k", "i4"),
+        ("top_p", "f4"),
+        ("min_p", "f4"),
+        ("penalties", "f4", 3),
+        ("seed", "u4", 2),
+        ("branch", "i4"),
+        ("position", "i4"),
+        ("given", "i4"),
+        ("searches", "i4"),
+    ]
+)
+
 
 @struct.dataclass
 class Draws:
@@ -27,6 +43,15 @@ class Draws:
     position: Int[Array | np.ndarray, " outputs"]
     given: Int[Array | np.ndarray, " outputs"]  # the prompt's next token, or one past the vocabulary
     searches: Bool[Array | np.ndarray, " outputs"]
+
+    @staticmethod
+    def from_words(words: Int[Array | np.ndarray, "outputs words"]) -> "Draws":
+        """From records of `DRAW_SETTINGS`, viewed as int32."""
+        fields = {}
+        for name, (dtype, offset, *_) in (DRAW_SETTINGS.fields or {}).items():
+            columns = words[:, offset // 4 : (offset + dtype.itemsize) // 4]
+            fields[name] = lax.bitcast_convert_type(columns, dtype.base).reshape(-1, *dtype.shape)
+        return Draws(**fields | {"searches": fields["searches"] != 0})
 
 
 class Listed(NamedTuple):

@@ -10,7 +10,7 @@ import pytest
 from jblend import JblendError, Sampling, ops
 from jblend.backends import outputs
 from jblend.ops import probing
-from jblend.ops.sampling import _widest, sample
+from jblend.ops.sampling import Draws, _widest, sample
 from jblend.plan import Asker
 from pallas_kernels import conformance
 from pallas_kernels.attention import Kernels
@@ -134,9 +134,9 @@ def test_a_run_that_the_device_would_clamp_is_refused(model, run, cause):
 )
 def test_draws_at_successive_positions_follow_the_filtered_distribution(temperature, top_k, top_p, min_p, want):
     count, sampling = 8000, Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=7)
-    draws = outputs.draws(
-        [outputs.Output(0, Asker(0, 0, 1, sampling, None), None, at) for at in range(count)], count, 4
-    )
+    settings = np.tile(outputs.draw_settings(Asker(0, 0, 1, sampling, None), 4), count)
+    settings["position"] = range(count)
+    draws = Draws.from_words(settings.view(np.int32).reshape(count, -1))
     logits = np.tile(np.log(np.float32([1, 4, 2, 3])), (count, 1))
     shares = np.bincount(sample(logits, draws, np.zeros((count, 4), np.uint16)).tokens, minlength=4) / count
     np.testing.assert_allclose(shares, want, atol=0.02)

@@ -14,17 +14,22 @@ from jblend.files import read_json
 
 Row = dict[str, Any]
 
-# The seconds that each part may take, 470 in all.
+# The seconds that each part may take. The checks come first: what fails them is not timed.
 LIMITS = {
     "conformance-triton": 45,
     "conformance-mosaic": 45,
+    "engine-triton": 80,
+    "engine-mosaic": 80,
     "sweep-triton": 65,
     "sweep-mosaic": 55,
     "kernels": 70,
     "end-to-end": 190,
+    "throughput": 150,
 }
+CHECKS = ("conformance", "engine")  # of each back end
 # For an H100: the row, its figure, and the goal. The best back end counts.
 TARGETS = (
+    ("ratio 0.05", "times_sooner", "at least", 10),
     ("ratio 0.15", "times_sooner", "at least", 4.5),
     ("ratio 0.5", "times_sooner", "at least", 1.8),
     ("all positions", "times_the_baseline", "at least", 0.85),
@@ -38,9 +43,10 @@ def run(parts: Sequence[str], config_file: Path, tiny: bool, patience: float, ou
     """Print every row and keep `output` up to date. Returns whether nothing failed; a missed target is no failure."""
     # JAX would take three quarters of the card, and transformers needs its share.
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.55")
-    needed = {*parts, *(part.replace("sweep", "conformance") for part in parts)}
     earlier = read_json(output, optional=True) if output.is_file() and output.stat().st_size else {}
-    rows: list[Row] = [row for row in earlier.get("rows", []) if row["part"] not in needed and earlier["tiny"] == tiny]
+    rows: list[Row] = earlier.get("rows", []) if earlier.get("tiny") == tiny else []
+    needed = with_checks(parts, {row["part"] for row in rows})
+    rows = [row for row in rows if row["part"] not in needed]
     for part in filter(needed.__contains__, LIMITS):
         print(f"\n{part}", flush=True)
         seconds = LIMITS[part] * patience * (5 if tiny else 1)
@@ -53,6 +59,13 @@ def run(parts: Sequence[str], config_file: Path, tiny: bool, patience: float, ou
             output.write_text(json.dumps({"version": 1, "tiny": tiny, "rows": rows}, indent=1))
     print("\ntargets, on an H100", *verdicts([] if tiny else rows), sep="\n  ")
     return all(row.get("ok", True) for row in rows if row["part"] in needed)
+
+
+def with_checks(parts: Sequence[str], done: set[str]) -> set[str]:
+    """Add the checks that timing needs: any that are not `done`, and for a sweep those of its back end again."""
+    checks = {part for part in LIMITS if part.startswith(CHECKS)}
+    needed = set(parts) | (checks - done if set(parts) - checks else set())
+    return needed | {part.replace("sweep", kind) for part in parts for kind in CHECKS}
 
 
 def verdicts(rows: Sequence[Row]) -> Iterator[str]:
@@ -102,21 +115,24 @@ def _rows_of(part: str, config_file: Path, tiny: bool, seconds: float, conforms:
     deadline = perf_counter() + seconds
     import jax  # only here, so that the parent never holds the card
 
-    from jblend.evaluation.gpu.parts import PARTS, Setup
+    from jblend.evaluation.gpu import engine_parts, parts
     from pallas_kernels.attention import quietly
 
     yield {"device": jax.local_devices()[0].device_kind, "jax": jax.__version__}
     if jax.default_backend() != "gpu" and not tiny:
         yield {"ok": False, "error": "JAX finds no GPU; install jblend[cuda], or try --tiny"}
         return
+    setup, (kind, _, backend) = parts.Setup(config_file, tiny, deadline, conforms), part.partition("-")
+    of_a_backend = {"conformance": parts.conform, "engine": engine_parts.correctness, "sweep": parts.sweep}
+    others = {"kernels": parts.kernels, "end-to-end": engine_parts.end_to_end, "throughput": engine_parts.throughput}
     with quietly():
-        yield from PARTS[part](Setup(config_file, tiny, deadline, conforms))
+        yield from others[part](setup) if part in others else of_a_backend[kind](backend, setup)
 
 
 def _conforms(rows: Sequence[Row]) -> dict[str, bool]:
     found: dict[str, bool] = {}
     for row in rows:
         kind, _, backend = row["part"].partition("-")
-        if kind == "conformance" and "ok" in row:
+        if kind in CHECKS and "ok" in row:
             found[backend] = found.get(backend, True) and row["ok"]
     return found

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jblend.architecture import ModelConfig
-from jblend.backends import outputs, programs
+from jblend.backends import programs
 from jblend.backends.calls import BLOCKS_AT_ONCE
 from jblend.backends.executables import GPU_OPTIONS, jitted, upload
 from jblend.backends.runner import COPIED_AT_ONCE
@@ -27,6 +27,7 @@ from jblend.model.split import HEADS, WHOLE, Split
 from jblend.model.weights import LowRank, Model
 from jblend.ops import packing
 from jblend.ops.chunks import KV
+from jblend.ops.sampling import DRAW_SETTINGS
 from jblend.profiles import even_heads, shipped_profile
 from jblend.selectors.traits import TRAITS
 from pallas_kernels import conformance, offline
@@ -35,6 +36,7 @@ from pallas_kernels.conformance import Case, Inputs
 from pallas_kernels.offline import Card, Compiled
 
 Shape: Any = jax.ShapeDtypeStruct
+CHANGES = programs.Tables(*np.zeros((2, 3, CHANGES_AT_ONCE), np.int32))
 # A line to print, and what is wrong, if anything.
 Finding = tuple[str, list[str]]
 
@@ -67,7 +69,7 @@ def check_programs(card: Card, backend: str, config_file: Path) -> Iterator[Find
     config = ModelConfig.parse(read_json(config_file))
     model, pool = _shapes(config, card, backend, WHOLE, 3000)
     keys, width = pool.keys, config.context // 64
-    floats, tables = np.zeros(64, np.float32), Shape((64, width), np.int32)
+    floats, tables = np.zeros(64, np.float32), _tables(config)
     block = Shape((config.layers, 64, config.kv_heads, config.head_dim), "bfloat16")
     blocks, placed = [{"keys": block, "values": block}] * BLOCKS_AT_ONCE, 64 * BLOCKS_AT_ONCE
     alone, shown = pack([], placed, 1, width, 0), np.ones((config.layers, placed), bool)
@@ -122,14 +124,14 @@ def check_options(card: Card, backend: str, config_file: Path) -> Iterator[Findi
         for kind, parts in config.projections.items()
     }
     model = replace(model, layers=tuple(replace(each, bank=bank) for each in model.layers))
-    tables, counts = Shape((64, 256), np.int32), Shape((64, config.vocabulary), np.uint16)
+    tables = _tables(config)
+    counts = tables.token_counts
     hidden, logits = Shape((64, config.hidden), "bfloat16"), Shape((64, config.vocabulary), "float32")
-    draws = outputs.draws([], 64, config.vocabulary), np.zeros(64, np.int32)
-    changes = np.zeros((3, CHANGES_AT_ONCE), np.int32)
+    draws = np.zeros((64, DRAW_SETTINGS.itemsize // 4), np.int32), np.zeros(64, np.int32)
     calls: dict[str, tuple[Any, tuple, Any, dict, int]] = {
         "step with windows and adapters": (programs.step, (model, pool, tables), _step_inputs(128, 64), {}, 1),
         "copy": (programs.copy, (model, pool), np.zeros((COPIED_AT_ONCE, 2), np.int32), {}, 0),
-        "update": (programs.update, ((tables, counts),), (changes, changes), {}, 0),
+        "update": (programs.update, (tables,), CHANGES, {}, 0),
         "list the best": (programs.list_best, (logits, counts), (*draws, np.array(True)), {}, 0),
     }
     for random, truncates in SAMPLERS:
@@ -149,7 +151,7 @@ def check_split(card: Card, backend: str, config_file: Path, count: int = 4) -> 
     config = ModelConfig.parse(read_json(config_file))
     split = Split(jax.sharding.Mesh(offline.devices(card, count), (HEADS,)), config.kv_copies(count))
     model, pool = _shapes(config, card, backend, split, 8192)
-    host, tables = _step_inputs(2048, 64), Shape((64, config.context // 64), np.int32)
+    host, tables = _step_inputs(2048, 64), _tables(config)
     step = jitted(programs.step, host, {})
     compiled = offline.compile_for(card, step, model, pool, tables, upload(host), options=GPU_OPTIONS)
     line, faults = _kernel_finding(f"{config_file.stem}'s step over {count} cards, 2,048 tokens", compiled, card, 1)
@@ -178,8 +180,12 @@ def _shapes(config: ModelConfig, card: Card, backend: str, split: Split, pages: 
     return jax.tree.map(spread, (model, pool), (model_specs(model), replace(pool, **POOL_SPECS)))
 
 
-def _step_inputs(tokens: int, sequences: int) -> tuple[Batch, np.ndarray]:
-    return pack([], tokens, sequences, 0, sequences), np.zeros(sequences, np.int32)
+def _step_inputs(tokens: int, sequences: int) -> tuple[Batch, np.ndarray, programs.Tables]:
+    return pack([], tokens, sequences, 0, sequences), np.zeros(sequences, np.int32), CHANGES
+
+
+def _tables(config: ModelConfig) -> programs.Tables:
+    return programs.Tables(Shape((64, config.context // 64), np.int32), Shape((64, config.vocabulary), np.uint16))
 
 
 def _eight_bits(kv: KV, extent: jax.Array) -> tuple[packing.Packed, KV]:

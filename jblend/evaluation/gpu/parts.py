@@ -1,4 +1,7 @@
-"""The parts of the GPU check. Each yields rows, and a row whose `ok` is false fails the check."""
+"""The parts of the GPU check that try the kernels alone.
+
+Each yields rows, and a row whose `ok` is false fails the check.
+"""
 
 import itertools
 import math
@@ -14,8 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jblend.architecture import ModelConfig
-from jblend.engine import Engine
-from jblend.evaluation import speed
 from jblend.files import read_json
 from pallas_kernels import benchmark, choice, conformance, tuning
 from pallas_kernels.attention import Kernels
@@ -33,7 +34,7 @@ class Setup:
     config_file: Path
     tiny: bool
     deadline: float
-    conforms: dict[str, bool]  # for the back ends whose conformance has been run
+    conforms: dict[str, bool]  # for the back ends that have been checked, alone or in the engine
 
     @property
     def config(self) -> ModelConfig:
@@ -44,7 +45,7 @@ class Setup:
 
     def why_not(self, backend: str, timed: bool = True) -> str | None:
         if timed and self.conforms.get(backend) is False:
-            return "it failed its conformance"
+            return "it failed its checks"
         if self.tiny and timed and backend == "mosaic":
             return "its interpreter is too slow to time"
         return choice.unsupported(backend, *(("an interpreter", 9.0) if self.tiny else choice.this_card()))
@@ -126,7 +127,10 @@ def sweep(backend: str, setup: Setup) -> Iterator[Row]:
     if saves:
         tuning.save(choice.this_card()[0], backend, "bfloat16", config.head_dim, best.tuning)
     yield from checks
-    yield {"winners": {kernel: asdict(tiling) for kernel, tiling in best.tuning._asdict().items()}, "saved": saves}
+    yield {
+        "winners": {kernel: asdict(tiling) for kernel, tiling in best.tuning._asdict().items()},
+        "saved": saves and str(tuning.user_table()),
+    }
 
 
 def kernels(setup: Setup) -> Iterator[Row]:
@@ -167,55 +171,14 @@ def kernels(setup: Setup) -> Iterator[Row]:
             )
 
 
-def end_to_end(setup: Setup) -> Iterator[Row]:
-    """The first token over ten cached chunks, beside the faster of our full prefill and transformers'."""
-    workload = speed.Workload(10, 8 if setup.tiny else 1000, decode_tokens=2 if setup.tiny else 32, random_ids=True)
-    # Random ids stand in for the neutral preamble's text. The pool is small, to leave transformers room.
-    settings = {"preamble": range(100, 124 if setup.tiny else 524), "pages": 2 * (workload.tokens // 16 + 4)}
-    engine = Engine.from_pretrained(setup.config_file, random_weights=True, prefix_cache=False, **settings)
-    yield {"engine": repr(engine), "prompt_tokens": workload.tokens}
-    cases = speed.engine_cases(engine, workload, (0.15, 0.5), cold=False)
-    for name, case in cases.items():  # a first look, in case the time runs out
-        yield {"warmed_up": name, "first_token_ms": [case() for _ in range(2)][-1]["first_token"] * 1e3}
-    try:
-        peer = speed.transformers_case(_random_peer(setup), engine, workload)
-        peer()
-        cases["transformers"] = peer
-    except Exception as error:
-        yield {"case": "transformers", "skipped": _reason(error)}
-    timings = speed.alternate(cases, 1 if setup.tiny else 5)
-    full = min(timings[name]["first_token"] for name in (speed.FULL, "transformers") if name in timings)
-    for name, timing in timings.items():
-        yield {"case": name, "times_sooner": full / timing["first_token"]} | {
-            f"{k}_ms": v * 1e3 for k, v in timing.items()
-        }
-
-
-def _random_peer(setup: Setup) -> Any:
-    import torch
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
-    with torch.device("cpu" if setup.tiny else "cuda"):
-        config = LlamaConfig.from_dict(read_json(setup.config_file))
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa").eval()
-
-
 def _attempt(measure: Callable[[], float], row: Row) -> float:
     """Note the time in `row`, or why there is none: a tiling may not fit this card, and cuDNN refuses some shapes."""
     try:
         row["ms"] = (seconds := measure()) * 1e3
     except Exception as error:
-        row["skipped"], seconds = _reason(error), math.inf
+        row["skipped"], seconds = reason_of(error), math.inf
     return seconds
 
 
-def _reason(error: Exception) -> str:
+def reason_of(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-
-
-PARTS: dict[str, Callable[[Setup], Iterator[Row]]] = {
-    **{f"conformance-{backend}": partial(conform, backend) for backend in BACKENDS},
-    **{f"sweep-{backend}": partial(sweep, backend) for backend in BACKENDS},
-    "kernels": kernels,
-    "end-to-end": end_to_end,
-}

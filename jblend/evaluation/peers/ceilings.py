@@ -13,8 +13,11 @@ from jblend.evaluation.speed import Case
 SIDE, ROWS = 2048, 2**17  # a square product; and a matrix of 1 GiB, far past any cache, times a vector
 
 
-def ceiling_case(config: ModelConfig, tokens: int) -> Case:
-    """The least time for a prefill of `tokens`, and for one more token: by arithmetic, and by bytes."""
+def ceiling_case(config: ModelConfig, tokens: int, weight_bytes: int) -> Case:
+    """The least time for a prefill of `tokens`, and for one more token: by arithmetic, and by bytes.
+
+    A weight takes `weight_bytes`, and the KV is in float32.
+    """
     import torch
 
     square, tall = np.ones((SIDE, SIDE), np.float32), np.ones((ROWS, SIDE), np.float32)
@@ -22,7 +25,7 @@ def ceiling_case(config: ModelConfig, tokens: int) -> Case:
     arrays = [(each(square), each(tall), each(square[0])) for each in libraries]
     weights = config.layers * config.layer_weights
     flops = tokens * (2 * weights + 2 * config.layers * config.heads * config.head_dim * tokens)  # causal attention
-    read = 4 * (weights + config.vocabulary * config.hidden + config.kv_numbers * tokens)
+    read = weight_bytes * (weights + config.vocabulary * config.hidden) + 4 * config.kv_numbers * tokens
 
     def run() -> dict[str, float]:
         rate = 2 * SIDE**3 / min(_seconds(square, square) for square, _, _ in arrays for _ in range(3))

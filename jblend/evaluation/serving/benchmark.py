@@ -1,16 +1,19 @@
 """The measurements behind the batching figures in docs/performance.md. Each yields lines to print."""
 
+import json
 import resource
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 from itertools import islice
 from multiprocessing import get_context
+from pathlib import Path
 from statistics import mean, median, quantiles
-from time import perf_counter
+from tempfile import TemporaryDirectory
+from time import perf_counter, thread_time
 from typing import Any
 
 import numpy as np
@@ -28,8 +31,9 @@ from jblend.evaluation.serving.traffic import Part, Traffic, Visit, at_rate
 from jblend.model.checkpoint import Checkpoint
 from jblend.plan import Plan, Result
 from jblend.request import Sampling
-from jblend.selectors import FullPrefill, Selector
+from jblend.selectors import FullPrefill
 from jblend.selectors.named import DEFAULT_SELECTOR
+from jblend.startup import start
 
 ANY_MACHINE = Machine(
     name="card", dtype="bfloat16", memory=2**37, flops=1e14, bandwidth=1e12, attention_flops=1e14,
@@ -97,6 +101,32 @@ def _steps(model: str, pages: int, waiting: int, ledger: bool) -> Iterator[tuple
         yield perf_counter() - started - inside, batch
 
 
+def host(model: str) -> Iterator[str]:
+    """The CPU time of the engine's thread in a decode step of 64: the scheduler, the uploads and the launches.
+
+    The engine has a GPU's form and sizes. Its model stands in for Llama-3.1-8B: it has the layers and the context,
+    which the host's work depends on, and is otherwise so small that a CPU can play the device.
+    """
+    narrow = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes = {"vocab_size": 1024, "num_hidden_layers": 32, "max_position_embeddings": 131072}
+    with TemporaryDirectory() as folder:
+        config = Path(folder, "config.json")
+        config.write_text(json.dumps({"model_type": "llama"} | narrow | sizes))
+        started = start(config, Settings("float32", "native", pages=1000, random_weights=True), emulate_gpu=True)
+    engine = Engine(started.intakes[0], started.loop)
+    cases: dict[str, dict[str, Any]] = {"greedy": {}, "with a penalty": {"repetition_penalty": 1.1}}
+    for name, options in cases.items():
+        for number in range(64):
+            engine.submit(Visit(0, 100 + number, 1).prompt(number), Sampling(230, ignore_eos=True, **options))
+        times = []
+        for _ in range(220):
+            before = thread_time()
+            engine.step()
+            times.append((thread_time() - before) * 1e3)
+        engine.run()
+        yield f"{name}: median {median(times[20:]):.2f} ms, 90th percentile {quantiles(times[20:], n=10)[-1]:.2f}"
+
+
 def memory(model: str) -> Iterator[str]:
     """Every request brings a document and a prefix that no other has, so both caches evict all the time."""
     settings = Settings(pages=200, page_size=16, chunk_cache_bytes=2**28, trace=100)
@@ -121,8 +151,8 @@ def decode(model: str) -> Iterator[str]:
 
     def case(at_once: int) -> speed.Timing:
         seconds = 0.0
-        for start in range(0, len(prompts), at_once):
-            for prompt in prompts[start : start + at_once]:
+        for first in range(0, len(prompts), at_once):
+            for prompt in prompts[first : first + at_once]:
                 engine.submit(prompt, Sampling(49, ignore_eos=True))
             engine.step()
             started = perf_counter()
@@ -140,22 +170,10 @@ def throughput(model: str) -> Iterator[str]:
     """Eight prompts of 2,048 tokens of the sample text at once, each answered with 8. Both have the prefix cache."""
     engine = Engine.from_pretrained(model)
     engine.warmup([DEFAULT_SELECTOR])
-
-    def case(selector: Selector) -> Callable[[], speed.Timing]:
-        prompts = speed.Workload().prompts(engine)
-        engine.add_documents(next(prompts).chunks)
-
-        def run() -> speed.Timing:
-            batch, started = list(islice(prompts, 8)), perf_counter()
-            hit = mean(each.usage.prefix_hit for each in engine.generate(batch, Sampling(8, ignore_eos=True), selector))
-            return {"rate": len(batch) / (perf_counter() - started), "hit": hit}
-
-        return run
-
-    full, blend = speed.alternate({"full": case(FullPrefill()), "blend": case(DEFAULT_SELECTOR)}, 2).values()
+    full, blend = speed.alternate(speed.throughput_cases(engine, speed.Workload(decode_tokens=8), 8), 2).values()
     yield (
-        f"requests a second: {full['rate']:.3f} by full prefill ({full['hit']:.0f} tokens of each from the prefix "
-        f"cache), {blend['rate']:.3f} by blending; {blend['rate'] / full['rate']:.2f} times"
+        f"requests a second: {full['rate']:.3f} by full prefill ({full['prefix_hit']:.0f} tokens of each from the "
+        f"prefix cache), {blend['rate']:.3f} by blending; {blend['rate'] / full['rate']:.2f} times"
     )
 
 
@@ -181,4 +199,4 @@ def simulator(model: str) -> Iterator[str]:
             )
 
 
-PARTS = {each.__name__: each for each in (memory, scheduler, decode, throughput, simulator)}
+PARTS = {each.__name__: each for each in (memory, scheduler, host, decode, throughput, simulator)}
