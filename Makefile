@@ -8,8 +8,10 @@ PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 # For `make kernels`: a version of jax, or "newest" for the newest that pyproject.toml allows and that has its plugin.
 JAX ?= 0.11.2
 KERNELS = .venv-jax-$(JAX)
+# Installing compiles these.
+NATIVE = $(wildcard pallas_kernels/cpu/*.cc pallas_kernels/cpu/*.h) pallas_kernels/cpu/CMakeLists.txt
 
-.PHONY: demo test lint kernels
+.PHONY: demo test lint sanitize kernels
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/jblend demo
@@ -23,11 +25,21 @@ lint: $(VENV)/.installed-dev
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
+# The native kernels' tests under AddressSanitizer. It needs Linux, GCC and cmake.
+# Python is not built with the sanitizer, so its runtime must be loaded first, and C++'s for it to see exceptions.
+sanitize: $(VENV)/.installed-dev
+	cmake -S pallas_kernels/cpu -B build/sanitize -DPython_EXECUTABLE="$(abspath $(VENV))/bin/python" \
+		-DCMAKE_CXX_COMPILER=g++ -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=address'
+	cmake --build build/sanitize --parallel 2
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+		$(VENV)/bin/python -m pytest -q -n 2 --capture=sys --cpu-library=build/sanitize/libkernels.so \
+		tests/kernels/test_conformance.py tests/kernels/test_native.py -k native
+
 kernels: $(KERNELS)/.installed
 	$(KERNELS)/bin/python scripts/compile_kernels.py $(if $(BRIEF),--brief)
 	$(KERNELS)/bin/python -m pytest -q -n 2 tests/kernels tests/ops
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(VENV)/.installed: pyproject.toml constraints.txt $(NATIVE)
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable '.$(GPU)'
 	@touch $@
@@ -38,7 +50,7 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 
 # The CUDA plugin and ptxas, without the gigabytes of libraries that only a card would use.
 # One command, so that pip passes over a jax whose plugin is not out yet.
-$(KERNELS)/.installed: pyproject.toml
+$(KERNELS)/.installed: pyproject.toml $(NATIVE)
 	$(PYTHON_312) -m venv $(KERNELS)
 	$(KERNELS)/bin/pip install --quiet --editable '.[test]' nvidia-cuda-nvcc'>=13,<14' \
 		'jax[cuda13-local]$(if $(filter newest,$(JAX)),,==$(JAX))'

@@ -31,7 +31,7 @@ CARDS = {
     "sm_89": Card("NVIDIA GeForce RTX 4090", (8, 9), 99 * 1024),
     "sm_90": Card("NVIDIA H100 80GB HBM3", (9, 0), 227 * 1024),
     "sm_100": Card("NVIDIA B200", (10, 0), 227 * 1024),
-    "sm_120": Card("NVIDIA GeForce RTX 5090", (12, 0), 99 * 1024),
+    "sm_120": Card("NVIDIA RTX PRO 6000", (12, 0), 99 * 1024),
 }
 OURS = ("paged_attention", "attention_received")
 

@@ -24,6 +24,7 @@ from jblend import Engine
 from jblend.cli.main import main
 from jblend.model.checkpoint import Checkpoint
 from jblend.profiles import Profile, save_profile
+from pallas_kernels.cpu import library
 from tests import tiny
 from tests.reference import Reference
 
@@ -32,6 +33,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C need it to arrive.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cpu-library", help="a build of the native kernels to test in place of the installed one")
+
+
+def pytest_configure(config):
+    if path := config.getoption("--cpu-library"):
+        library.path = lambda: path
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,11 +3,14 @@
 import os
 import subprocess
 import sys
+import threading
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.stages import Lowered
 
 from jblend.backends.executables import Executables
 from jblend.buckets import Ladder
@@ -30,6 +33,24 @@ def test_the_least_recently_used_executable_goes_first():
     for size in (1, 2, 1, 3, 1, 2):
         assert executables.get(double, size, (), np.full(size, 1.5, np.float32))().tolist() == [3] * size
     assert executables.counts == {"compiles": 4, "executable_hits": 2, "executable_evictions": 2}
+
+
+def test_a_warm_up_compiles_side_by_side_and_makes_calls_that_depend_on_others(monkeypatch):
+    def double(host):
+        return 2 * host
+
+    def add(doubled, host):
+        return doubled + host
+
+    def call(size):
+        ones = np.ones(size, np.float32)
+        sums[size] = executables.get(add, size, (executables.get(double, size, (), ones)(),), ones)().tolist()
+
+    executables, sums, both, compile = Executables(persistent=False), {}, threading.Barrier(2), Lowered.compile
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(Lowered, "compile", lambda *given: (both.wait(timeout=60), compile(*given))[1])
+    executables.warm_up([partial(call, 1), partial(call, 2)])
+    assert sums == {1: [3], 2: [3, 3]} and executables.counts["compiles"] == 4
 
 
 def test_a_second_process_loads_its_executables_from_disk(folder, tmp_path):

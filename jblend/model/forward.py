@@ -47,7 +47,7 @@ def forward(
 
     In each layer the rows overwrite their own KV, then attend by true position. The last layer goes on from there
     with the output rows alone, since nothing reads the others.
-    `record_output` takes the notes, a layer and its output rows.
+    `record_output` takes the notes, a layer and its output rows. It may not get those of the last, which are returned.
     """
     config, kernels = model.config, model.kernels
     norm = partial(rms_norm, epsilon=config.norm_epsilon)
@@ -104,8 +104,8 @@ def forward(
     x = x[batch.outputs]
     if until is not None or not len(x):
         return x, pool, notes
-    x = attend_and_mlp(index, use, x, queries[batch.outputs], pool, _rows(model, pool, only_outputs(batch)))
-    return x, pool, record_output(notes, index, x) if record_output else notes
+    output_rows = _rows(model, pool, only_outputs(batch))
+    return attend_and_mlp(index, use, x, queries[batch.outputs], pool, output_rows), pool, notes
 
 
 def _rows(model: Model, pool: Pool, batch: Batch) -> Rows:

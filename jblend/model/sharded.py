@@ -26,7 +26,7 @@ def sharded(returns: Any, **specs: Any) -> Callable[[Op], Op]:
             if model.split.mesh is None:
                 return op(model, pool, *others, **named)
             given = inspect.signature(op).bind(model, pool, *others, **named).arguments
-            wanted = specs | {"model": model_specs(model), "pool": replace(pool, **POOL_SPECS)}
+            wanted = specs | {"model": model_specs(model), "pool": replace(pool, **POOL_SPECS), "batch": P()}
             parts = {name: given[name] for name in wanted if given.get(name) is not None}
 
             def local(parts: dict[str, Any]) -> Any:

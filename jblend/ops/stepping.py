@@ -32,6 +32,9 @@ def step_by_layer(
     empty = jnp.zeros((model.config.layers, len(batch.outputs), model.config.hidden), pool.keys.dtype)
     keep = lambda kept, layer, x: kept.at[layer].set(x.astype(kept.dtype))
     x, pool, states = forward(model, pool, batch, notes=empty, record_output=keep)
+    # A plain update would become a copy of its own on a GPU, outside the step's command buffer.
+    is_last = jnp.arange(len(states)) == len(states) - 1
+    states = jnp.where(is_last[:, None, None], x[None].astype(states.dtype), states)
     return rms_norm(x, model.norm, model.config.norm_epsilon), states, pool
 
 

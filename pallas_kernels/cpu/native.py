@@ -120,6 +120,7 @@ def _paged(queries: Array, keys: Array, layers: Array, layout: Layout, tiles: Ti
 
 def _differentiable(native: Callable[..., Array], reference: Callable[..., Array], *arguments: Any) -> Array:
     """Call `native`, unless JAX is taking a derivative, which it cannot do through C++."""
-    function = jax.custom_jvp(native)
-    function.defjvp(lambda primals, tangents: jax.jvp(reference, primals, tangents))
-    return function(*arguments)
+    leaves, tree = jax.tree.flatten(arguments)
+    function = jax.custom_jvp(lambda *leaves: native(*jax.tree.unflatten(tree, leaves)))
+    function.defjvp(partial(jax.jvp, lambda *leaves: reference(*jax.tree.unflatten(tree, leaves))))
+    return function(*leaves)

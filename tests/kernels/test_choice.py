@@ -1,6 +1,7 @@
 """Choosing a back end, on a pretended card whose kernels run in the interpreter."""
 
 from dataclasses import replace
+from functools import cache
 
 import jax
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from pallas_kernels import choice, triton, tuning
 from pallas_kernels.attention import Kernels
 from pallas_kernels.choice import CannotRun, choose
+from pallas_kernels.cpu import library
 from pallas_kernels.layout import Tiling
 
 SHAPE = ("bfloat16", 64, 2, 64)
@@ -30,6 +32,35 @@ def test_on_a_cpu_auto_is_native_and_a_named_gpu_kernel_raises():
     for name in ("triton", "mosaic"):
         with pytest.raises(CannotRun, match="needs an NVIDIA GPU"):
             choose(name, *SHAPE)
+
+
+def test_without_the_library_auto_is_xla_and_says_so_once(monkeypatch, caplog):
+    monkeypatch.setattr(library, "find_spec", lambda name: None)
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    monkeypatch.setattr(choice, "_native_or_xla", cache(choice._native_or_xla.__wrapped__))
+    assert choose("auto", *SHAPE) == choose("auto", "float32", 16, 1, 8) == Kernels()
+    assert caplog.text.count("C++ compiler") == 1
+    with pytest.raises(CannotRun, match="no native kernels"):
+        choose("native", *SHAPE)
+
+
+def test_a_card_before_ampere_has_neither_bfloat16_nor_triton(monkeypatch):
+    monkeypatch.setattr(choice, "this_card", lambda: ("Tesla T4", 7.5))
+    assert not choice.has_bfloat16()
+    with pytest.warns(RuntimeWarning, match="Tesla T4 has 7.5"):
+        assert choose("auto", "float16", 64, 2, 64) == Kernels()
+
+
+def test_tuned_tiles_go_to_the_users_cache_and_a_damaged_table_is_passed_over(h100, tmp_path):
+    shipped, untuned = tuning.SHIPPED.read_bytes(), tuning.tuned("H100", "triton", "bfloat16", 128)
+    for card, rows in (("H100", 32), ("H200", 64)):
+        tuning.save(card, "triton", "bfloat16", 128, untuned._replace(wide=Tiling(rows, 16)))
+    assert [tuning.tuned(card, "triton", "float16", 128).wide.rows for card in ("H100", "H200")] == [32, 64]
+    assert tuning.SHIPPED.read_bytes() == shipped
+    for damage in ("{", "[]", '{"version": 2, "cards": {}}'):
+        (tmp_path / "jblend" / "tilings.json").write_text(damage)
+        with pytest.warns(RuntimeWarning, match="are not used"):
+            assert tuning.tuned("H100", "triton", "bfloat16", 128) == untuned
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="Mosaic GPU needs jax 0.11.2")

@@ -9,6 +9,8 @@ import pytest
 from pallas_kernels import conformance
 from pallas_kernels.attention import Kernels
 from pallas_kernels.conformance import TOLERANCE, Case
+from pallas_kernels.cpu import library
+from pallas_kernels.cpu.native import Native
 
 CASES = {
     "ragged": Case(((37, 150), (1, 70), (1, 1), (3, 17), (16, 16)), kv_heads=1),
@@ -21,11 +23,23 @@ CASES = {
 
 
 NEW_JAX = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="Mosaic GPU needs jax 0.11.2")
-BACKENDS = ["xla", "triton", pytest.param("mosaic", marks=[NEW_JAX, pytest.mark.timeout(300, method="thread")])]
+GPU_BACKENDS = ["triton", pytest.param("mosaic", marks=[NEW_JAX, pytest.mark.timeout(300, method="thread")])]
+NATIVE = [f"native-{name}" for name in library.INSTRUCTION_SETS]
+BACKENDS = ["xla", *NATIVE, *GPU_BACKENDS]
+
+
+def native(backend):
+    name = backend.removeprefix("native-")
+    if name not in library.instruction_sets():
+        pytest.skip(f"this CPU has no {name}")
+    return Native(name)
 
 
 def interpret(backend, op, given):
-    kernels = Kernels.of(backend, given.keys.dtype, given.keys.shape[-1], interpret=True)
+    if backend in NATIVE:
+        kernels = Kernels("native", native=native(backend))
+    else:
+        kernels = Kernels.of(backend, given.keys.dtype, given.keys.shape[-1], interpret=True)
     return np.asarray(conformance.compute(kernels, op, given))
 
 
@@ -74,6 +88,37 @@ def test_random_batches_tile_without_loss(seed):
         assert conformance.error(got, conformance.expected("attention", given)) < TOLERANCE["float32"]
 
 
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("backend", NATIVE)
+def test_the_native_kernels_take_any_group_head_and_page_size(backend, seed):
+    random = np.random.default_rng(seed)
+    keys = random.integers(1, 700, random.integers(1, 5))
+    runs = tuple((int(random.integers(1, min(count, random.choice([2, 9, 90])) + 1)), int(count)) for count in keys)
+    group, head_dim = (1, 2, 3, 5, 7, 8, 13, 50)[seed], (256, 128, 64, 96, 80, 34, 18, 2)[seed]
+    case = Case(runs, group, 1 + seed % 3, head_dim, int(random.integers(1, 200)), "float32", hides=seed % 2 == 1)
+    given = conformance.inputs(replace(case, window=int(random.integers(1, 600)), sinks=seed, padding=seed % 3), seed)
+    for op in conformance.OPS:
+        assert conformance.error(interpret(backend, op, given), conformance.expected(op, given)) < 3e-4
+
+
+@pytest.mark.parametrize("backend", ["xla", "triton", *NATIVE])
+def test_decodes_alone_need_only_the_kernel_for_short_runs(backend):
+    given = conformance.inputs(Case(((1, 300), (1, 1), (1, 70), (1, 64), (1, 9)), kv_heads=1, dtype="float32"))
+    kernels = (
+        Kernels("native", native=native(backend))
+        if backend in NATIVE
+        else Kernels.of(backend, "float32", 64, interpret=True)
+    )
+
+    @jax.jit
+    def attend(given):
+        layout = kernels.lay_out(given.positions, given.sequences, given.tables, given.keys, 4, decodes_only=True)
+        assert len(layout.tiles) == 1
+        return kernels.attend(given.queries[0], given.keys, given.values, int(conformance.LAYERS[0]), layout)
+
+    assert conformance.error(attend(given), conformance.expected("attention", given)) < TOLERANCE["float32"]
+
+
 @pytest.mark.parametrize("op", ["attention", "importance"])
 def test_no_array_of_queries_by_keys_exists(op):
     def temporaries(keys):
@@ -94,7 +139,7 @@ def test_the_triton_kernels_lower_for_cuda(op):
 
 
 @pytest.mark.parametrize("offset", [-1000, -70, 50, 70, 1000])
-@pytest.mark.parametrize("backend", ["xla", "triton"])
+@pytest.mark.parametrize("backend", ["xla", "triton", *NATIVE])
 def test_scores_past_the_range_of_exp_are_still_a_softmax(backend, offset):
     given = conformance.inputs(Case(((37, 150), (1, 70)), kv_heads=1, dtype="float32"))
     given.keys[..., 0], given.queries[..., 0] = 8, 0

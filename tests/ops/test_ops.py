@@ -1,6 +1,7 @@
 """The jitted functions, with no engine."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -15,7 +16,7 @@ from jblend.plan import Asker
 from pallas_kernels import conformance
 from pallas_kernels.attention import Kernels
 from tests import tiny
-from tests.kernels.test_conformance import BACKENDS
+from tests.kernels.test_conformance import GPU_BACKENDS
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +25,9 @@ def model(folder):
 
 
 @pytest.mark.parametrize(
-    "form", [{}, {"unroll": True, "kernels": Kernels.of("triton", "float32", 16, interpret=True)}], ids=["cpu", "gpu"]
+    "form",
+    [{}, {"kernels": Kernels()}, {"unroll": True, "kernels": Kernels.of("triton", "float32", 16, interpret=True)}],
+    ids=["native", "xla", "gpu"],
 )
 def test_blending_by_hand_equals_the_reference(model, reference, form):
     model, prompt, layers = replace(model, **form), tiny.prompt(0, chunks=(12, 12, 12)), (1, 2)
@@ -49,9 +52,11 @@ def test_blending_by_hand_equals_the_reference(model, reference, form):
     np.testing.assert_allclose(jax.nn.log_softmax(ops.logits(model, hidden)), want.logprobs, atol=1e-3)
 
 
-@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
 def test_a_model_blends_alike_on_every_back_end(backend):
-    plain = ops.load(Path(__file__).parents[2] / "configs/tiny.json", dtype="float16", random_weights=True)
+    plain = ops.load(
+        Path(__file__).parents[2] / "configs/tiny.json", dtype="float16", attention="xla", random_weights=True
+    )
 
     def blend(model):
         pool, ids = ops.new_pool(model, 4), np.arange(50, 100)
@@ -67,6 +72,31 @@ def test_a_model_blends_alike_on_every_back_end(backend):
     )
     for got, want in zip(blend(on_gpu), blend(plain), strict=True):
         assert conformance.error(got, want) < 1e-2
+
+
+def test_the_native_ops_map_over_a_stack_and_have_the_derivatives_of_xlas(model):
+    def logits(model, scale, ids):
+        pool = ops.new_pool(model, 2)
+        batch = replace(ops.batch(model, pool, ops.Run([0] * 20, range(20), [1, 0])), ids=ids)
+        return ops.logits(model, ops.step(replace(model, embedding=model.embedding * scale), pool, batch)[0])
+
+    ids, xla = np.random.default_rng(0).integers(259, size=(3, 20)), replace(model, kernels=Kernels())
+    assert model.kernels.native
+    stacked = jax.jit(jax.vmap(partial(logits, model, 1.0)))(ids)
+    np.testing.assert_allclose(stacked, [logits(model, 1.0, each) for each in ids], atol=1e-5)
+    got, want = (jax.jvp(lambda scale, m=each: logits(m, scale, ids[0]), [1.0], [1.0])[1] for each in (model, xla))
+    assert conformance.error(got, want) < 1e-4 < np.abs(want).max()
+    gradient = jax.grad(lambda hidden: ops.logits(model, hidden)[0, 7])(np.ones((1, 48), np.float32))
+    np.testing.assert_allclose(gradient[0], model.head[7], atol=1e-6)
+
+
+@pytest.mark.parametrize("outputs", [0, 1, 5, 12])
+def test_the_last_layer_skips_unread_rows_and_still_writes_their_kv(model, reference, outputs):
+    ids, pool = np.arange(20, 32), ops.new_pool(model, 1)
+    hidden, pool = ops.step(model, pool, ops.batch(model, pool, ops.Run(ids, range(12), [0], outputs)))
+    later, _ = ops.step(model, pool, ops.batch(model, pool, ops.Run([9], [12], [0])))
+    got = jax.nn.log_softmax(ops.logits(model, np.concatenate([hidden, later])))
+    np.testing.assert_allclose(got, reference.full([*ids, 9])[12 - outputs :], atol=1e-3)
 
 
 def test_recomputed_tokens_never_see_later_ones(model):
@@ -86,11 +116,13 @@ def test_padding_writes_nothing(model):
     assert np.flatnonzero(np.array(pool.keys).any((0, 1, 4))).tolist() == [4, 5]
 
 
-@pytest.mark.parametrize("name", ["step", "encode", "probe", "place", "drift"])
+@pytest.mark.parametrize("name", ["step", "decode", "encode", "probe", "place", "drift"])
 def test_the_pool_is_updated_in_place_and_temporaries_do_not_grow_with_it(model, name):
+    name, tokens = ("step", 1) if name == "decode" else (name, 32)
+
     def memory(pages):
         pool = ops.new_pool(model, pages)
-        batch = ops.batch(model, pool, ops.Run([5] * 32, range(32), range(20)))
+        batch = ops.batch(model, pool, ops.Run([5] * tokens, range(tokens), range(20)))
         extra = {"probe": [(2,)], "place": [jax.eval_shape(ops.encode, model, pool, batch)[0]]}.get(name, [])
         op, extra = (probing.drift, [1]) if name == "drift" else (getattr(ops, name), extra)
         found = op.lower(model, pool, batch, *extra).compile().memory_analysis()

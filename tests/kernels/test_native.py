@@ -1,0 +1,89 @@
+"""The native products against float64, and the native kernels' threads. Attention is in test_conformance.py."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from pallas_kernels import conformance
+from pallas_kernels.attention import Kernels
+from pallas_kernels.conformance import Case
+from pallas_kernels.visibility import Sight, visible, visible_ranges
+from tests.kernels.test_conformance import NATIVE, interpret, native
+
+# Rows, inputs and outputs: around a vector, a panel, a block of inputs and a task.
+SHAPES = [
+    (1, 576, 70),
+    (2, 1, 2),
+    (7, 33, 38),
+    (9, 17, 6),
+    (48, 64, 128),
+    (49, 1100, 66),
+    (100, 2100, 18),
+    (450, 40, 300),
+]
+
+
+def multiply(backend, x, weight, gated=False):
+    return np.asarray(native(backend).product(jnp.asarray(x), jnp.asarray(weight), gated))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("backend", NATIVE)
+def test_a_product_equals_float64_to_the_precision_of_float32(backend, dtype):
+    random = np.random.default_rng(0)
+    for rows, inputs, outputs in SHAPES:
+        x = random.standard_normal((rows, inputs), np.float32)
+        weight = random.standard_normal((outputs, inputs)).astype(jnp.dtype(dtype))
+        want = x.astype(float) @ weight.astype(float).T
+        assert conformance.error(multiply(backend, x, weight), want) < 1e-5
+        gate, up = np.split(want, 2, 1)
+        assert conformance.error(multiply(backend, x, weight, gated=True), gate * expit(gate) * up) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("backend", NATIVE)
+def test_every_16_bit_weight_widens_exactly(backend, rows, dtype):
+    weights = np.arange(2**16, dtype=np.uint16).view(jnp.dtype(dtype))[:, None]
+    want = weights[:, 0].astype(np.float32)
+    kept = ~(np.abs(want) < np.finfo(np.float32).tiny)  # XLA flushes float32's own subnormals to zero
+    got = multiply(backend, np.ones((rows, 1), np.float32), weights)
+    np.testing.assert_array_equal(got[-1, kept], want[kept])
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+def test_a_gate_far_from_zero_is_shut_or_open(backend):
+    weight = np.float32([[-1e4], [-90], [90], [1e4], [1], [1], [1], [1]])
+    got = multiply(backend, np.ones((1, 1), np.float32), weight, gated=True)
+    np.testing.assert_allclose(got, [[0, 0, 90, 1e4]], atol=1e-30)
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+def test_a_nan_key_reaches_the_rows_that_see_it_and_no_others(backend):
+    given = conformance.inputs(Case(((30, 30), (1, 9), (1, 9)), kv_heads=1, dtype="float32", page_size=32, padding=0))
+    given.keys[:, :, given.tables[0, 0], 20], given.keys[:, :, given.tables[1, 0], 3] = np.nan, np.nan
+    failed = np.isnan(interpret(backend, "attention", given)).all((1, 2))
+    assert np.flatnonzero(failed).tolist() == list(range(20, 31))
+
+
+def test_callers_on_several_threads_get_the_same_bits_as_one():
+    given, kernels = (
+        conformance.inputs(Case(((60, 900), (1, 700)), dtype="float32")),
+        Kernels.of("native", "float32", 64),
+    )
+    x = np.random.default_rng(0).standard_normal((100, 300), np.float32)
+    product = jax.jit(kernels.native.product)
+    run = lambda _: np.append(conformance.compute(kernels, "attention", given), product(x, x)).tobytes()
+    with ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(run, range(200))) == {run(0)}
+
+
+@pytest.mark.parametrize("sight", [Sight(), Sight(1, 0), Sight(5, 3), Sight(2, 40)])
+def test_the_ranges_that_the_native_kernels_take_are_what_is_visible(sight):
+    at = jnp.arange(20)[None]
+    sinks, start, stop = visible_ranges(at[0], sight).T[:, :, None]
+    assert (((at < sinks) | ((start <= at) & (at < stop))) == visible(at.T, at, sight)).all()

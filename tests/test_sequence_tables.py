@@ -1,0 +1,47 @@
+"""The tables that stay on the device equal tables made afresh, whatever order sequences come and go in."""
+
+import numpy as np
+import pytest
+
+from jblend import Sampling
+from jblend.backends import programs
+from jblend.backends.outputs import Output
+from jblend.backends.sequences import Sequences
+from jblend.model.split import WHOLE
+from jblend.plan import Asker
+
+SLOTS, WIDTH, VOCABULARY = 3, 700, 900
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_after_any_steps_each_slot_has_its_sequences_pages_and_counts(seed):
+    random, sequences = np.random.default_rng(seed), Sequences(SLOTS, WIDTH, VOCABULARY, WHOLE)
+    new_pages = lambda: random.integers(9999, size=random.integers(1, WIDTH))
+    askers = [
+        Asker(id, 0, int(random.integers(1, 1500)), Sampling(seed=id, presence_penalty=id % 3), None) for id in range(5)
+    ]
+    tokens = [random.integers(VOCABULARY, size=1600) for _ in askers]
+    pages, positions = [new_pages() for _ in askers], [each.prompt - 1 for each in askers]
+    for _ in range(60):
+        running = random.permutation(5)[: random.integers(1, SLOTS + 1)].tolist()
+        for id in running:
+            positions[id] += int(random.integers(2))  # or the plan runs again
+            if random.random() < 0.2:
+                pages[id] = new_pages()
+            if random.random() < 0.1:  # as a beam does
+                tokens[id] = np.append(tokens[id][: askers[id].prompt], random.integers(9, size=100))
+        sequences.seat(running, [askers[id] for id in running], [pages[id] for id in running])
+        slots = np.array([sequences.slots[id] for id in running])
+        sequences.count_tokens([Output(id, askers[id], tokens[id], positions[id]) for id in running], slots)
+        for _ in range(99):
+            more = sequences.overflows
+            sequences.sent(programs.update(sequences.on_device, sequences.changes()))
+            if not more:
+                break
+        on_device = [np.asarray(each) for each in sequences.on_device]
+        for id, slot in zip(running, slots, strict=True):
+            assert on_device[0][slot, : len(pages[id])].tolist() == pages[id].tolist()
+            assert sequences.settings["seed"][slot, 0] == id
+            prompt, answer = np.split(tokens[id][: positions[id] + 1], [askers[id].prompt])
+            counts = 2 * np.bincount(answer, minlength=VOCABULARY) + np.isin(range(VOCABULARY), prompt)
+            assert id % 3 == 0 or on_device[1][slot].tolist() == counts.tolist()
