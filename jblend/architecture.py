@@ -150,9 +150,10 @@ class ModelConfig:
                               "must be even and the heads must divide evenly")  # fmt: skip
         rope = _rope(raw, context)
         options = dict(rope.options)
-        scaled = int(options.get("factor", 1) * options.get("original_max_position_embeddings", context))
-        if rope.kind == "yarn" or (max_model_len or 0) > context:  # with YaRN, many state only the length before
-            context = max(context, scaled)
+        unscaled = options.get("original_max_position_embeddings", context)
+        # With YaRN, many configs state only the length before scaling. With the others, the caller must say so.
+        if rope.kind == "yarn" or (context <= unscaled and (max_model_len or 0) > context):
+            context = max(context, int(options.get("factor", 1) * unscaled))
         if max_model_len and max_model_len > context:
             raise JblendError(f"max_model_len is {max_model_len:,}, and the model reaches only {context:,}; lower it")
         layers = errors.whole("num_hidden_layers in config.json", size("num_hidden_layers"), 1, MOST_LAYERS)

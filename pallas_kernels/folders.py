@@ -5,5 +5,9 @@ from pathlib import Path
 
 
 def user_cache() -> Path:
-    """The user's cache folder for jblend. It may not exist yet, and is safe to delete."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jblend"
+    """The user's cache folder for jblend. It may not exist yet, and is safe to delete.
+
+    For a user without a home it is a path where nothing can be read or written.
+    """
+    folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.devnull if folder.startswith("~") else folder) / "jblend"

@@ -1,11 +1,13 @@
 """Tile sizes by card: the table that ships, and over it the user's own, which `scripts/gpu_check.py` writes."""
 
+import hashlib
 import json
 import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from pallas_kernels.folders import user_cache
@@ -39,7 +41,7 @@ def save(card: str, backend: str, dtype: Any, head_dim: int, tuning: Tuning) -> 
         entry = {kernel: asdict(tiling) for kernel, tiling in each._asdict().items()}
         cards.setdefault(name, {}).setdefault(kind, {})[shape] = entry
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"version": VERSION, "cards": cards}, indent=2) + "\n")
+    path.write_text(json.dumps({"version": VERSION, "checked_with": _software(), "cards": cards}, indent=2) + "\n")
 
 
 def user_table() -> Path:
@@ -52,17 +54,25 @@ def _read(path: Path) -> dict[tuple[str, str, str], Tuning]:
         table = json.loads(path.read_bytes())
         if table["version"] != VERSION:
             raise ValueError(f"its version is {table['version']}, not {VERSION}")
+        if path != SHIPPED and table["checked_with"] != _software():
+            raise ValueError("jax or the kernels have changed since; run scripts/gpu_check.py again")
         return {
             (card, backend, shape): Tuning(**{kernel: Tiling(**sizes) for kernel, sizes in entry.items()})
             for card, backends in table["cards"].items()
             for backend, shapes in backends.items()
             for shape, entry in shapes.items()
         }
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         warnings.warn(f"the tile sizes in {path} are not used: {error!r}", RuntimeWarning, stacklevel=2)
         return {}
+
+
+def _software() -> str:
+    """A kernel that passed on a card has passed only as it then was. The user's table outlives upgrades."""
+    sources = b"".join(SHIPPED.with_name(name).read_bytes() for name in ("grid.py", "mosaic.py", "triton.py"))
+    return f"jax {jax.__version__}, kernels {hashlib.sha256(sources).hexdigest()[:16]}"
 
 
 def _shape(dtype: Any, head_dim: int) -> str:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 TARGETS = ("mosaic:sm_90", "triton:sm_90", "triton:sm_89", "triton:sm_80", "triton:sm_100", "triton:sm_120")
+BLACKWELL = ("sm_100", "sm_120")  # their programs have four layers, which run the same code, to keep CI short
 CONFIGS = Path(__file__).resolve().parents[1] / "configs"
 WHOLE, SPLIT = CONFIGS / "llama-3.1-8b.json", CONFIGS / "qwen3-32b.json"
 
@@ -21,7 +22,7 @@ def check(target: str) -> bool:
     card = CARDS[architecture]
     for line, faults in itertools.chain(
         compiling.check_kernels(card, backend, given.brief),
-        compiling.check_programs(card, backend, WHOLE),
+        compiling.check_programs(card, backend, WHOLE, 4 if architecture in BLACKWELL else None),
         compiling.check_options(card, backend, WHOLE),
         compiling.check_split(card, backend, SPLIT) if architecture == "sm_90" and not given.brief else (),
     ):

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
 
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from jax.stages import Lowered
 
 from jblend.backends.executables import Executables
+from jblend.backends.threads import submit_or_run
 from jblend.buckets import Ladder
 
 
@@ -71,3 +73,9 @@ print(engine.stats.compiles, events.count("/jax/compilation_cache/cache_hits"))
     first, second = run(), run()
     assert first.stdout == "2 0\n" and second.stdout.startswith("2 ") and int(second.stdout[2:]) >= 2
     assert any((tmp_path / "jblend" / "executables").iterdir())
+
+
+def test_an_executor_that_refuses_work_is_done_without():
+    with ThreadPoolExecutor(1) as threads:
+        assert submit_or_run(threads, threading.get_ident).result() != threading.get_ident()
+    assert submit_or_run(threads, threading.get_ident).result() == threading.get_ident()

@@ -89,7 +89,8 @@ class Chunks:
             ranks = np.broadcast_to(rows if ranks is None else ranks, (self._runner.model.config.layers, len(rows)))
             blocks += cast(Encoded, each.kv).blocks
             positions.append(self._in_blocks(rows + each.chunk.start, -1))
-            shown.append(self._in_blocks(each.chunk.digest > ranks.T, False))
+            in_digest = ranks < each.chunk.digest  # which holds so many of the best ranks
+            shown.append(self._in_blocks(in_digest.T, False))
             if each.traits is not None:
                 traits.append(self._in_blocks(each.traits, 0))
         first, known = placements[0], np.concatenate(traits) if traits else None

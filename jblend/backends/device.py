@@ -51,7 +51,9 @@ class DeviceBackend:
         with self._naming_failures(phases, plan.placements):
             downloads = list(self._launch(plan, phases, result))
             _, arrays = jax.device_get((self.runner.executables.latest, [each.arrays for each in downloads]))
-        result.seconds.update(phases.seconds())
+            if self.chunks.dtype:  # packing has ended by now, but nothing above would show that it failed
+                jax.block_until_ready([each.blocks for each in result.built.values() if isinstance(each, Encoded)])
+            result.seconds.update(phases.seconds())
         for download, downloaded in zip(downloads, arrays, strict=True):
             download.finish(downloaded)
         return result

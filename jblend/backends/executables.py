@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.compilation_cache import compilation_cache
 
+from jblend.backends.threads import submit_or_run
 from pallas_kernels.attention import quietly
 from pallas_kernels.folders import user_cache
 
@@ -72,7 +73,7 @@ class Executables:
                 lowered = jitted(program, host, static).lower(*resident, packed)
             options = OPTIONS.get(jax.default_backend())
             if self._compilers:
-                self._coming[key] = self._compilers.submit(lowered.compile, options)
+                self._coming[key] = submit_or_run(self._compilers, lowered.compile, options)
                 raise _Compiling
             with _storing(self._persistent):
                 self._keep(key, lowered.compile(options))

@@ -6,6 +6,7 @@ from time import perf_counter
 import jax
 
 from jblend.backends.executables import Executables
+from jblend.backends.threads import submit_or_run
 
 
 class Phases:
@@ -23,7 +24,7 @@ class Phases:
     def begin(self, name: str) -> None:
         """The calls from now on belong to this phase."""
         if self._current:
-            self._ends[self._current] = self._watcher.submit(_time_when_ready, self._executables.latest)
+            self._ends[self._current] = submit_or_run(self._watcher, _time_when_ready, self._executables.latest)
         self._current = name
 
     def seconds(self) -> dict[str, float]:

@@ -92,8 +92,9 @@ class Runner:
         """Write up to `blocks_at_once` blocks into one sequence's pages. A position of -1 marks a row of padding."""
         count, rows, keys = self.calls.blocks_at_once, len(positions), blocks[0]["keys"]
         size = count * self.calls.block
-        batch = pack([Run(0 * positions, positions.clip(0), pages, 0)], size, 1, self._encoding_width, 0)
-        batch.sequences[:rows] = positions < 0  # past the end of the one table
+        no_ids = np.zeros(rows, np.int32)
+        batch = pack([Run(no_ids, positions.clip(0), pages, 0)], size, 1, self._encoding_width, 0)
+        batch.sequences[:rows] = np.where(positions < 0, len(batch.tables), 0)  # as `Batch` marks padding
         shown = np.zeros((len(keys), size), bool)
         shown[:, :rows] = digest
         table, padded = None, None

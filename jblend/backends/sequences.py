@@ -19,7 +19,8 @@ from jblend.ops.sampling import DRAW_SETTINGS
 from jblend.plan import Asker, Pages
 
 CHANGES_AT_ONCE = 512  # of each table
-MOST_COUNTED = 2**15 - 1  # twice that, and one, fill 16 bits
+# A token's count, as `ops.sampling.sample` takes it: one bit if it is in the prompt, and 15 for the answer.
+IN_PROMPT, IN_ANSWER, MOST_COUNTED = 1, 2, 2**15 - 1
 
 
 class Sequences:
@@ -30,7 +31,7 @@ class Sequences:
 
     def __init__(self, slots: int, width: int, vocabulary: int, split: Split) -> None:
         self._pages = _Mirror(slots, width, np.int32)
-        self._counts = _Mirror(slots, vocabulary, np.uint16)  # as `ops.sampling.sample` takes them
+        self._counts = _Mirror(slots, vocabulary, np.uint16)
         zeros = (np.zeros_like(each.values) for each in (self._pages, self._counts))
         self.on_device = Tables(*(split.put(each, jax.P()) for each in zeros))
         self.slots: dict[int, int] = {}  # by request
@@ -67,11 +68,11 @@ class Sequences:
                 continue
             before, stop = self._counted.pop(slot, (None, 0))
             if before is tokens and stop == position:
-                counts.add(slot, tokens.item(position), 2, most=2 * MOST_COUNTED + 1)
+                counts.add(slot, tokens.item(position), IN_ANSWER, most=IN_ANSWER * MOST_COUNTED + IN_PROMPT)
             else:  # it is new here, or is a beam that went on from another's tokens
                 in_answer = np.bincount(tokens[asker.prompt : position + 1], minlength=counts.width)
-                row = 2 * in_answer.clip(max=MOST_COUNTED)
-                row[tokens[: asker.prompt]] |= 1
+                row = IN_ANSWER * in_answer.clip(max=MOST_COUNTED)
+                row[tokens[: asker.prompt]] |= IN_PROMPT
                 counts.write(slot, row)
             self._counted[slot] = tokens, position + 1
 

@@ -20,7 +20,7 @@ def choose_limits(
     cpu, context = free is None, settings.max_model_len or config.context
     per_token = config.kv_numbers * (4 if cpu else itemsize)  # a CPU's pool is float32
     page_size, max_sequences = settings.page_size_on(cpu), settings.max_sequences or (16 if cpu else 64)
-    batched = settings.max_batched_tokens or min(512 if cpu else 4096, context)
+    batched = settings.max_batched_tokens or min(512 if cpu else 4096, config.context)
     scratch = min(max(preamble, LONGEST_DIGEST_PIECE + instruction), config.context)
     if free is None:  # room for one whole context if 4 GiB allow it
         pool_bytes, cache_bytes = min(max(context * per_token, GIB // 2), 4 * GIB), 2 * GIB

@@ -90,7 +90,10 @@ class Steps:
         runner, sequences, max_outputs = self._runner, self.sequences, self._runner.limits.max_outputs
         size = self._calls.pad(ladder, len(decodes.requests) + sum(len(each.positions) for each in computes), least)
         alone = ladder is self._calls.decodes
-        batch = self._batch(decodes, computes, size, *((size, size) if alone else (len(sequences), max_outputs)))
+        if alone:
+            batch = self._batch(decodes, computes, size, sequences=size, outputs=size)
+        else:
+            batch = self._batch(decodes, computes, size, sequences=len(sequences), outputs=max_outputs)
         slots = [sequences.slots[each] for each in (*decodes.requests, *(each.request for each in computes))]
         host = batch, padded(slots, len(batch.tables), 0), sequences.changes()
         resident = runner.model, runner.pool, sequences.on_device

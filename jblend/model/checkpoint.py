@@ -37,6 +37,7 @@ class Checkpoint:
     tokenizer: Tokenizer | None
     eos: frozenset[int]
     fetch: Callable[[list[str]], object]
+    in_16_bits: bool  # its weights, by what its config says
 
     @staticmethod
     def open(model: str | os.PathLike[str], max_model_len: int | None = None) -> "Checkpoint":
@@ -55,7 +56,8 @@ class Checkpoint:
             if (ids := settings.get("eos_token_id")) is not None:
                 eos.update(errors.token_ids("eos_token_id", ids if isinstance(ids, list) else [ids]))
         fetch = lambda files: local or hub.download("model", str(model), files, revision=folder.name)
-        return Checkpoint(folder, config, tokenizer, frozenset(eos), fetch)
+        stated = raw.get("dtype") or raw.get("torch_dtype")
+        return Checkpoint(folder, config, tokenizer, frozenset(eos), fetch, stated in ("bfloat16", "float16"))
 
     def read_weights(self, dtype: str, split: Split = WHOLE, keep_16_bits: bool = False) -> tuple[Model, bytes]:
         """The model, and a hash of its tensors' contents. Only one fused weight is in host memory at a time.

@@ -43,8 +43,7 @@ def materialize(checkpoint: Checkpoint, settings: Settings, emulate_gpu: bool = 
         except CannotRun as error:
             raise JblendError(str(error)) from error
     keep_16_bits = kernels.native is not None and dtype == "float32" and not settings.random_weights
-    # Most checkpoints are in 16 bits, and the refusal comes before their files are fetched.
-    shapes = abstract_model(local, "bfloat16" if keep_16_bits else dtype)
+    shapes = abstract_model(local, "bfloat16" if keep_16_bits and checkpoint.in_16_bits else dtype)
     nbytes = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(shapes))
     require_memory(nbytes * split.devices, f"the model in {dtype}", split)
     if settings.random_weights:

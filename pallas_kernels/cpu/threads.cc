@@ -3,11 +3,13 @@
 // The pool is not XLA's, because a kernel that waits on that one can deadlock with several devices. It is not OpenMP's,
 // because a second OpenMP runtime beside torch's can crash a process.
 
+#include <algorithm>
 #include <atomic>
 #include <cfenv>
 #include <chrono>
 #include <condition_variable>
 #include <cstdlib>
+#include <fstream>
 #include <memory>
 #include <mutex>
 #include <system_error>
@@ -114,13 +116,20 @@ class Pool {
   std::condition_variable wake_;
 };
 
-int usable_cores() {
+int allowed_cores() {
 #ifdef __linux__
   cpu_set_t cores;
   if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
 #endif
   const int count = std::thread::hardware_concurrency();
   return count > 0 ? count : 1;
+}
+
+// Threads that wait awake would use up a container's CPU quota, so there are no more than it pays for.
+int usable_cores() {
+  int64_t quota = 0, period = 0;
+  const bool limited = bool(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period) && quota > 0 && period > 0;
+  return limited ? std::min<int64_t>(allowed_cores(), (quota + period - 1) / period) : allowed_cores();
 }
 
 }  // namespace

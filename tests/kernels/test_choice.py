@@ -57,7 +57,8 @@ def test_tuned_tiles_go_to_the_users_cache_and_a_damaged_table_is_passed_over(h1
         tuning.save(card, "triton", "bfloat16", 128, untuned._replace(wide=Tiling(rows, 16)))
     assert [tuning.tuned(card, "triton", "float16", 128).wide.rows for card in ("H100", "H200")] == [32, 64]
     assert tuning.SHIPPED.read_bytes() == shipped
-    for damage in ("{", "[]", '{"version": 2, "cards": {}}'):
+    older = tuning.user_table().read_text().replace(jax.__version__, "0.1")
+    for damage in ("{", "[]", '{"version": 2, "cards": {}}', older):
         (tmp_path / "jblend" / "tilings.json").write_text(damage)
         with pytest.warns(RuntimeWarning, match="are not used"):
             assert tuning.tuned("H100", "triton", "bfloat16", 128) == untuned

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jblend import Engine, JblendError, Prompt, Sampling, ops
+from jblend.architecture import ModelConfig
 from jblend.model import hashes
 from jblend.model.checkpoint import Checkpoint
 from jblend.selectors import QCFuse
@@ -103,3 +104,11 @@ def test_max_model_len_raises_a_context_that_is_stated_before_scaling(tmp_path):
     np.testing.assert_allclose(engine.score(Prompt.from_ids(ids[:90], [], []), ids[90:]), want[89:-1], atol=1e-3)
     with pytest.raises(JblendError, match="reaches only 128"):
         Engine.from_pretrained(folder, max_model_len=129)
+
+
+def test_a_context_that_is_stated_after_scaling_is_not_raised():
+    rope = {"factor": 32, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 20}
+    raw = tiny.CONFIG | {"rope_scaling": {"rope_type": "llama3"} | rope}
+    assert ModelConfig.parse(raw | {"max_position_embeddings": 20}, 321).context == 640
+    with pytest.raises(JblendError, match="reaches only 320"):
+        ModelConfig.parse(raw, 321)

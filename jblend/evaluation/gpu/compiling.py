@@ -64,9 +64,12 @@ def check_kernels(card: Card, backend: str, brief: bool) -> Iterator[Finding]:
         )
 
 
-def check_programs(card: Card, backend: str, config_file: Path) -> Iterator[Finding]:
-    """The engine's own executables for decoding, recomputing, probing, encoding and placing."""
-    config = ModelConfig.parse(read_json(config_file))
+def check_programs(card: Card, backend: str, config_file: Path, depth: int | None = None) -> Iterator[Finding]:
+    """The engine's own executables for decoding, recomputing, probing, encoding and placing.
+
+    With `depth`, the model has only so many layers.
+    """
+    config = ModelConfig.parse(read_json(config_file) | ({"num_hidden_layers": depth} if depth else {}))
     model, pool = _shapes(config, card, backend, WHOLE, 3000)
     keys, width = pool.keys, config.context // 64
     floats, tables = np.zeros(64, np.float32), _tables(config)
