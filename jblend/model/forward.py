@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float
 
 from jblend.model.batch import Batch, only_outputs, slots, tables
 from jblend.model.pool import Pool, hide, write
-from jblend.model.products import gated_product, product
+from jblend.model.products import gated_product, native_for, product
 from jblend.model.rope import rotate, rotation
 from jblend.model.weights import Layer, LowRank, Model
 from pallas_kernels.attention import Kernels
@@ -61,8 +61,9 @@ def forward(
         return y if getattr(model.layers[0], kind).bias is None else y + use(lambda w: getattr(w, kind).bias)[None]
 
     def gated(use: Use, x: Array, rows: Rows) -> Array:
-        if kernels.native and rows.adapted is None and not config.mlp_bias:  # nothing is added before the activation
-            return use(lambda w, x: gated_product(kernels.native, x, w.gate_up.weight), x)
+        native = native_for(kernels, x)
+        if native and rows.adapted is None and not config.mlp_bias:  # nothing is added before the activation
+            return use(lambda w, x: gated_product(native, x, w.gate_up.weight), x)
         gate, up = jnp.split(linear(use, "gate_up", x, rows), 2, 1)
         return jax.nn.silu(gate) * up
 

@@ -9,9 +9,18 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from pallas_kernels.attention import Kernels
+from pallas_kernels.cpu.library import has_bfloat16_instructions
 from pallas_kernels.cpu.native import Native
 
 FEW_ROWS = 128
+DECODE_ROWS = 16  # so few are bound by reading the weights
+
+
+def native_for(kernels: Kernels, x: Array) -> Native | None:
+    """The native kernels, if they are in use and are the fastest way to multiply these rows."""
+    if kernels.native and x.dtype == jnp.bfloat16 and len(x) > DECODE_ROWS and has_bfloat16_instructions():
+        return None
+    return kernels.native
 
 
 @partial(jax.jit, static_argnames=("kernels", "dtype"), inline=True)  # traced once for all layers
@@ -19,8 +28,8 @@ def product(
     kernels: Kernels, x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"], dtype: Any
 ) -> Float[Array, "tokens outputs"]:
     """`x @ weight.T` as `dtype`. The weight may have fewer bits than `x`, which only the native kernels gain from."""
-    if kernels.native:
-        return kernels.native.product(x, weight).astype(dtype)
+    if native := native_for(kernels, x):
+        return native.product(x, weight).astype(dtype)
     weight = weight.astype(x.dtype)
     # HIGHEST keeps a GPU from rounding float32 to 10 bits, and changes nothing for 16-bit types.
     multiply = partial(jnp.einsum, "ai,bi->ab", precision=lax.Precision.HIGHEST, preferred_element_type=dtype)

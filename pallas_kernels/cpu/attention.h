@@ -43,7 +43,8 @@ NOINLINE void mix(Floats* mixed, const Floats* weights, const Floats (&fade)[V],
 
 // `memory` holds head_dim * V vectors.
 template <int V>
-void attend_to_keys(const Attention& a, const Tile& tile, int64_t plane, KeyWalk walk, Floats* memory, Partial partial) {
+void attend_to_keys(const Attention& a, const Tile& tile, int64_t plane, KeyWalk walk, Floats* memory,
+                    Partial partial) {
   const QueryPanel<V> queries(a, tile, plane, memory);
   for (int v = 0; v < V; ++v) partial.peak[v] = splat(kNoPeak), partial.total[v] = Floats{};
   for (int64_t i = 0; i < a.head_dim * V; ++i) partial.mixed[i] = Floats{};

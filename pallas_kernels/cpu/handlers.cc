@@ -2,6 +2,10 @@
 
 #include <string_view>
 
+#ifdef WITH_X86
+#include <cpuid.h>
+#endif
+
 #include "kernels.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -54,8 +58,8 @@ PagedQueries paged(Floats queries, Floats keys, Ints layers, Ints tables, Ints t
 }
 
 // An empty `values` or `hidden` stands for none.
-ffi::Error attention(std::string_view name, Floats queries, Floats keys, Ints layers, Ints tables, Ints tiles, Ints live,
-                     Ints visible, Floats values, Bytes hidden, Out out) {
+ffi::Error attention(std::string_view name, Floats queries, Floats keys, Ints layers, Ints tables, Ints tiles,
+                     Ints live, Ints visible, Floats values, Bytes hidden, Out out) {
   const Attention a{paged(queries, keys, layers, tables, tiles, live, visible),
                     values.element_count() ? values.typed_data() : nullptr,
                     hidden.element_count() ? hidden.typed_data() : nullptr, out->typed_data()};
@@ -71,7 +75,9 @@ ffi::Error received(std::string_view name, Floats queries, Floats keys, Ints lay
 
 auto bind() { return ffi::Ffi::Bind().Attr<std::string_view>("instruction_set"); }
 
-auto bind_paged() { return bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>(); }
+auto bind_paged() {
+  return bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>();
+}
 
 }  // namespace
 
@@ -86,6 +92,15 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_received, received, bind_paged().Arg<Floats
 EXPORT int jblend_tile_rows(const char* instruction_set) {
   const Kernels* kernels = find(instruction_set);
   return kernels ? kernels->tile_rows : 0;
+}
+
+// Whether this CPU has AVX-512's bfloat16 instructions, which XLA uses and these kernels do not.
+EXPORT int jblend_has_bfloat16_instructions() {
+#ifdef WITH_X86
+  unsigned eax, ebx, ecx, edx;
+  if (find("avx512") && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx)) return eax >> 5 & 1;
+#endif
+  return 0;
 }
 
 }  // namespace jblend

@@ -24,6 +24,10 @@ def tile_rows(instruction_set: str) -> int:
     return load().jblend_tile_rows(instruction_set.encode())
 
 
+def has_bfloat16_instructions() -> bool:
+    return bool(load().jblend_has_bfloat16_instructions())
+
+
 def path() -> str:
     found = find_spec("pallas_kernels.cpu.libkernels")
     if found is None or found.origin is None:

@@ -49,7 +49,8 @@ bool received(const Received& r) {
   if (!memory) return false;
 
   parallel_for(r.picked * sequences * parts, [&](int64_t task, int thread) {
-    const int64_t pick = task / parts / sequences, sequence = task / parts % sequences, begin = task % parts * kTaskKeys;
+    const int64_t pick = task / parts / sequences, sequence = task / parts % sequences;
+    const int64_t begin = task % parts * kTaskKeys;
     Floats totals[kTaskKeys] = {};
     for (int64_t plane = pick * r.kv_heads; plane < (pick + 1) * r.kv_heads; ++plane) {
       for (int64_t index = 0; index < r.live_tiles; ++index) {

@@ -234,7 +234,8 @@ INLINE Floats exp2(Floats x) {
   x = larger(splat(-127), x);
   const Floats rounded = x + kRounder;
   const Floats f = x - (rounded - kRounder);
-  const Floats power = 1 + f * (0.693146978f + f * (0.240222421f + f * (0.0555073374f + f * (0.00967151281f + f * 0.00132647272f))));
+  const Floats power =
+      1 + f * (0.693146978f + f * (0.240222421f + f * (0.0555073374f + f * (0.00967151281f + f * 0.00132647272f))));
   return power * Floats(Bits(rounded) << 23);
 }
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
+from jblend.model import products
 from pallas_kernels import conformance
 from pallas_kernels.attention import Kernels
 from pallas_kernels.conformance import Case
@@ -68,6 +69,15 @@ def test_a_nan_key_reaches_the_rows_that_see_it_and_no_others(backend):
     given.keys[:, :, given.tables[0, 0], 20], given.keys[:, :, given.tables[1, 0], 3] = np.nan, np.nan
     failed = np.isnan(interpret(backend, "attention", given)).all((1, 2))
     assert np.flatnonzero(failed).tolist() == list(range(20, 31))
+
+
+@pytest.mark.parametrize("instructions", [False, True])
+def test_only_many_bfloat16_rows_go_to_xla_and_only_where_the_cpu_has_instructions(monkeypatch, instructions):
+    monkeypatch.setattr(products, "has_bfloat16_instructions", lambda: instructions)
+    kernels = Kernels.of("native", "float32", 64)
+    cases = [(1, "bfloat16"), (100, "float32"), (100, "float16"), (100, "bfloat16")]
+    to_xla = [products.native_for(kernels, jnp.ones((rows, 4), dtype)) is None for rows, dtype in cases]
+    assert to_xla == [False, False, False, instructions]
 
 
 def test_callers_on_several_threads_get_the_same_bits_as_one():
