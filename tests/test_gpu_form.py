@@ -89,10 +89,10 @@ def test_a_crowd_equals_its_solo_runs_and_the_check_sees_mixed_up_page_tables(in
 
 def test_a_step_of_decodes_has_no_prefill_kernel_no_hidden_states_and_no_branch(interpreted, monkeypatch):
     engine, calls, tilings = engine_of(interpreted), [], set()
-    get, attend = interpreted.loop.backend.steps._get, triton.attend
+    get, attend = interpreted.runner.executables.get, triton.attend
     handles = [engine.submit(tiny.prompt(seed, ()), Sampling(3, temperature=seed, top_p=0.9)) for seed in range(4)]
     engine.step()
-    monkeypatch.setattr(interpreted.loop.backend.steps, "_get", lambda *a, **k: calls.append((a, k)) or get(*a, **k))
+    monkeypatch.setattr(interpreted.runner.executables, "get", lambda *a, **k: calls.append((a, k)) or get(*a, **k))
     engine.step()
     monkeypatch.setattr(triton, "attend", lambda *given: tilings.add(given[5].tiling.rows) or attend(*given))
     ops.step.clear_cache()

@@ -26,7 +26,7 @@ class Steps:
     """Nothing here waits for the device."""
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._calls, self._get = runner, runner.calls, runner.executables.get
+        self._runner, self._calls, self._executables = runner, runner.calls, runner.executables
         model, slots = runner.model, runner.calls.decodes.sizes[-1]
         self.sequences = Sequences(slots, runner.width, model.config.vocabulary, model.split)
         self._head = replace(model, layers=())  # a call takes time for each array that it is given
@@ -79,7 +79,7 @@ class Steps:
     def _update(self) -> None:
         """Upload changes to the tables ahead of a step, which has room for only so many."""
         sequences = self.sequences
-        call = self._get(programs.update, len(sequences), (sequences.on_device,), sequences.changes())
+        call = self._executables.get(programs.update, len(sequences), (sequences.on_device,), sequences.changes())
         with uninterrupted():  # the call consumes the old tables
             sequences.sent(call())
 
@@ -98,9 +98,9 @@ class Steps:
         host = batch, padded(slots, len(batch.tables), 0), sequences.changes()
         resident = runner.model, runner.pool, sequences.on_device
         if alone:
-            call = self._get(programs.decode, size, resident, host, outputs=max_outputs)
+            call = self._executables.get(programs.decode, size, resident, host, outputs=max_outputs)
         else:
-            call = self._get(programs.step, size, resident, host)
+            call = self._executables.get(programs.step, size, resident, host)
         with uninterrupted():  # the call consumes the old pool and tables
             result, runner.pool, tables = call()
             sequences.sent(tables)
@@ -140,8 +140,10 @@ class Steps:
 
     def _sample(self, hidden: jax.Array, host: Any, random: bool, truncates: bool) -> tuple[jax.Array, jax.Array]:
         resident = self._head, hidden, self.sequences.on_device.token_counts
-        return self._get(programs.sample, len(host[1]), resident, host, random=random, truncates=truncates)()
+        return self._executables.get(
+            programs.sample, len(host[1]), resident, host, random=random, truncates=truncates
+        )()
 
     def _list_best(self, logits: jax.Array, host: Any, penalize: bool) -> Listed:
         resident = logits, self.sequences.on_device.token_counts
-        return self._get(programs.list_best, len(logits), resident, (*host, np.array(penalize)))()
+        return self._executables.get(programs.list_best, len(logits), resident, (*host, np.array(penalize)))()

@@ -33,7 +33,9 @@ def test_every_engine_takes_its_turn(folder, monkeypatch):
     monkeypatch.setattr(ceilings, "ROWS", 64)
     monkeypatch.setattr(ceilings, "SIDE", 64)
     workload = Workload(2, 10, 6, 10, 2, random_ids=True)
-    rates = cells(list(comparison.compare(str(folder), workload, 1, [], None, False))[2])
+    shown = list(comparison.compare(str(folder), workload, 1, [], None, False))
+    assert float(shown[1].split("within ")[1].split()[0]) < 1e-3
+    rates = cells(shown[3])
     assert list(rates) == ["jblend float32", "ceiling", "transformers float32"]
     assert rates["transformers float32"][1:3] == ("1.00", "1.00") and rates["ceiling"][3] == "1.00"
 
