@@ -17,9 +17,9 @@ from pallas_kernels.cpu.library import instruction_sets
 from pallas_kernels.cpu.native import Native
 from pallas_kernels.layout import Layout, lay_out
 from pallas_kernels.tuning import ANY, Tuning, tuned
-from pallas_kernels.visibility import Sight
+from pallas_kernels.visibility import AttentionWindow
 
-CAUSAL = Sight()
+CAUSAL = AttentionWindow()
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Kernels:
         values: Float[Array, "layers kv_heads pages page_size head_dim"],
         layer: Int[Array, ""] | int,
         layout: Layout,
-        sight: Sight = CAUSAL,
+        sight: AttentionWindow = CAUSAL,
         hidden: Int[Array, "layers pages page_size"] | None = None,
     ) -> Float[Array, "tokens heads head_dim"]:
         """Each query attends to what it can see of its own sequence, less the `hidden` slots. Padding gets zeros."""
@@ -97,7 +97,7 @@ class Kernels:
         layers: Int[Array, " picked"],
         layout: Layout,
         weights: Float[Array, " tokens"] | Float[Array, "picked tokens heads"],
-        sight: Sight = CAUSAL,
+        sight: AttentionWindow = CAUSAL,
     ) -> Float[Array, "sequences context"]:
         """Each key's softmax probability: the mean over layers and heads of queries' shares times `weights` (>= 0)."""
         picked, _, heads, _ = queries.shape
@@ -114,7 +114,7 @@ class Kernels:
         keys: Float[Array, "layers kv_heads pages page_size head_dim"],
         layers: Int[Array, " picked"],
         layout: Layout,
-        sight: Sight = CAUSAL,
+        sight: AttentionWindow = CAUSAL,
     ) -> Float[Array, "picked sequences context"]:
         """In each layer, the most attention that a key gets from any head of any later query."""
         rows = _in_rows(queries, keys)
@@ -126,7 +126,7 @@ class Kernels:
 
     def _over_tiles(
         self, rows: Array, keys: Array, values: Array | None, layers: Array,
-        layout: Layout, sight: Sight, hidden: Array | None,
+        layout: Layout, sight: AttentionWindow, hidden: Array | None,
     ) -> Array:  # fmt: skip
         attend = self.module.attend
         parts = (attend(rows, keys, values, layers, layout, t, sight, hidden, self.interpret) for t in layout.tiles)
@@ -134,7 +134,7 @@ class Kernels:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def ignoring_triton_deprecation() -> Iterator[None]:
     """Lower kernels without JAX's notice that Triton is deprecated, which a user cannot act on."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")

@@ -15,7 +15,7 @@ from jax import Array
 
 from pallas_kernels.attention import Kernels
 from pallas_kernels.layout import Tiling
-from pallas_kernels.visibility import Sight, visible
+from pallas_kernels.visibility import AttentionWindow, visible
 
 LAYERS = 3
 PAGE_SIZE = 64
@@ -113,7 +113,7 @@ def time_stock(implementation: Any, workload: Workload, arrays: tuple[Array, ...
         )
 
     def masked(queries: Array, keys: Array, values: Array, positions: Array) -> list[Array]:
-        mask = visible(positions[:, None], jnp.arange(tables.shape[1] * PAGE_SIZE)[None], Sight())[None, None]
+        mask = visible(positions[:, None], jnp.arange(tables.shape[1] * PAGE_SIZE)[None], AttentionWindow())[None, None]
         return [attend(queries[n], gather(keys, n), gather(values, n), mask=mask) for n in range(LAYERS)]
 
     return seconds(masked, queries, keys, values, jnp.asarray(workload.positions)) / LAYERS

@@ -8,7 +8,7 @@ from functools import cache
 import jax
 
 from pallas_kernels import conformance, tuning
-from pallas_kernels.attention import Kernels, quietly
+from pallas_kernels.attention import Kernels, ignoring_triton_deprecation
 from pallas_kernels.conformance import TOLERANCE, Case
 from pallas_kernels.cpu.library import NotBuilt
 
@@ -107,7 +107,7 @@ def _proven(name: str, case: Case, card: str, capability: float | None) -> Kerne
     for op, hides in (("attention", False), ("attention", True), ("importance", False)):
         given = conformance.inputs(replace(case, hides=hides))
         try:
-            with quietly():
+            with ignoring_triton_deprecation():
                 error = conformance.error(*(conformance.compute(each, op, given) for each in (trial, Kernels())))
         except Exception as failure:  # from lowering, from the compiler or from the driver
             reason = next(iter(str(failure).splitlines()), "")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.attention import Kernels
-from pallas_kernels.visibility import NO_WINDOW, Sight
+from pallas_kernels.visibility import NO_WINDOW, AttentionWindow
 
 OPS = ("attention", "importance", "peak")
 LAYERS = np.array([1, 0], np.int32)
@@ -42,7 +42,7 @@ class Inputs(NamedTuple):
     sequences: Any
     tables: Any
     weights: Any
-    sight: Sight
+    sight: AttentionWindow
 
 
 def inputs(case: Case, seed: int = 0) -> Inputs:
@@ -73,7 +73,7 @@ def inputs(case: Case, seed: int = 0) -> Inputs:
         sequences=sequences.astype(np.int32),
         tables=tables,
         weights=np.where(np.arange(tokens) % 5 == 1, 0, random.random(tokens)).astype(np.float32),
-        sight=Sight(np.int32(case.window), np.int32(case.sinks)),  # type: ignore[arg-type]
+        sight=AttentionWindow(np.int32(case.window), np.int32(case.sinks)),  # type: ignore[arg-type]
     )
 
 

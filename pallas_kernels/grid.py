@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from pallas_kernels.layout import Layout, Tiles, Tiling
 from pallas_kernels.tuning import Tuning
-from pallas_kernels.visibility import Sight, clear_blocks, visible
+from pallas_kernels.visibility import AttentionWindow, clear_blocks, visible
 
 LOG2_E = math.log2(math.e)  # kernels work in base 2, which is one instruction
 TINY = 1e-30  # the softmax denominator of a program that met no keys
@@ -49,7 +49,7 @@ class Task(NamedTuple):
     last: Array
     layer: Array
     source: Array
-    sight: Sight
+    sight: AttentionWindow
 
 
 def task(refs: Refs, plane: Array, heads: int, index: Array) -> Task:
@@ -62,8 +62,8 @@ def task(refs: Refs, plane: Array, heads: int, index: Array) -> Task:
     return Task(index < live, tile, start, sequence, first, last, layer, source, sight(refs))
 
 
-def sight(refs: Refs) -> Sight:
-    return Sight(refs["sight"][0], refs["sight"][1])
+def sight(refs: Refs) -> AttentionWindow:
+    return AttentionWindow(refs["sight"][0], refs["sight"][1])
 
 
 def slots(refs: Refs, sequence: Array, positions: Array, page_size: int) -> Array:
@@ -94,7 +94,7 @@ def softmax_step(scores: Array, peak: Array, total: Array, head_dim: int) -> tup
 
 def receive(
     total: Array, scores: Array, shift: Array, heard: Array,
-    query_at: Array, key_at: Array, sight: Sight, head_dim: int, peak: bool,
+    query_at: Array, key_at: Array, sight: AttentionWindow, head_dim: int, peak: bool,
 ) -> Array:  # fmt: skip
     """Add a [keys, rows] tile to each key's total, counting only the `heard` rows."""
     heard &= visible(query_at, key_at, sight)
@@ -113,7 +113,13 @@ def per_column(row: Array, like: Array) -> Array:
 
 
 def tile_inputs(
-    queries: Array, keys: Array, values: Array | None, layers: Array, layout: Layout, tiles: Tiles, sight: Sight
+    queries: Array,
+    keys: Array,
+    values: Array | None,
+    layers: Array,
+    layout: Layout,
+    tiles: Tiles,
+    sight: AttentionWindow,
 ) -> dict[str, Array]:
     """The inputs of a kernel whose programs each own a tile of rows."""
     inputs = _inputs(queries, keys, layers, layout, sight)
@@ -125,7 +131,7 @@ def tile_inputs(
 
 
 def run_inputs(
-    queries: Array, keys: Array, layers: Array, layout: Layout, sight: Sight, shifts: Array
+    queries: Array, keys: Array, layers: Array, layout: Layout, sight: AttentionWindow, shifts: Array
 ) -> dict[str, Array]:
     """The inputs of a kernel whose programs each visit all the rows of one sequence."""
     mine = layout.sequences[None] == jnp.arange(len(layout.tables))[:, None]
@@ -138,7 +144,7 @@ def run_inputs(
     }
 
 
-def _inputs(queries: Array, keys: Array, layers: Array, layout: Layout, sight: Sight) -> dict[str, Array]:
+def _inputs(queries: Array, keys: Array, layers: Array, layout: Layout, sight: AttentionWindow) -> dict[str, Array]:
     rows, head_dim = queries.shape[2:]
     return {
         "queries": _padded(queries.reshape(-1, rows, head_dim), 1),

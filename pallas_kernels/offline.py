@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental import topologies
 
-from pallas_kernels.attention import quietly
+from pallas_kernels.attention import ignoring_triton_deprecation
 
 
 class Card(NamedTuple):
@@ -60,7 +60,11 @@ def compile_for(card: Card, jitted: Any, *arguments: Any, options: dict[str, Any
     mesh = meshes[0] if meshes else jax.sharding.Mesh(devices(card, 1), ("card",))
     whole = jax.NamedSharding(mesh, jax.P())
     placed = lambda x: x if _is_sharded(x) else jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole)
-    with tempfile.TemporaryDirectory() as name, jax.sharding.use_abstract_mesh(mesh.abstract_mesh), quietly():
+    with (
+        tempfile.TemporaryDirectory() as name,
+        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+        ignoring_triton_deprecation(),
+    ):
         folder = Path(name)
         os.environ.update(MOSAIC_GPU_DUMP_TO=name, MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_RESOURCES="1")
         dump = {"xla_dump_to": name, "xla_dump_emitter_re": "ptx"}

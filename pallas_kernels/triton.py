@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from pallas_kernels import grid
 from pallas_kernels.grid import Refs
 from pallas_kernels.layout import Layout, Tiles, Tiling
-from pallas_kernels.visibility import MASKED, Sight, key_blocks, visible
+from pallas_kernels.visibility import MASKED, AttentionWindow, key_blocks, visible
 
 
 def attend(
@@ -23,7 +23,7 @@ def attend(
     layers: Int[Array, " picked"],
     layout: Layout,
     tiles: Tiles,
-    sight: Sight,
+    sight: AttentionWindow,
     hidden: Int[Array, "layers pages page_size"] | None,
     interpret: bool,
 ) -> Float[Array, "picked kv_heads rows _"]:
@@ -78,7 +78,7 @@ def received(
     keys: Float[Array, "layers kv_heads pages page_size head_dim"],
     layers: Int[Array, " picked"],
     layout: Layout,
-    sight: Sight,
+    sight: AttentionWindow,
     shifts: Float[Array, "picked kv_heads rows"],
     peak: bool,
     tiling: Tiling,

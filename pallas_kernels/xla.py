@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from pallas_kernels.layout import Layout, Tiles, Tiling
-from pallas_kernels.visibility import MASKED, Sight, key_blocks, visible
+from pallas_kernels.visibility import MASKED, AttentionWindow, key_blocks, visible
 
 BUNCH = 4
 SAFE_TOTALS = 2.0**-80, 2.0**80  # what underflows is then negligible, and a sum of values is far from overflow
@@ -30,7 +30,7 @@ def attend(
     layers: Int[Array, " picked"],
     layout: Layout,
     tiles: Tiles,
-    sight: Sight,
+    sight: AttentionWindow,
     hidden: Int[Array, "layers pages page_size"] | None,
     interpret: bool,
 ) -> Float[Array, "picked kv_heads rows _"]:
@@ -84,7 +84,7 @@ def received(
     keys: Float[Array, "layers kv_heads pages page_size head_dim"],
     layers: Int[Array, " picked"],
     layout: Layout,
-    sight: Sight,
+    sight: AttentionWindow,
     shifts: Float[Array, "picked kv_heads rows"],
     peak: bool,
     tiling: None,
@@ -104,7 +104,7 @@ def received(
 
 def _add_received(
     out: Array, queries: Array, shifts: Array, keys: Array, layer: Array,
-    layout: Layout, tiles: Tiles, sight: Sight, peak: bool,
+    layout: Layout, tiles: Tiles, sight: AttentionWindow, peak: bool,
 ) -> Array:  # fmt: skip
     size = tiles.tiling.rows
     queries = jnp.pad(queries, ((0, 0), (0, size), (0, 0)))
@@ -131,7 +131,7 @@ def _higher(scores: Array, pages: Array, key_at: Array, peak: Array) -> Array:
 
 
 def _over_keys(
-    queries: Array, keys: Array, layer: Array, layout: Layout, tiles: Tiles, tile: Array, sight: Sight,
+    queries: Array, keys: Array, layer: Array, layout: Layout, tiles: Tiles, tile: Array, sight: AttentionWindow,
     hidden: Array | None, visit: Callable[[Array, Array, Array, Carry], Carry], carry: Carry, bunch: int = BUNCH,
 ) -> Carry:  # fmt: skip
     """Fold `visit(masked scores, pages, key positions, carry)` over the keys that a tile can see.

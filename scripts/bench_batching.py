@@ -4,7 +4,7 @@ import argparse
 
 from jblend.cli.options import SMALL_MODEL
 from jblend.cli.terminal import progress, show
-from jblend.evaluation.serving.benchmark import PARTS
+from scripts.benchmarks.batching import PARTS
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("part", choices=PARTS)

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from jblend import JblendError
 from jblend.cli.options import SMALL_MODEL
 from jblend.cli.terminal import progress, show
-from jblend.evaluation.storage import PARTS, Setup
+from scripts.benchmarks.store import PARTS, Setup
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("part", choices=PARTS)

@@ -7,8 +7,8 @@ import sys
 from jblend import JblendError
 from jblend.cli.options import SMALL_MODEL
 from jblend.cli.terminal import progress, show
-from jblend.evaluation.peers.comparison import compare
-from jblend.evaluation.speed import Workload
+from jblend.diagnostics.speed import Workload
+from scripts.benchmarks.peers import compare
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default=SMALL_MODEL)

@@ -15,7 +15,7 @@ WHOLE, SPLIT = CONFIGS / "llama-3.1-8b.json", CONFIGS / "qwen3-32b.json"
 
 
 def check(target: str) -> bool:
-    from jblend.evaluation.gpu import compiling
+    from jblend.diagnostics.gpu import compiling
     from pallas_kernels.offline import CARDS
 
     (backend, architecture), passed = target.split(":"), True

@@ -11,8 +11,8 @@ import numpy as np
 from jblend import Engine, JblendError, Prompt, Sampling
 from jblend.cli.options import SMALL_MODEL
 from jblend.cli.terminal import progress, show
-from jblend.config import Settings
-from jblend.startup import start
+from jblend.config.settings import Settings
+from jblend.engine.startup import start
 from pallas_kernels.conformance import TOLERANCE, error
 
 DOCUMENTS = [
@@ -30,7 +30,7 @@ given = parser.parse_args()
 try:
     with progress():
         started = start(given.model, Settings.parse(SIZES), emulate_gpu=True)
-        engine = Engine(started.intakes[0], started.loop)
+        engine = Engine(started.processors[0], started.loop)
         done = engine.generate(PROMPT, Sampling(12, logits=True))
         show(f"{engine}: {done.text!r}, recomputing {done.usage.recomputed} tokens and reusing {done.usage.reused}")
         gaps = {}

@@ -87,7 +87,7 @@ class Reference:
 
     def blend(
         self, prompt, answer, ratio, layers=None, digest=1.0, preamble=(), instruction=(),
-        drift=None, given=None, learned=None, traits=None,
+        drift=None, given=None, learned=None, features=None,
     ):  # fmt: skip
         """The selection, its scores, and the log-probabilities at each token of `answer`.
 
@@ -105,7 +105,7 @@ class Reference:
             at += len(chunk)
         scores = np.zeros(end - start)
         if learned:
-            kv[:, :, start:end] += np.einsum("tf,lfchd->clthd", traits, learned.correction.astype(float))
+            kv[:, :, start:end] += np.einsum("tf,lfchd->clthd", features, learned.correction.astype(float))
         if given is not None:
             scores = np.asarray(given, float)
         elif drift is not None:
@@ -115,7 +115,7 @@ class Reference:
         elif learned:
             attention = self.run(ids, range(end, size), kv.copy(), shown)[1][list(learned.layers), :, :, start:end]
             both = np.stack([attention.mean(2), attention[:, :, -2:].mean(2)])
-            scores = (both * learned.heads[..., None]).sum(0).mean((0, 1)) * np.exp(traits @ learned.staleness)
+            scores = (both * learned.heads[..., None]).sum(0).mean((0, 1)) * np.exp(features @ learned.staleness)
         elif prompt.question and ratio > 0:
             offset, length = prompt.question_span or (0, len(prompt.question))
             attention = self.run(ids, range(end, size), kv.copy(), shown)[1]

@@ -38,12 +38,12 @@ def test_fifty_mixed_requests_in_a_pool_that_barely_holds_the_largest_equal_thei
         engine.submit(*request)
     for done, (_, alone) in zip(engine.run(), mixed, strict=True):
         assert_same(done, alone)
-    paused = [mixed[id] for record in engine.trace for id in record["plan"]["paused"]]
-    assert {(bool(alone.blend.recomputed), request[1].temperature > 0) for request, alone in paused} >= {
+    preempted = [mixed[id] for record in engine.trace for id in record["plan"]["paused"]]
+    assert {(bool(alone.blend.recomputed), request[1].temperature > 0) for request, alone in preempted} >= {
         (True, True), (True, False), (False, True), (False, False)
     }  # fmt: skip
     stats = engine.stats
-    assert stats.preemptions == len(paused) and stats.prefix_hits and stats.prefix_evictions
+    assert stats.preemptions == len(preempted) and stats.prefix_hits and stats.prefix_evictions
     assert (stats.peak_pages_in_use, stats.pages_in_use) == (PAGES, 0) and 0 < stats.padding_waste < 0.5
 
 

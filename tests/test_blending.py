@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from jblend import Engine, JblendError, Prompt, Sampling, selectors
-from jblend.preamble import REPEAT
 from jblend.selectors import CacheBlend, Calibrated, FullPrefill, Positions, ProphetKV, QCFuse, Random
-from jblend.selectors.named import NAMED, named
-from jblend.tokenizer import Tokenizer
+from jblend.selectors.named import BUILT_IN_SELECTORS, selector_by_name
+from jblend.text.preamble import REPEAT
+from jblend.text.tokenizer import Tokenizer
 from tests import tiny
 
 FOUR = Sampling(4, ignore_eos=True)
@@ -69,10 +69,14 @@ BY_THE_BOOK = {
 
 
 @pytest.mark.parametrize("prefix", [0, 2, 45])
-@pytest.mark.parametrize("name", [*sorted(NAMED.keys() - {"full", "calibrated"}), "cacheblend by keys"])
+@pytest.mark.parametrize("name", [*sorted(BUILT_IN_SELECTORS.keys() - {"full", "calibrated"}), "cacheblend by keys"])
 def test_every_selector_equals_the_reference(engine, agrees, name, prefix):
     prompt = tiny.prompt(15, chunks=(23, 70, 3, 41), prefix=prefix)
-    selector, scoring = (named(name), BY_THE_BOOK[name]) if name in NAMED else (CacheBlend(by="keys"), {"drift": 0})
+    selector, scoring = (
+        (selector_by_name(name), BY_THE_BOOK[name])
+        if name in BUILT_IN_SELECTORS
+        else (CacheBlend(by="keys"), {"drift": 0})
+    )
     if name == "random":
         scoring = {"given": engine.generate(prompt, FOUR, selector).blend.scores}
     assert agrees(engine, prompt, selector, **scoring).usage.recomputed == 20
@@ -103,9 +107,11 @@ def test_a_caller_may_name_the_positions(engine):
 @pytest.mark.parametrize("question", [7, 45])
 @pytest.mark.parametrize("ratio", [0, 0.15, 1])
 def test_the_default_uses_all_that_a_profile_has_learned(calibrated, agrees, ratio, question):
-    prompt, intake = tiny.prompt(17, chunks=(23, 70, 0, 3), question=question), calibrated._intake
+    prompt, processor = tiny.prompt(17, chunks=(23, 70, 0, 3), question=question), calibrated._processor
     scoring = {"given": np.zeros(96)} if ratio == 0 else {}
-    agrees(calibrated, prompt, Calibrated(ratio), learned=tiny.learned(), traits=intake.traits(prompt), **scoring)
+    agrees(
+        calibrated, prompt, Calibrated(ratio), learned=tiny.learned(), features=processor.features(prompt), **scoring
+    )
 
 
 def test_a_profile_changes_no_published_method_even_in_one_batch(calibrated, engine):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jblend import Engine, JblendError, Prompt, Sampling
-from jblend.completion import as_record
+from jblend.messages.completion import as_record
 from jblend.selectors import FullPrefill, QCFuse
 from tests import tiny
 from tests.reference import Reference, softmax
@@ -78,8 +78,8 @@ def test_paused_beams_and_samples_equal_those_of_a_roomy_run(engine, new_engine)
     for later in work[1:]:
         for request in (work[0], later):
             tight.submit(*request)
-        paused, (_, done) = tight.stats.preemptions, tight.run()
-        assert tight.stats.preemptions > paused and not tight.stats.pages_in_use
+        preempted, (_, done) = tight.stats.preemptions, tight.run()
+        assert tight.stats.preemptions > preempted and not tight.stats.pages_in_use
         assert [each.token_ids for each in done.answers] == [each.token_ids for each in engine.generate(*later).answers]
 
 

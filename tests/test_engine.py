@@ -13,13 +13,13 @@ import numpy as np
 import pytest
 
 from jblend import Engine, JblendError, Prompt, Sampling, selectors
-from jblend.architecture import ModelConfig
 from jblend.backends import executables
-from jblend.backends.sizing import choose_limits
-from jblend.config import Settings
-from jblend.files import read_json
+from jblend.config.model import ModelConfig
+from jblend.config.settings import Settings
+from jblend.config.sizing import choose_limits
+from jblend.host.files import read_json
 from jblend.selectors import FullPrefill, ProphetKV, QCFuse
-from jblend.selectors.named import NAMED
+from jblend.selectors.named import BUILT_IN_SELECTORS
 from tests import tiny
 
 SIX = Sampling(6, ignore_eos=True)
@@ -307,7 +307,9 @@ def test_after_warmup_200_random_prompts_compile_nothing(new_engine, profile, co
             seed, random.integers(0, 70, random.integers(5)), random.integers(1, 20), random.integers(20)
         )
         ratio = random.uniform(-0.1, 1.1)
-        selector = random.choice([*NAMED.values(), ProphetKV(ratio), QCFuse(ratio, digest=random.random())])
+        selector = random.choice(
+            [*BUILT_IN_SELECTORS.values(), ProphetKV(ratio), QCFuse(ratio, digest=random.random())]
+        )
         sampling = Sampling(
             random.integers(1, 4), temperature=random.choice([0, 0.7]), top_k=random.integers(9), seed=seed
         )

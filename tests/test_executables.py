@@ -15,16 +15,16 @@ from jax.stages import Lowered
 
 from jblend.backends.executables import Executables
 from jblend.backends.threads import submit_or_run
-from jblend.buckets import Ladder
+from jblend.config.buckets import Buckets
 
 
 @given(st.integers(1, 20000), st.sampled_from([1, 16]), st.data())
 def test_a_ladder_fits_every_size_with_bounded_padding(most, least, data):
     size = data.draw(st.integers(1, most))
-    for ladder in (Ladder.graded(least, most, 8), Ladder.graded(least, most, 2), Ladder.doubling(most)):
-        assert all(low < high for low, high in pairwise(ladder.sizes)) and ladder.sizes[-1] == most
-        assert size <= ladder.fit(size) == ladder.up_to(size)[-1] <= max(2 * size, least)
-    assert Ladder.graded(least, most, 8).fit(size) < size + max(32 if most <= 1024 else 128, size / 8)
+    for buckets in (Buckets.graded(least, most, 8), Buckets.graded(least, most, 2), Buckets.doubling(most)):
+        assert all(low < high for low, high in pairwise(buckets.sizes)) and buckets.sizes[-1] == most
+        assert size <= buckets.fit(size) == buckets.up_to(size)[-1] <= max(2 * size, least)
+    assert Buckets.graded(least, most, 8).fit(size) < size + max(32 if most <= 1024 else 128, size / 8)
 
 
 def test_the_least_recently_used_executable_goes_first():

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from jblend.evaluation.gpu import check
-from jblend.evaluation.gpu.compiling import copies
+from jblend.diagnostics.gpu import check
+from jblend.diagnostics.gpu.compiling import copies
 from pallas_kernels.benchmark import Workload
 
 

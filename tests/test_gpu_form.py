@@ -9,24 +9,24 @@ import numpy as np
 import pytest
 
 from jblend import Engine, Prompt, Sampling, ops
-from jblend.architecture import ModelConfig
 from jblend.backends import executables, programs
 from jblend.backends.calls import Calls
-from jblend.backends.sizing import choose_limits
-from jblend.config import Settings
-from jblend.evaluation import checking
-from jblend.evaluation.serving.benchmark import ANY_MACHINE
-from jblend.evaluation.serving.replay import index, replay
-from jblend.evaluation.serving.simulation import simulated_engine
-from jblend.evaluation.serving.traffic import Traffic, at_rate
-from jblend.files import read_json
+from jblend.config.model import ModelConfig
+from jblend.config.settings import Settings
+from jblend.config.sizing import choose_limits
+from jblend.diagnostics import checking
+from jblend.engine.startup import start
+from jblend.host.files import read_json
+from jblend.messages.plan import Compute
 from jblend.model import loading
-from jblend.plan import Compute
 from jblend.selectors import CacheBlend, FullPrefill, QCFuse
-from jblend.selectors.named import DEFAULT_SELECTOR, NAMED, named
-from jblend.startup import start
+from jblend.selectors.named import BUILT_IN_SELECTORS, DEFAULT_SELECTOR, selector_by_name
+from jblend.simulation.replay import index, replay
+from jblend.simulation.sweep import simulated_engine
+from jblend.simulation.traffic import Traffic, at_rate
 from pallas_kernels import choice, triton
 from pallas_kernels.conformance import error
+from scripts.benchmarks.batching import ANY_MACHINE
 from tests import tiny
 
 LLAMA = read_json(Path(__file__).parents[1] / "configs/llama-3.1-8b.json")
@@ -37,7 +37,7 @@ pytestmark = pytest.mark.xdist_group("gpu form")
 
 
 def engine_of(started):
-    return Engine(started.intakes[0], started.loop)
+    return Engine(started.processors[0], started.loop)
 
 
 @pytest.fixture(scope="module")
@@ -61,9 +61,9 @@ def test_it_is_unrolled_bfloat16_triton_over_pages_of_64(interpreted):
     assert (model.unroll, model.kernels.name, pool.keys.dtype.name, pool.page_size) == (True, "triton", "bfloat16", 64)
 
 
-@pytest.mark.parametrize("name", NAMED)
+@pytest.mark.parametrize("name", BUILT_IN_SELECTORS)
 def test_every_selector_answers_as_on_a_cpu_in_float32(interpreted, calibrated, name):
-    prompt, selector, sampling = tiny.prompt(7, chunks=(23, 70, 9)), named(name, 0.3), Sampling(1)
+    prompt, selector, sampling = tiny.prompt(7, chunks=(23, 70, 9)), selector_by_name(name, 0.3), Sampling(1)
     engine = engine_of(interpreted)
     got, want = (each.generate(prompt, sampling, selector).blend for each in (engine, calibrated))
     assert error(got.scores, want.scores) < 0.1
@@ -83,7 +83,7 @@ def test_a_crowd_equals_its_solo_runs_and_the_check_sees_mixed_up_page_tables(in
     assert not checking.check_crowd(interpreted, 3, 30).failed
     sequences = interpreted.loop.backend.steps.sequences
     seat = sequences.seat
-    monkeypatch.setattr(sequences, "seat", lambda requests, askers, pages: seat(requests, askers, pages[::-1]))
+    monkeypatch.setattr(sequences, "seat", lambda requests, metadata, pages: seat(requests, metadata, pages[::-1]))
     assert checking.check_crowd(interpreted, 3, 30).failed
 
 
@@ -147,7 +147,7 @@ def test_the_host_waits_once_an_iteration_and_every_phase_has_its_time(interpret
 
 def test_the_server_warms_up_at_most_40_executables_and_then_compiles_none(tmp_path):
     engine = engine_of(like_llama(tmp_path, vocab_size=300))
-    engine.warmup([named("default", 0.5)])
+    engine.warmup([selector_by_name("default", 0.5)])
     compiles, random = engine.stats.compiles, np.random.default_rng(0)
     assert compiles + 1 <= 40  # a profile with a correction adds one
     for seed in range(30):

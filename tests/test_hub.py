@@ -6,7 +6,8 @@ from threading import Thread
 
 import pytest
 
-from jblend import JblendError, hub
+from jblend import JblendError
+from jblend.host import hub
 
 HELD, NEWER = "a" * 40, "b" * 40
 FILES = {"config.json": b"{}", "tokenizer.json": b"[]", "unwanted.onnx": b"?"}

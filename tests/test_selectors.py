@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jblend import Prompt
-from jblend.architecture import ModelConfig
+from jblend.config.model import ModelConfig
+from jblend.host.hashing import tagged_hash
 from jblend.profiles import Profile, shipped_profile
 from jblend.selectors import Evidence, ProphetKV
 from jblend.selectors.base import budget, select
-from jblend.selectors.traits import TRAITS, traits
-from jblend.store.keys import chunk_key, digest_key, model_key, tagged_hash
+from jblend.selectors.features import FEATURE_COUNT, features
+from jblend.store.keys import chunk_key, digest_key, model_key
 from tests import tiny
 
 
@@ -36,9 +37,9 @@ def test_the_best_scores_are_chosen_with_ties_by_position(scores, ratio):
 @given(st.lists(st.lists(st.integers(90, 94), max_size=8), min_size=1, max_size=5).filter(any), st.integers(0, 2000))
 def test_traits_place_each_token_and_mark_what_only_earlier_chunks_hold(chunks, prefix):
     continues = [index % 2 == 1 for index in range(len(chunks))]
-    found = traits(Prompt.from_ids([1] * prefix, chunks, [2]), continues, 100)
+    found = features(Prompt.from_ids([1] * prefix, chunks, [2]), continues, 100)
     tokens = [(index, offset, id) for index, chunk in enumerate(chunks) for offset, id in enumerate(chunk)]
-    assert found.shape == (len(tokens), TRAITS)
+    assert found.shape == (len(tokens), FEATURE_COUNT)
     np.testing.assert_allclose(found[:, :4].sum(1), 1, rtol=1e-5)
     for row, (index, offset, id) in zip(found, tokens, strict=True):
         assert row[4] + row[7] == pytest.approx(np.exp(-offset / 2), rel=1e-5)

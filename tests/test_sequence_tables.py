@@ -7,8 +7,8 @@ from jblend import Sampling
 from jblend.backends import programs
 from jblend.backends.outputs import Output
 from jblend.backends.sequences import Sequences
-from jblend.model.split import WHOLE
-from jblend.plan import Asker
+from jblend.messages.plan import SamplingMetadata
+from jblend.model.parallel import WHOLE
 
 SLOTS, WIDTH, VOCABULARY = 3, 700, 900
 
@@ -17,11 +17,12 @@ SLOTS, WIDTH, VOCABULARY = 3, 700, 900
 def test_after_any_steps_each_slot_has_its_sequences_pages_and_counts(seed):
     random, sequences = np.random.default_rng(seed), Sequences(SLOTS, WIDTH, VOCABULARY, WHOLE)
     new_pages = lambda: random.integers(9999, size=random.integers(1, WIDTH))
-    askers = [
-        Asker(id, 0, int(random.integers(1, 1500)), Sampling(seed=id, presence_penalty=id % 3), None) for id in range(5)
+    metadata = [
+        SamplingMetadata(id, 0, int(random.integers(1, 1500)), Sampling(seed=id, presence_penalty=id % 3), None)
+        for id in range(5)
     ]
-    tokens = [random.integers(VOCABULARY, size=1600) for _ in askers]
-    pages, positions = [new_pages() for _ in askers], [each.prompt - 1 for each in askers]
+    tokens = [random.integers(VOCABULARY, size=1600) for _ in metadata]
+    pages, positions = [new_pages() for _ in metadata], [each.prompt - 1 for each in metadata]
     for _ in range(60):
         running = random.permutation(5)[: random.integers(1, SLOTS + 1)].tolist()
         for id in running:
@@ -29,10 +30,10 @@ def test_after_any_steps_each_slot_has_its_sequences_pages_and_counts(seed):
             if random.random() < 0.2:
                 pages[id] = new_pages()
             if random.random() < 0.1:  # as a beam does
-                tokens[id] = np.append(tokens[id][: askers[id].prompt], random.integers(9, size=100))
-        sequences.seat(running, [askers[id] for id in running], [pages[id] for id in running])
+                tokens[id] = np.append(tokens[id][: metadata[id].prompt], random.integers(9, size=100))
+        sequences.seat(running, [metadata[id] for id in running], [pages[id] for id in running])
         slots = np.array([sequences.slots[id] for id in running])
-        sequences.count_tokens([Output(id, askers[id], tokens[id], positions[id]) for id in running], slots)
+        sequences.count_tokens([Output(id, metadata[id], tokens[id], positions[id]) for id in running], slots)
         for _ in range(99):
             more = sequences.overflows
             sequences.sent(programs.update(sequences.on_device, sequences.changes()))
@@ -42,6 +43,6 @@ def test_after_any_steps_each_slot_has_its_sequences_pages_and_counts(seed):
         for id, slot in zip(running, slots, strict=True):
             assert on_device[0][slot, : len(pages[id])].tolist() == pages[id].tolist()
             assert sequences.settings["seed"][slot, 0] == id
-            prompt, answer = np.split(tokens[id][: positions[id] + 1], [askers[id].prompt])
+            prompt, answer = np.split(tokens[id][: positions[id] + 1], [metadata[id].prompt])
             counts = 2 * np.bincount(answer, minlength=VOCABULARY) + np.isin(range(VOCABULARY), prompt)
             assert id % 3 == 0 or on_device[1][slot].tolist() == counts.tolist()

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from jblend import JblendError, Prompt, preamble
-from jblend.evaluation import sample
-from jblend.tokenizer import TextStream, Tokenizer
+from jblend import JblendError, Prompt
+from jblend.text import preamble, sample
+from jblend.text.tokenizer import TextStream, Tokenizer
 from tests import tiny
 
 HISTORY = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi é"}]

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from jblend import Prompt
 from jblend.profiles import Learned, preamble_hash
-from jblend.selectors.traits import TRAITS
+from jblend.selectors.features import FEATURE_COUNT
 
 CONFIG = {
     "model_type": "llama",
@@ -79,8 +79,8 @@ def save_tokenizer(folder, template=TEMPLATE):
 def learned():
     """Random, so that no part of it can go unused and unnoticed."""
     random = np.random.default_rng(0)
-    heads, staleness = random.uniform(0, 1, (2, 2, 6)) ** 4, random.normal(0, 0.5, TRAITS)
-    correction = random.normal(0, 0.2, (3, TRAITS, 2, 2, 16)).astype(np.float16)
+    heads, staleness = random.uniform(0, 1, (2, 2, 6)) ** 4, random.normal(0, 0.5, FEATURE_COUNT)
+    correction = random.normal(0, 0.2, (3, FEATURE_COUNT, 2, 2, 16)).astype(np.float16)
     return Learned(preamble_hash(PREAMBLE), (1, 2), heads.astype(np.float32), staleness.astype(np.float32), correction)
 
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from jblend.backends import programs
 from jblend.backends.executables import Executables
-from jblend.interrupts import uninterrupted
+from jblend.host.interrupts import uninterrupted
+from jblend.messages.request import Adapter
 from jblend.model.batch import NO_ADAPTER
 from jblend.model.loading import require_memory
+from jblend.model.parallel import Weight
 from jblend.model.sharded import bank_specs
-from jblend.model.split import Weight
 from jblend.model.weights import BY_OUTPUTS, LowRank, Model
-from jblend.request import Adapter
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Bank:
             config = model.config
             numbers = sum(sum(shape) for parts in config.projections.values() for shape in parts.values())
             nbytes = config.layers * slots * rank * numbers * model.norm.dtype.itemsize
-            require_memory(nbytes, f"a bank of {slots:,} adapters of rank {rank:,}", model.split)
+            require_memory(nbytes, f"a bank of {slots:,} adapters of rank {rank:,}", model.parallel)
             layers = tuple(replace(each, bank=self._upload(None, 0, slots)) for each in model.layers)
             self.model = replace(model, layers=layers)
 
@@ -68,7 +68,7 @@ class Bank:
 
     def _upload(self, adapter: Adapter | None, layer: int, slots: int) -> dict[str, LowRank]:
         """Zeros, but for the adapter in the first slot."""
-        split, dtype, found = self.model.split, self.model.norm.dtype, {}
+        parallel, dtype, found = self.model.parallel, self.model.norm.dtype, {}
         for kind, parts in self.model.config.projections.items():
             down, ups = np.zeros((len(parts), slots, self._rank, next(iter(parts.values()))[1]), dtype), []
             for at, (name, shape) in enumerate(parts.items()):
@@ -76,7 +76,7 @@ class Bank:
                 if adapter and (layer, name) in adapter.matrices:
                     first, second = adapter.matrices[layer, name]
                     down[at, 0, : len(first)], up[:, 0, : len(first)] = first, second
-                rows = split.rows(Weight({name: shape}, shared_out=0 if kind in BY_OUTPUTS else None))
+                rows = parallel.rows(Weight({name: shape}, shared_out=0 if kind in BY_OUTPUTS else None))
                 ups.append(up if rows is None else up[rows])
-            found[kind] = jax.tree.map(split.put, LowRank(down, tuple(ups)), bank_specs(kind, len(parts)))  # type: ignore[arg-type]
+            found[kind] = jax.tree.map(parallel.put, LowRank(down, tuple(ups)), bank_specs(kind, len(parts)))  # type: ignore[arg-type]
         return found

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from jblend.buckets import Ladder
-from jblend.config import Limits
-from jblend.plan import LONGEST_DIGEST_PIECE, Compute, Probe
-from jblend.prompt import Ids
+from jblend.config.buckets import Buckets
+from jblend.config.limits import LONGEST_DIGEST_PIECE, Limits
+from jblend.messages.plan import Compute, Probe
+from jblend.text.prompt import TokenIds
 
 PROBES_AT_ONCE = 8  # each returns a score for every position of the context
 BLOCKS_AT_ONCE = 16  # of cached KV, in one placement
@@ -27,25 +27,25 @@ class Calls:
         self._limits, most = limits, limits.max_batched_tokens
         self.block = 16 if limits.cpu else 64
         whole_blocks = max(most // self.block, 1) * self.block
-        self.decodes = Ladder.doubling(min(limits.max_sequences, most))
-        self.passes = Ladder.graded(16, most, rungs=2)  # for digests and drift
+        self.decodes = Buckets.doubling(min(limits.max_sequences, most))
+        self.passes = Buckets.graded(16, most, rungs=2)  # for digests and drift
         if limits.cpu:  # every row costs, and compiling is quick
-            self.steps = Ladder.graded(1, most, rungs=8)
-            self.encodes = Ladder.graded(self.block, whole_blocks, rungs=8)
+            self.steps = Buckets.graded(1, most, rungs=8)
+            self.encodes = Buckets.graded(self.block, whole_blocks, rungs=8)
             self.probes = self.passes
-            self.outputs = Ladder.doubling(limits.max_outputs)
+            self.outputs = Buckets.doubling(limits.max_outputs)
         else:
-            self.steps = Ladder.listed((*GPU_STEPS, *range(1024, most, 1024)), most)
-            self.encodes = Ladder.listed(GPU_ENCODES, min(whole_blocks, GPU_ENCODES[-1]))
-            self.probes = Ladder.listed(GPU_PROBES, min(most, GPU_PROBES[-1]))
-            self.outputs = Ladder((limits.max_outputs,))
+            self.steps = Buckets.listed((*GPU_STEPS, *range(1024, most, 1024)), most)
+            self.encodes = Buckets.listed(GPU_ENCODES, min(whole_blocks, GPU_ENCODES[-1]))
+            self.probes = Buckets.listed(GPU_PROBES, min(most, GPU_PROBES[-1]))
+            self.outputs = Buckets((limits.max_outputs,))
         self.probes_at_once = min(PROBES_AT_ONCE, limits.max_sequences)
         self.blocks_at_once = min(BLOCKS_AT_ONCE, whole_blocks // self.block)
         self.counts: Counter[str] = Counter()
 
-    def pad(self, ladder: Ladder, rows: int, least: int = 0) -> int:
+    def pad(self, buckets: Buckets, rows: int, least: int = 0) -> int:
         """The bucket for a pass through the model. Its waste is counted, unless it has no rows, as in warm-up."""
-        size = ladder.fit(max(rows, least))
+        size = buckets.fit(max(rows, least))
         if rows:
             self.counts["bucket_tokens"] += size
             self.counts["padding_tokens"] += size - rows
@@ -54,7 +54,7 @@ class Calls:
     def blocks(self, tokens: int) -> int:
         return -(-tokens // self.block)
 
-    def digest_pieces(self, ids: Ids, instruction: int) -> Iterator[Ids]:
+    def digest_pieces(self, ids: TokenIds, instruction: int) -> Iterator[TokenIds]:
         most = min(LONGEST_DIGEST_PIECE, (self._limits.model_context - instruction) // 2)
         return (ids[start : start + most] for start in range(0, len(ids), most))
 

@@ -17,11 +17,11 @@ from jblend.backends.outputs import collect, output_rows
 from jblend.backends.phases import Phases
 from jblend.backends.runner import COPIED_AT_ONCE, Runner
 from jblend.backends.steps import Steps
-from jblend.errors import JblendError
+from jblend.errors import EngineDeadError, JblendError
+from jblend.messages.plan import Build, Placement, Plan, PlanResult, Probe, Warmup
 from jblend.model.batch import Run
-from jblend.plan import Build, Lost, Placement, Plan, Probe, Result, Warmup
 from jblend.profiles import Learned
-from jblend.prompt import Ids
+from jblend.text.prompt import TokenIds
 
 
 class Download(NamedTuple):
@@ -32,7 +32,7 @@ class Download(NamedTuple):
 
 
 class DeviceBackend:
-    def __init__(self, runner: Runner, preamble: Ids, instruction: Ids, kept: str | None) -> None:
+    def __init__(self, runner: Runner, preamble: TokenIds, instruction: TokenIds, kept: str | None) -> None:
         self.runner, self._preamble, self._instruction = runner, preamble, instruction
         self.chunks = Chunks(runner, instruction, kept)
         self.steps = Steps(runner)
@@ -45,9 +45,9 @@ class DeviceBackend:
     def counts(self) -> Counter[str]:
         return self.runner.executables.counts + self.runner.calls.counts
 
-    def run(self, plan: Plan) -> Result:
+    def run(self, plan: Plan) -> PlanResult:
         """Launch all of the plan's calls, and then wait for the device once."""
-        result, phases = Result(), Phases(self.runner.executables, self._watcher)
+        result, phases = PlanResult(), Phases(self.runner.executables, self._watcher)
         with self._naming_failures(phases, plan.placements):
             downloads = list(self._launch(plan, phases, result))
             _, arrays = jax.device_get((self.runner.executables.latest, [each.arrays for each in downloads]))
@@ -83,7 +83,7 @@ class DeviceBackend:
                 self.chunks.preamble(self._preamble)
             jax.block_until_ready((runner.pool, runner.executables.latest))
 
-    def _launch(self, plan: Plan, phases: Phases, result: Result) -> Iterator[Download]:
+    def _launch(self, plan: Plan, phases: Phases, result: PlanResult) -> Iterator[Download]:
         if plan.copies:
             phases.begin("copy")
             for start in range(0, len(plan.copies), COPIED_AT_ONCE):
@@ -99,7 +99,7 @@ class DeviceBackend:
             phases.begin("place")
             for _, placements in groupby(plan.placements, attrgetter("request")):
                 self.chunks.place(list(placements))
-        if drifting := [each for each in plan.placements if len(each.renewed)]:
+        if drifting := [each for each in plan.placements if len(each.drift_positions)]:
             phases.begin("drift")
             for placement in drifting:
                 yield Download(self.chunks.drift(placement), partial(_keep_drift, result, placement))
@@ -118,12 +118,12 @@ class DeviceBackend:
         weights, first = np.concatenate([p.weights[:, rows] for p, rows in parts], 1), parts[0][0]
         return self.runner.probe(runs, weights, first.layers, first.learned, [p.adapter for p, _ in parts])
 
-    def _keep_ranks(self, result: Result, build: Build, peaks: list[list[np.ndarray]]) -> None:
+    def _keep_ranks(self, result: PlanResult, build: Build, peaks: list[list[np.ndarray]]) -> None:
         result.built[build.key] = self.chunks.rank(build.chunk, peaks)
 
     def _place_padding(self, dtype: str | None, learned: Learned | None) -> None:
         runner, nothing = self.runner, np.zeros(0, np.int32)
-        blocks = runner.pack(runner.encode([], size=1), 1, dtype)
+        blocks = runner.quantize(runner.encode([], size=1), 1, dtype)
         runner.place(blocks, nothing, nothing, learned=learned)
 
     @contextmanager
@@ -137,17 +137,17 @@ class DeviceBackend:
             cause = f"the device failed in the {phases.failed()} phase: {reason}"
             chunks = [cast(Encoded, each.kv).blocks for each in placements]
             if not _intact((self.runner.model, self.runner.pool, self.steps.sequences.on_device, chunks)):
-                raise Lost(f"{cause}, and a buffer was lost") from error
+                raise EngineDeadError(f"{cause}, and a buffer was lost") from error
             if isinstance(error, jax.errors.JaxRuntimeError):
                 raise JblendError(cause) from error
             raise
 
 
-def _keep_drift(result: Result, placement: Placement, calls: list[np.ndarray]) -> None:
+def _keep_drift(result: PlanResult, placement: Placement, calls: list[np.ndarray]) -> None:
     result.drift.setdefault(placement.request, []).append(joined_drift(placement, calls))
 
 
-def _add_attention(result: Result, probes: Sequence[Probe], attention: np.ndarray) -> None:
+def _add_attention(result: PlanResult, probes: Sequence[Probe], attention: np.ndarray) -> None:
     """A long question spans several calls, whose results add up."""
     for probe, row in zip(probes, attention, strict=False):
         result.attention[probe.request] = result.attention.get(probe.request, 0) + row

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.experimental.compilation_cache import compilation_cache
 
 from jblend.backends.threads import submit_or_run
-from pallas_kernels.attention import quietly
+from pallas_kernels.attention import ignoring_triton_deprecation
 from pallas_kernels.folders import user_cache
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class Executables:
             raise _Compiling
         else:
             log.info("compiling %s for %d rows", program.__name__, size)
-            with quietly():
+            with ignoring_triton_deprecation():
                 lowered = jitted(program, host, static).lower(*resident, packed)
             options = OPTIONS.get(jax.default_backend())
             if self._compilers:

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jblend.completion import Detail
+from jblend.messages.completion import RowDetail
+from jblend.messages.plan import Compute, Decodes, PlanResult, SamplingMetadata
+from jblend.messages.request import Sampling
 from jblend.ops.sampling import DRAW_SETTINGS, Listed
-from jblend.plan import Asker, Compute, Decodes, Result
-from jblend.request import Sampling
 
 
 class Output(NamedTuple):
     """The row at `position` of the sequence `tokens`."""
 
     request: int
-    asker: Asker
+    sampling_metadata: SamplingMetadata
     tokens: Int[np.ndarray, " context"]
     position: int
     scoring: bool = False
@@ -24,7 +24,7 @@ class Output(NamedTuple):
     @property
     def in_prompt(self) -> bool:
         """Its next token is given."""
-        return self.position + 1 < self.asker.prompt
+        return self.position + 1 < self.sampling_metadata.prompt_length
 
 
 class Wants(NamedTuple):
@@ -53,16 +53,18 @@ class Wants(NamedTuple):
 
 def output_rows(decodes: Decodes, computes: Sequence[Compute]) -> list[Output]:
     """In the order of the step's rows."""
-    rows = list(map(Output, decodes.requests, decodes.askers, decodes.tokens, decodes.positions))
+    rows = list(map(Output, decodes.requests, decodes.metadata, decodes.tokens, decodes.positions))
     for each in computes:
         positions = each.positions[len(each.positions) - each.outputs :].tolist()
-        rows += [Output(each.request, each.asker, each.tokens, position, each.scoring) for position in positions]
+        rows += [
+            Output(each.request, each.sampling_metadata, each.tokens, position, each.scoring) for position in positions
+        ]
     return rows
 
 
-def draw_settings(asker: Asker, vocabulary: int) -> np.ndarray:
+def draw_settings(sampling_metadata: SamplingMetadata, vocabulary: int) -> np.ndarray:
     """A sequence's record of `DRAW_SETTINGS`, at position 0 and with no given token."""
-    sampling = asker.sampling
+    sampling = sampling_metadata.sampling
     values = {
         "temperature": sampling.temperature,
         "top_k": min(sampling.top_k or 0, vocabulary),
@@ -70,7 +72,7 @@ def draw_settings(asker: Asker, vocabulary: int) -> np.ndarray:
         "min_p": sampling.min_p,
         "penalties": _penalties(sampling),
         "seed": np.array([sampling.seed], "<u8").view("<u4"),
-        "branch": asker.branch,
+        "branch": sampling_metadata.branch,
         "position": 0,
         "given": vocabulary,
         "searches": sampling.beams > 1,
@@ -92,7 +94,7 @@ class Sampled(NamedTuple):
     states: Any  # the output rows after each layer
 
 
-def collect(outputs: Sequence[Output], decodes: int, sampled: Sampled, result: Result) -> None:
+def collect(outputs: Sequence[Output], decodes: int, sampled: Sampled, result: PlanResult) -> None:
     """Put what was downloaded into `result`. The first rows are the `decodes`."""
     drawn, top, offers, logits, states = sampled
     tokens, (logprobs, totals) = drawn[0], drawn[1:].view(np.float32)
@@ -102,25 +104,25 @@ def collect(outputs: Sequence[Output], decodes: int, sampled: Sampled, result: R
         if each.scoring:
             result.distributions.setdefault(each.request, []).append(logits[row] - totals[row])
         elif each.in_prompt:
-            result.given.setdefault(each.request, []).append((pairs[row][1], _top(top, row, each.asker)))
+            result.given.setdefault(each.request, []).append((pairs[row][1], _top(top, row, each.sampling_metadata)))
         else:
             result.tokens[each.request] = pairs[row]
     if all(part is None for part in (top, offers, logits, states)):
         return
     for row, each in enumerate(outputs):
-        sampling = each.asker.sampling
+        sampling = each.sampling_metadata.sampling
         asks = sampling.top_logprobs or sampling.logits or sampling.hidden_layers or sampling.beams > 1
         if asks and not each.in_prompt:
-            result.details[each.request] = Detail(
-                _top(top, row, each.asker),
+            result.details[each.request] = RowDetail(
+                _top(top, row, each.sampling_metadata),
                 logits[row].copy() if sampling.logits else None,
                 _states(states, row, sampling.hidden_layers),
                 _offers(offers, row) if sampling.beams > 1 else None,
             )
 
 
-def _top(top: Any, row: int, asker: Asker) -> dict[int, float] | None:
-    if not (count := asker.sampling.top_logprobs):
+def _top(top: Any, row: int, sampling_metadata: SamplingMetadata) -> dict[int, float] | None:
+    if not (count := sampling_metadata.sampling.top_logprobs):
         return None
     return dict(zip(top.tokens[row, :count].tolist(), top.logprobs[row, :count].tolist(), strict=True))
 

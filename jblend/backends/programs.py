@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jblend import ops
+from jblend.messages.request import DRIFT_LAYER
 from jblend.model.batch import Batch
 from jblend.model.pool import Pool
 from jblend.model.weights import LowRank, Model
-from jblend.ops import packing, placing, probing, sampling, stepping
+from jblend.ops import placing, probing, quantizing, sampling, stepping
 from jblend.ops.chunks import KV
-from jblend.ops.packing import Packed
-from jblend.ops.sampling import Draws, Listed
-from jblend.request import DRIFT_LAYER
+from jblend.ops.quantizing import StoredKV
+from jblend.ops.sampling import Listed, SamplingParams
 
 
 class Tables(NamedTuple):
@@ -62,13 +62,13 @@ def sample(
     """
     settings, slots = host
     logits = ops.logits(model, hidden[: len(slots)])
-    drawn = sampling.sample(logits, Draws.from_words(settings), token_counts[slots], random, truncates)
+    drawn = sampling.sample(logits, SamplingParams.from_words(settings), token_counts[slots], random, truncates)
     return jnp.stack([lax.bitcast_convert_type(each, jnp.int32) for each in drawn]), logits
 
 
 def list_best(logits: Array, token_counts: Array, host: tuple[Array, Array, Array]) -> Listed:
     settings, slots, penalize = host
-    return sampling.list_best(logits, Draws.from_words(settings), token_counts[slots], penalize)
+    return sampling.list_best(logits, SamplingParams.from_words(settings), token_counts[slots], penalize)
 
 
 def copy(model: Model, pool: Pool, moves: Array) -> tuple[None, Pool]:
@@ -88,19 +88,19 @@ def encode(model: Model, pool: Pool, batch: Batch, block: int) -> tuple[list[KV]
 
 
 def widen(kv: KV, extent: Array, rows: Array) -> Array:
-    return packing.widen(extent, kv, rows)
+    return quantizing.widen(extent, kv, rows)
 
 
-def pack(kv: KV, extent: Array, host: Any, dtype: str) -> Packed:
-    return packing.pack(kv, extent, dtype)
+def quantize(kv: KV, extent: Array, host: Any, dtype: str) -> StoredKV:
+    return quantizing.quantize(kv, extent, dtype)
 
 
 def place(
-    model: Model, pool: Pool, blocks: list[Packed], table: Array | None, host: tuple[Batch, Array, Array], **kind: Any
+    model: Model, pool: Pool, blocks: list[StoredKV], table: Array | None, host: tuple[Batch, Array, Array], **kind: Any
 ) -> tuple[None, Pool]:
     """`kind` only keeps apart the executables for each type of block, with a correction and without."""
-    batch, digest, traits = host
-    correction = None if table is None else (traits, table)
+    batch, digest, features = host
+    correction = None if table is None else (features, table)
     return None, placing.place_blocks(model, pool, batch, blocks, model.norm.dtype, digest, correction)
 
 

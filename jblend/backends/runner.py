@@ -12,18 +12,18 @@ from jblend.backends import programs
 from jblend.backends.bank import Bank
 from jblend.backends.calls import Calls
 from jblend.backends.executables import Executables
-from jblend.buckets import Ladder
-from jblend.config import Limits
-from jblend.interrupts import uninterrupted
-from jblend.model.batch import Batch, Run, pack
+from jblend.config.buckets import Buckets
+from jblend.config.limits import Limits
+from jblend.host.interrupts import uninterrupted
+from jblend.messages.plan import PageTable
+from jblend.messages.request import Adapter
+from jblend.model.batch import Batch, Run, pad_batch
 from jblend.model.pool import new_pool
 from jblend.model.weights import Model
 from jblend.ops.chunks import KV
-from jblend.ops.packing import BY_TOKEN, Packed
 from jblend.ops.placing import placed
-from jblend.plan import Pages
+from jblend.ops.quantizing import BY_TOKEN, StoredKV
 from jblend.profiles import Learned, even_heads
-from jblend.request import Adapter
 
 COPIED_AT_ONCE = 4
 Adapters = Sequence[Adapter | None]  # one for each run
@@ -49,7 +49,7 @@ class Runner:
         return self.bank.model
 
     def __str__(self) -> str:
-        count, limits = self.model.split.devices, self.limits
+        count, limits = self.model.parallel.devices, self.limits
         devices = f"{count} x " * (count > 1) + self.model.norm.addressable_shards[0].device.device_kind
         return (
             f"{self.model.config.layers} layers in {self.model.norm.dtype} on {devices}, "
@@ -67,33 +67,33 @@ class Runner:
         blocks = self._run(programs.encode, len(batch.ids), batch, block=self.calls.block)
         return blocks[: self.calls.blocks(_rows(runs) or size)]
 
-    def pack(self, blocks: Sequence[KV], tokens: int, dtype: str | None) -> list[Packed]:
+    def quantize(self, blocks: Sequence[KV], tokens: int, dtype: str | None) -> list[StoredKV]:
         """The KV of one chunk of so many tokens, as it is kept. With no `dtype`, as it is."""
         if dtype in (None, self.model.norm.dtype.name):
             return [{"keys": each.keys, "values": each.values} for each in blocks]
         get, config, size = self.executables.get, self.model.config, self.calls.block
         nothing = np.array([np.inf, -np.inf], np.float32).reshape(2, 1, 1, 1, 1)
-        extent = self.model.split.put_kv(np.tile(nothing, (config.layers, 1, config.kv_heads, config.head_dim)), 3)
+        extent = self.model.parallel.put_kv(np.tile(nothing, (config.layers, 1, config.kv_heads, config.head_dim)), 3)
         for index, kv in enumerate(blocks) if dtype == "int8" else ():
             extent = get(programs.widen, size, (kv, extent), np.array(tokens - index * size, np.int32))()
-        packed = [get(programs.pack, size, (kv, extent), (), dtype=dtype)() for kv in blocks]
+        packed = [get(programs.quantize, size, (kv, extent), (), dtype=dtype)() for kv in blocks]
         shared = {name: each for name, each in packed[0].items() if name not in BY_TOKEN}
         return [each | shared for each in packed]
 
     def place(
         self,
-        blocks: Sequence[Packed],
+        blocks: Sequence[StoredKV],
         positions: Int[np.ndarray, " tokens"],
-        pages: Pages,
+        pages: PageTable,
         digest: Bool[np.ndarray, "layers tokens"] | bool = True,
         learned: Learned | None = None,
-        traits: Float[np.ndarray, "tokens traits"] | float = 0,
+        features: Float[np.ndarray, "tokens features"] | float = 0,
     ) -> None:
         """Write up to `blocks_at_once` blocks into one sequence's pages. A position of -1 marks a row of padding."""
         count, rows, keys = self.calls.blocks_at_once, len(positions), blocks[0]["keys"]
         size = count * self.calls.block
         no_ids = np.zeros(rows, np.int32)
-        batch = pack([Run(no_ids, positions.clip(0), pages, 0)], size, 1, self._encoding_width, 0)
+        batch = pad_batch([Run(no_ids, positions.clip(0), pages, 0)], size, 1, self._encoding_width, 0)
         batch.sequences[:rows] = np.where(positions < 0, len(batch.tables), 0)  # as `Batch` marks padding
         shown = np.zeros((len(keys), size), bool)
         shown[:, :rows] = digest
@@ -101,9 +101,9 @@ class Runner:
         if learned:
             if learned not in self._corrections:
                 correction = learned.correction.astype(self.model.norm.dtype)
-                self._corrections[learned] = self.model.split.put_kv(correction, 3)
+                self._corrections[learned] = self.model.parallel.put_kv(correction, 3)
             table, padded = self._corrections[learned], np.zeros((size, len(learned.staleness)), np.float32)
-            padded[:rows] = traits
+            padded[:rows] = features
         filled = [*blocks, *[blocks[0]] * (count - len(blocks))]
         self._run(
             programs.place, size, (batch, shown, padded), filled, table, dtype=keys.dtype, corrected=bool(learned)
@@ -135,10 +135,10 @@ class Runner:
 
     def read(self, pages: np.ndarray, positions: np.ndarray) -> Iterator[np.ndarray]:
         """For each layer, the keys before RoPE and the values at these positions. It is for study, and compiles."""
-        batch = pack([Run(positions, positions, pages, 0)], 1 << len(positions).bit_length(), 1, self.width, 0)
+        batch = pad_batch([Run(positions, positions, pages, 0)], 1 << len(positions).bit_length(), 1, self.width, 0)
         for layer in range(self.model.config.layers):
             kv = np.asarray(placed(self.model, self.pool, batch, np.int32(layer)))
-            yield kv[:, : len(positions), :: self.model.split.copies]
+            yield kv[:, : len(positions), :: self.model.parallel.kv_head_copies]
 
     def _run(self, program: Callable[..., Any], size: int, host: Any, *resident: Any, **static: Any) -> Any:
         """Call a program that takes the model and the pool, and keep the pool that it returns."""
@@ -148,10 +148,10 @@ class Runner:
         return result
 
     def _pack(
-        self, runs: Sequence[Run], adapters: Adapters, ladder: Ladder, size: int, width: int, sequences: int = 1
+        self, runs: Sequence[Run], adapters: Adapters, buckets: Buckets, size: int, width: int, sequences: int = 1
     ) -> Batch:
-        size = self.calls.pad(ladder, _rows(runs), size)
-        return pack(runs, size, sequences, width, 0, self.bank.slots(adapters))
+        size = self.calls.pad(buckets, _rows(runs), size)
+        return pad_batch(runs, size, sequences, width, 0, self.bank.slots(adapters))
 
     def _width_for(self, tokens: int) -> int:
         """The entries of a page table for a sequence of up to so many tokens."""

@@ -13,10 +13,10 @@ from jaxtyping import Int
 
 from jblend.backends.outputs import Output, Wants, draw_settings
 from jblend.backends.programs import Tables
-from jblend.interrupts import uninterrupted
-from jblend.model.split import Split
+from jblend.host.interrupts import uninterrupted
+from jblend.messages.plan import PageTable, SamplingMetadata
+from jblend.model.parallel import TensorParallel
 from jblend.ops.sampling import DRAW_SETTINGS
-from jblend.plan import Asker, Pages
 
 CHANGES_AT_ONCE = 512  # of each table
 # A token's count, as `ops.sampling.sample` takes it: one bit if it is in the prompt, and 15 for the answer.
@@ -29,25 +29,25 @@ class Sequences:
     Writes are in such an order that Ctrl-C between any two leaves work to repeat, and nothing wrong.
     """
 
-    def __init__(self, slots: int, width: int, vocabulary: int, split: Split) -> None:
+    def __init__(self, slots: int, width: int, vocabulary: int, parallel: TensorParallel) -> None:
         self._pages = _Mirror(slots, width, np.int32)
         self._counts = _Mirror(slots, vocabulary, np.uint16)
         zeros = (np.zeros_like(each.values) for each in (self._pages, self._counts))
-        self.on_device = Tables(*(split.put(each, jax.P()) for each in zeros))
+        self.on_device = Tables(*(parallel.put(each, jax.P()) for each in zeros))
         self.slots: dict[int, int] = {}  # by request
         self.settings = np.zeros(slots, DRAW_SETTINGS)
         self._wants = np.zeros((slots, len(Wants._fields)), bool)
-        self._last_pages: list[Pages | None] = [None] * slots  # a plan's arrays never change, so `is` compares them
+        self._last_pages: list[PageTable | None] = [None] * slots  # a plan's arrays never change, so `is` compares them
         self._counted: dict[int, tuple[np.ndarray, int]] = {}  # by slot: a sequence's tokens, and how many are counted
 
     def __len__(self) -> int:
         return len(self.settings)
 
-    def seat(self, requests: Sequence[int], askers: Sequence[Asker], pages: Sequence[Pages]) -> None:
+    def seat(self, requests: Sequence[int], metadata: Sequence[SamplingMetadata], pages: Sequence[PageTable]) -> None:
         """Give a step's sequences their slots, and note their page tables."""
         if not all(map(self.slots.__contains__, requests)):
             with uninterrupted():
-                self._assign(requests, askers)
+                self._assign(requests, metadata)
         for slot, table in zip(map(self.slots.__getitem__, requests), pages, strict=True):
             if self._last_pages[slot] is not table:
                 self._last_pages[slot] = None
@@ -61,18 +61,18 @@ class Sequences:
         """For each row with a penalty, count the tokens up to its own. Mostly that is one more than a step ago."""
         counts = self._counts
         penalized = self._wants[slots, Wants._fields.index("penalties")].tolist()
-        for (_, asker, tokens, position, scoring), slot, counted in zip(
+        for (_, sampling_metadata, tokens, position, scoring), slot, counted in zip(
             outputs, slots.tolist(), penalized, strict=True
         ):
-            if not counted or scoring or position + 1 < asker.prompt:
+            if not counted or scoring or position + 1 < sampling_metadata.prompt_length:
                 continue
             before, stop = self._counted.pop(slot, (None, 0))
             if before is tokens and stop == position:
                 counts.add(slot, tokens.item(position), IN_ANSWER, most=IN_ANSWER * MOST_COUNTED + IN_PROMPT)
             else:  # it is new here, or is a beam that went on from another's tokens
-                in_answer = np.bincount(tokens[asker.prompt : position + 1], minlength=counts.width)
+                in_answer = np.bincount(tokens[sampling_metadata.prompt_length : position + 1], minlength=counts.width)
                 row = IN_ANSWER * in_answer.clip(max=MOST_COUNTED)
-                row[tokens[: asker.prompt]] |= IN_PROMPT
+                row[tokens[: sampling_metadata.prompt_length]] |= IN_PROMPT
                 counts.write(slot, row)
             self._counted[slot] = tokens, position + 1
 
@@ -90,16 +90,16 @@ class Sequences:
         for unsent in (self._pages.unsent, self._counts.unsent):
             del unsent[:CHANGES_AT_ONCE]
 
-    def _assign(self, requests: Sequence[int], askers: Sequence[Asker]) -> None:
+    def _assign(self, requests: Sequence[int], metadata: Sequence[SamplingMetadata]) -> None:
         """A new request takes an unused slot, or else that of the oldest which is not in this step."""
         present = set(requests)
         absent = iter([request for request in self.slots if request not in present])
-        for request, asker in zip(requests, askers, strict=True):
+        for request, sampling_metadata in zip(requests, metadata, strict=True):
             if request not in self.slots:
                 slot = len(self.slots) if len(self.slots) < len(self) else self.slots.pop(next(absent))
                 self.slots[request] = slot
-                self.settings[slot] = draw_settings(asker, self._counts.width)
-                self._wants[slot] = Wants.of(asker.sampling)
+                self.settings[slot] = draw_settings(sampling_metadata, self._counts.width)
+                self._wants[slot] = Wants.of(sampling_metadata.sampling)
                 self._counted.pop(slot, None)
 
 

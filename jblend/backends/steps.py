@@ -12,11 +12,11 @@ from jblend.backends import programs
 from jblend.backends.outputs import Output, Sampled
 from jblend.backends.runner import Runner
 from jblend.backends.sequences import Sequences
-from jblend.buckets import Ladder
-from jblend.interrupts import uninterrupted
+from jblend.config.buckets import Buckets
+from jblend.host.interrupts import uninterrupted
+from jblend.messages.plan import Compute, Decodes
 from jblend.model.batch import NO_ADAPTER, Batch, padded
 from jblend.ops.sampling import Listed
-from jblend.plan import Compute, Decodes
 
 # The `random` and `truncates` of `ops.sampling.sample`.
 SAMPLERS = (False, False), (True, False), (True, True)
@@ -28,7 +28,7 @@ class Steps:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._calls, self._executables = runner, runner.calls, runner.executables
         model, slots = runner.model, runner.calls.decodes.sizes[-1]
-        self.sequences = Sequences(slots, runner.width, model.config.vocabulary, model.split)
+        self.sequences = Sequences(slots, runner.width, model.config.vocabulary, model.parallel)
         self._head = replace(model, layers=())  # a call takes time for each array that it is given
 
     def launch(self, decodes: Decodes, computes: Sequence[Compute], outputs: Sequence[Output]) -> Sampled | None:
@@ -36,7 +36,7 @@ class Steps:
         sequences = self.sequences
         sequences.seat(
             (*decodes.requests, *(each.request for each in computes)),
-            (*decodes.askers, *(each.asker for each in computes)),
+            (*decodes.metadata, *(each.sampling_metadata for each in computes)),
             (*decodes.pages, *(each.pages for each in computes)),
         )
         slots = np.array([sequences.slots[each.request] for each in outputs], np.int32)
@@ -45,11 +45,11 @@ class Steps:
             sequences.count_tokens(outputs, slots)
         while sequences.overflows:
             self._update()
-        ladder = self._calls.steps if computes or wants.hidden_states else self._calls.decodes
+        buckets = self._calls.steps if computes or wants.hidden_states else self._calls.decodes
         first, rest = self._calls.split_step(len(decodes.requests), computes)
         if first:
-            self._step(ladder, Decodes(), first)
-        hidden, states = self._step(ladder, decodes, rest)
+            self._step(buckets, Decodes(), first)
+        hidden, states = self._step(buckets, decodes, rest)
         if not outputs:
             return None
         host = self._sampling_inputs(outputs, slots, len(decodes.requests))
@@ -65,11 +65,11 @@ class Steps:
     def warmups(self, tokens: int) -> list[Callable[[], object]]:
         """A call on padding alone for each executable that steps of up to `tokens` tokens can need."""
         calls, config = self._calls, self._head.config
-        zeros = lambda *shape, dtype: self._head.split.put(np.zeros(shape, dtype), jax.P())
+        zeros = lambda *shape, dtype: self._head.parallel.put(np.zeros(shape, dtype), jax.P())
         hidden = zeros(self._runner.limits.max_outputs, config.hidden, dtype=self._head.norm.dtype)
         found: list[Callable[[], object]] = [self._update]
-        for ladder in (calls.steps, calls.decodes):
-            found += [partial(self._step, ladder, Decodes(), [], size) for size in ladder.up_to(tokens)]
+        for buckets in (calls.steps, calls.decodes):
+            found += [partial(self._step, buckets, Decodes(), [], size) for size in buckets.up_to(tokens)]
         for size in calls.outputs.up_to(tokens):
             host = self._sampling_inputs([], np.zeros(0, np.int32), 0, size)
             found += [partial(self._sample, hidden, host, *sampler) for sampler in SAMPLERS]
@@ -84,12 +84,12 @@ class Steps:
             sequences.sent(call())
 
     def _step(
-        self, ladder: Ladder, decodes: Decodes, computes: Sequence[Compute], least: int = 0
+        self, buckets: Buckets, decodes: Decodes, computes: Sequence[Compute], least: int = 0
     ) -> tuple[jax.Array, jax.Array | None]:
-        """Returns the output rows; and unless `ladder` is that of decodes alone, those rows after each layer."""
+        """Returns the output rows; and unless `buckets` is that of decodes alone, those rows after each layer."""
         runner, sequences, max_outputs = self._runner, self.sequences, self._runner.limits.max_outputs
-        size = self._calls.pad(ladder, len(decodes.requests) + sum(len(each.positions) for each in computes), least)
-        alone = ladder is self._calls.decodes
+        size = self._calls.pad(buckets, len(decodes.requests) + sum(len(each.positions) for each in computes), least)
+        alone = buckets is self._calls.decodes
         if alone:
             batch = self._batch(decodes, computes, size, sequences=size, outputs=size)
         else:
@@ -120,8 +120,8 @@ class Steps:
             positions[start:stop] = each.positions
             owners[start:stop] = index
             wanted += range(stop - each.outputs, stop)
-        askers = *decodes.askers, *(each.asker for each in computes)
-        adapters = padded(self._runner.bank.slots([each.adapter for each in askers]), sequences, NO_ADAPTER)
+        metadata = *decodes.metadata, *(each.sampling_metadata for each in computes)
+        adapters = padded(self._runner.bank.slots([each.adapter for each in metadata]), sequences, NO_ADAPTER)
         return Batch(
             ids, positions, owners, np.zeros((sequences, 0), np.int32), padded(wanted, outputs, size), adapters
         )

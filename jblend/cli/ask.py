@@ -9,9 +9,9 @@ from typer import Argument, Option
 from jblend import Engine, JblendError, Prompt, Sampling
 from jblend.cli import options
 from jblend.cli.terminal import show
-from jblend.completion import as_record
-from jblend.files import read_text
-from jblend.selectors.named import named
+from jblend.host.files import read_text
+from jblend.messages.completion import as_record
+from jblend.selectors.named import selector_by_name
 
 
 def ask(
@@ -32,7 +32,7 @@ def ask(
     as_json: options.Json = False,
 ) -> None:
     """Answer a question over text files, or indexed documents."""
-    method = named(selector, ratio)
+    method = selector_by_name(selector, ratio)
     sampling = Sampling(max_tokens, temperature=temperature, seed=seed)
     documents: list[Any] = [*map(read_text, files or []), *({"id": id} for id in ids or [])]
     prompts = [Prompt(system=system, documents=documents, question=each) for each in question]

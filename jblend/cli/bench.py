@@ -7,10 +7,11 @@ from typing import Annotated
 
 from typer import Option
 
-from jblend import Engine, files
+from jblend import Engine
 from jblend.cli import options
 from jblend.cli.terminal import show
-from jblend.evaluation import speed
+from jblend.diagnostics import speed
+from jblend.host import files
 
 
 def bench(
@@ -51,7 +52,7 @@ def bench(
 
 
 def _fit(engine: Engine, workload: speed.Workload, repeats: int, path: Path, as_json: bool) -> None:
-    from jblend.evaluation.serving.fit import fit_engine  # loads jax
+    from jblend.simulation.fit import fit_engine  # loads jax
 
     machine, error = fit_engine(engine, workload, repeats)
     text = json.dumps({"version": 1} | asdict(machine), indent=2)

@@ -9,10 +9,10 @@ from typer import Argument, Option
 from jblend import JblendError, errors
 from jblend.cli import options
 from jblend.cli.terminal import quiet, show
-from jblend.config import Settings
+from jblend.config.settings import Settings
+from jblend.engine.startup import start
 from jblend.learn.corpus import read_passages
 from jblend.profiles import save_profile
-from jblend.startup import start
 
 MOST_PROMPTS = 256
 
@@ -37,12 +37,12 @@ def calibrate(
     """Learn a model's profile against full prefill, with no labels."""
     from jblend.learn import calibration  # loads jax
 
-    errors.whole("--prompts", prompts, 1, MOST_PROMPTS)
+    errors.require_int("--prompts", prompts, 1, MOST_PROMPTS)
     if not 0 <= part[0] < part[1] <= 1:
-        raise errors.wrong("--part", "a start and a later end from 0 to 1, such as 0 0.5", part)
+        raise errors.invalid_value("--part", "a start and a later end from 0 to 1, such as 0 0.5", part)
     output = output or Path(f"{os.path.basename(os.path.abspath(model))}-profile.json")
     if output.suffix != ".json" or not os.access(output.parent, os.W_OK):
-        raise errors.wrong("--output", "a .json file in a folder that can be written to", str(output))
+        raise errors.invalid_value("--output", "a .json file in a folder that can be written to", str(output))
     if taken := [each for each in (output, output.with_suffix(".safetensors")) if os.path.lexists(each)]:
         raise JblendError(f"{taken[0]} exists; remove it, or name another --output")
     passages = read_passages(files or [], part)
@@ -56,7 +56,7 @@ def calibrate(
         "prompts": prompts,
         "layers_given": bool(layer),
     }
-    save_profile(output, profile, started.intakes[0].config, started.weights, {"source": source, "held_out": trial})
+    save_profile(output, profile, started.processors[0].config, started.weights, {"source": source, "held_out": trial})
     show(f"Critical layers: {', '.join(map(str, profile.critical_layers))}")
     show(f"KL to full prefill, as a geometric mean over {trial['questions']} held-out questions:")
     for name, value in trial["geometric_mean_kl"].items():

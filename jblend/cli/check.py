@@ -7,8 +7,8 @@ from typer import Argument
 from jblend import JblendError
 from jblend.cli import options
 from jblend.cli.terminal import quiet, show
-from jblend.config import Settings
-from jblend.startup import start
+from jblend.config.settings import Settings
+from jblend.engine.startup import start
 
 
 def check(
@@ -17,7 +17,7 @@ def check(
     setting: options.Settings = None,
 ) -> None:
     """Prove that blending and the kernels are right for this model, on this device."""
-    from jblend.evaluation import checking  # loads jax
+    from jblend.diagnostics import checking  # loads jax
 
     settings: dict[str, Any] = {"dtype": dtype, "prefix_cache": False} | options.settings(setting)
     started = start(model, Settings.parse(settings))

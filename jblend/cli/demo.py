@@ -11,8 +11,8 @@ from typer import Option
 from jblend import Completion, Engine, Prompt, Sampling, selectors
 from jblend.cli import options
 from jblend.cli.terminal import printable, show
-from jblend.evaluation import sample
-from jblend.selectors.named import named
+from jblend.selectors.named import selector_by_name
+from jblend.text import sample
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def demo(
     dtype: options.Dtype = None,
 ) -> None:
     """Answer over sample documents by full prefill and by blending, and compare."""
-    methods = {"full prefill": selectors.FullPrefill(), f"blend, ratio {ratio:g}": named("default", ratio)}
+    methods = {"full prefill": selectors.FullPrefill(), f"blend, ratio {ratio:g}": selector_by_name("default", ratio)}
     engine, documents = Engine.from_pretrained(model, dtype=dtype, prefix_cache=False), sample.documents()
     prompt = lambda: Prompt(system=sample.SYSTEM, documents=documents, question=question)
     engine.add_documents(documents)

@@ -20,7 +20,7 @@ def evaluate(
     shard: Annotated[str | None, Option(metavar="I/N", help="Run only every Nth example, from the Ith.")] = None,
 ) -> None:
     """Sweep models, tasks, selectors, ratios and preambles, a row for each example."""
-    part = "" if shard is None else "-{}-of-{}".format(*errors.shard(shard))
+    part = "" if shard is None else "-{}-of-{}".format(*errors.parse_shard(shard))
     output = output or Path(f"{config.stem}{part}.jsonl")
     with quiet("jblend.backends.chunks"):
         rows = evaluation.evaluate(config, output, shard=shard)
@@ -39,9 +39,9 @@ def report(
     ] = None,
 ) -> None:
     """Make tables with paired intervals, and plots, from a sweep's rows."""
-    from jblend.evaluation.quality.report import write_report  # loads matplotlib
+    from jblend.evaluation.reporting import write_report  # loads matplotlib
 
-    errors.known("format", [form], ("markdown", "csv", "latex"))
+    errors.require_known("format", [form], ("markdown", "csv", "latex"))
     output = output or Path(f"{rows[0].stem}-report")
     show(write_report(rows, output, against)[form], end="")
     log.warning("the tables and plots are in %s", output)

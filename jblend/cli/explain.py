@@ -6,12 +6,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from jblend import Prompt, Sampling, errors, files
+from jblend import Prompt, Sampling, errors
 from jblend.cli import options
 from jblend.cli.terminal import show
-from jblend.config import Settings
-from jblend.evaluation.quality.methods import find_selector
-from jblend.startup import start
+from jblend.config.settings import Settings
+from jblend.engine.startup import start
+from jblend.evaluation.methods import find_selector
+from jblend.host import files
 
 
 def explain(
@@ -28,12 +29,12 @@ def explain(
     setting: options.Settings = None,
 ) -> None:
     """Draw one blend beside full prefill, as an HTML page."""
-    from jblend.evaluation.quality import explain  # loads matplotlib
+    from jblend.evaluation import explain  # loads matplotlib
 
     if output.suffix.lower() not in (".html", ".htm") or not os.access(output.parent, os.W_OK):
-        raise errors.wrong("--output", "an .html file in a folder that can be written to", str(output))
+        raise errors.invalid_value("--output", "an .html file in a folder that can be written to", str(output))
     if os.path.realpath(output) in map(os.path.realpath, documents):
-        raise errors.wrong("--output", "another file than the documents", str(output))
+        raise errors.invalid_value("--output", "another file than the documents", str(output))
     method, sampling = find_selector(selector, {}, Path, ratio), Sampling(max_tokens)
     texts = list(map(files.read_text, documents))
     prompt = Prompt(system=system, documents=texts, question=question, answer_start=answer_start)

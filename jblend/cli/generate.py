@@ -13,14 +13,15 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from jblend import Engine, JblendError, Prompt, Sampling, errors, files
+from jblend import Engine, JblendError, Prompt, Sampling, errors
 from jblend.cli import options
 from jblend.cli.terminal import show
-from jblend.completion import as_record
 from jblend.engine import Handle
-from jblend.evaluation.feeding import in_order
-from jblend.plan import Lost
-from jblend.selectors.named import named
+from jblend.engine.feeding import in_order
+from jblend.errors import EngineDeadError
+from jblend.host import files
+from jblend.messages.completion import as_record
+from jblend.selectors.named import selector_by_name
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def generate(
     trace: Annotated[Path | None, Option(help="Write the last iterations: .jsonl, or .json for Perfetto.")] = None,
 ) -> None:
     """Answer a file of requests as one batch, a JSON line each, in their order."""
-    named(selector, ratio), Sampling(max_tokens)  # a bad option is not every line's fault
+    selector_by_name(selector, ratio), Sampling(max_tokens)  # a bad option is not every line's fault
     defaults, lines = {"selector": selector, "ratio": ratio, "max_tokens": max_tokens}, files.read_lines(file)
     if not (first := list(islice(lines, 1))):
         raise JblendError(f"{file} holds no requests")
@@ -81,14 +82,16 @@ def _submit(
         try:
             given = {name: value for name, value in files.parse_object(line).items() if value is not None}
             if "id" in given:
-                head["id"] = given["id"] if isinstance(given["id"], str) else errors.whole("id", given["id"], -(2**63))
-            errors.known("field", given, ("id", *PROMPT, *SAMPLING, "selector", "ratio", "adapter"))
+                head["id"] = (
+                    given["id"] if isinstance(given["id"], str) else errors.require_int("id", given["id"], -(2**63))
+                )
+            errors.require_known("field", given, ("id", *PROMPT, *SAMPLING, "selector", "ratio", "adapter"))
             given = defaults | given
             prompt = errors.build(Prompt, "the prompt", {name: given[name] for name in PROMPT if name in given})
             sampling = Sampling(**{name: given[name] for name in SAMPLING if name in given})
-            selector = named(given["selector"], given["ratio"])
+            selector = selector_by_name(given["selector"], given["ratio"])
             yield head, engine.submit(prompt, sampling, selector, adapter=given.get("adapter"))
-        except Lost:
+        except EngineDeadError:
             raise
         except JblendError as error:
             yield head, error

@@ -33,10 +33,10 @@ def index(
     as_json: options.Json = False,
 ) -> None:
     """Split documents into chunks, and encode them into a store. Run it again to resume."""
-    from jblend.indexing import indexer, sources
+    from jblend.engine.indexing import indexer, sources
 
     wanted = indexer.Options(chunk_tokens, digests, shard, dry_run, text_column, id_column, cache_salt)
-    with quiet("jblend.indexing.sources", everything=True):
+    with quiet("jblend.engine.indexing.sources", everything=True):
         sources.find(paths, None)  # before the model takes its time
     settings = {
         "dtype": dtype,

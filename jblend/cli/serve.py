@@ -42,7 +42,7 @@ def serve(
     for each in adapter or ():
         name, _, path = each.partition("=")
         if not name or not path or name in adapters:
-            raise errors.wrong("--adapter", "NAME=PATH, with a name of its own", each)
+            raise errors.invalid_value("--adapter", "NAME=PATH, with a name of its own", each)
         adapters[name] = path
     engine = {name: value for name, value in (("dtype", dtype), ("store", store)) if value is not None}
     given = {"adapters": adapters, "separator": separator, "engine": engine | options.settings(setting)}

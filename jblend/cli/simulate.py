@@ -11,7 +11,7 @@ from typer import Argument, Option
 from jblend import errors
 from jblend.cli import options
 from jblend.cli.terminal import printable, show
-from jblend.evaluation.serving.simulation import read_simulation, simulated_engine
+from jblend.simulation.sweep import read_simulation, simulated_engine
 
 
 def simulate(
@@ -20,11 +20,11 @@ def simulate(
     as_json: options.Json = False,
 ) -> None:
     """Predict latency and throughput against load, with no model and no GPU."""
-    from jblend.evaluation.serving.plot import draw  # loads matplotlib
+    from jblend.simulation.plot import draw  # loads matplotlib
 
     simulation, plot = read_simulation(config), plot or Path(f"{config.stem}.png")
     if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not os.path.isdir(plot.parent):
-        raise errors.wrong("--plot", "a .png, .svg or .pdf in a folder that exists", str(plot))
+        raise errors.invalid_value("--plot", "a .png, .svg or .pdf in a folder that exists", str(plot))
     engine = repr(simulated_engine(simulation.model, simulation.machine, simulation.settings))
     rows = simulation.run()
     if as_json:

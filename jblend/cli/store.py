@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 from rich.filesize import decimal
 from typer import Argument, Option, Typer
 
-from jblend import JblendError, errors, files
+from jblend import JblendError, errors
 from jblend.cli import options
 from jblend.cli.terminal import show
-from jblend.config import byte_count
+from jblend.config.settings import byte_count
+from jblend.host import files
 
 if TYPE_CHECKING:
     from jblend.store.folder import Folder
@@ -27,7 +28,7 @@ def _opened(store: str, verb: str = "read") -> Iterator["Folder"]:
     from jblend.store.folder import Folder
 
     folder = Folder.existing(store)
-    with files.reporting(f"{verb} the store", folder):
+    with files.reporting_errors(f"{verb} the store", folder):
         yield folder
 
 
@@ -97,7 +98,7 @@ def rm(
     from jblend.store import upkeep
 
     with _opened(store, "change") as folder:
-        upkeep.remove(folder, [errors.text("an id", name) for name in names])
+        upkeep.remove(folder, [errors.require_text("an id", name) for name in names])
     show(f"removed: {len(set(names)):,}")
 
 

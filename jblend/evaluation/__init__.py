@@ -1,5 +1,5 @@
 """Measure quality and speed. `evaluate` is the one public name."""
 
-from jblend.evaluation.quality.sweep import evaluate
+from jblend.evaluation.sweep import evaluate
 
 __all__ = ["evaluate"]

@@ -11,16 +11,16 @@ import numpy as np
 from jaxtyping import Float
 
 from jblend.engine import Engine
+from jblend.engine.startup import Started
 from jblend.errors import JblendError
-from jblend.evaluation.quality.metrics import kl
+from jblend.evaluation.metrics import kl
 from jblend.learn import corpus, scoring
 from jblend.learn.observing import Observer
-from jblend.profiles import ENDING, Learned, Profile, even_heads, preamble_hash
-from jblend.prompt import TokenPrompt
+from jblend.profiles import ENDING_TOKENS, Learned, Profile, even_heads, preamble_hash
 from jblend.selectors import Calibrated, FullPrefill, Needs
+from jblend.selectors.features import FEATURE_COUNT
 from jblend.selectors.named import DEFAULT_SELECTOR
-from jblend.selectors.traits import TRAITS
-from jblend.startup import Started
+from jblend.text.prompt import TokenPrompt
 
 log = logging.getLogger(__name__)
 RIDGE = 2.0  # in tokens: a trait that few tokens have corrects little
@@ -32,7 +32,7 @@ class Seen(NamedTuple):
     """What full prefill showed of some prompts over the same chunks, in the later half of the layers."""
 
     prompts: list[TokenPrompt]
-    traits: Float[np.ndarray, "chunk_tokens traits"]
+    features: Float[np.ndarray, "chunk_tokens features"]
     error: Float[np.ndarray, "layers 2 chunk_tokens kv_heads head_dim"]  # true KV minus cached
     variance: Float[np.ndarray, "layers 2 kv_heads"]  # of the true KV
     answers: list[Float[np.ndarray, "layers kv_heads chunk_tokens"]]  # each answer's attention
@@ -43,13 +43,17 @@ def calibrate(
 ) -> tuple[Profile, dict[str, Any]]:
     """The best profile, and each candidate's KL on held-out passages."""
     observer = Observer(started)
-    intake = observer.intake
-    if intake.tokenizer is None:
+    processor = observer.processor
+    if processor.tokenizer is None:
         raise JblendError("calibration reads text, and this model has no tokenizer.json")
-    Needs(attention=critical)._layers((), intake.config.layers)
-    learning, held_out = (corpus.scenes(each, Engine(intake, started.loop), intake) for each in corpus.split(passages))
+    Needs(attention=critical)._layers((), processor.config.layers)
+    learning, held_out = (
+        corpus.scenes(each, Engine(processor, started.loop), processor) for each in corpus.split(passages)
+    )
     seen, correction = _correction(observer, list(islice(learning, prompts)))
-    learned = Learned(preamble_hash(intake.preamble), (0,), np.zeros(0), np.zeros(TRAITS, np.float32), correction)
+    learned = Learned(
+        preamble_hash(processor.preamble), (0,), np.zeros(0), np.zeros(FEATURE_COUNT, np.float32), correction
+    )
     lessons = []
     for number, each in enumerate(seen, 1):
         log.info("probing the corrected KV: %d of %d", number, len(seen))
@@ -57,7 +61,7 @@ def calibrate(
     log.info("learning the scores")
     critical = tuple(critical or scoring.critical_layers(lessons, DEFAULT_SELECTOR.ratio))
     layers, heads, staleness = scoring.learn_scores(lessons, max(critical))
-    even = even_heads(len(critical), intake.config.heads)
+    even = even_heads(len(critical), processor.config.heads)
     candidates = {
         "nothing learned": Profile(critical),
         "correction": Profile(critical, replace(learned, layers=tuple(sorted(critical)), heads=even)),
@@ -72,12 +76,12 @@ def calibrate(
 
 def _correction(
     observer: Observer, scenes: list[list[TokenPrompt]]
-) -> tuple[list[Seen], Float[np.ndarray, "layers traits 2 kv_heads head_dim"]]:
+) -> tuple[list[Seen], Float[np.ndarray, "layers features 2 kv_heads head_dim"]]:
     """The least-squares fit of each token's KV error to its traits."""
-    config, seen = observer.intake.config, []
+    config, seen = observer.processor.config, []
     later = slice(config.layers // 2, None)
-    gram = RIDGE * np.eye(TRAITS)
-    moments = np.zeros((config.layers, 2, TRAITS, config.kv_heads * config.head_dim))
+    gram = RIDGE * np.eye(FEATURE_COUNT)
+    moments = np.zeros((config.layers, 2, FEATURE_COUNT, config.kv_heads * config.head_dim))
     for number, prompts in enumerate(scenes, 1):
         log.info("comparing cached KV with full prefill's: %d of %d", number, len(scenes))
         answers = []
@@ -87,10 +91,10 @@ def _correction(
             answers.append(looked.reshape(len(looked), config.kv_heads, -1, looked.shape[-1]).sum(2))
         true = observer.kv(full)
         error = true - observer.kv(*observer.run(observer.request(prompt, Calibrated(0), PLAIN, answer=False)))
-        traits = observer.intake.traits(prompt)
-        gram += traits.T @ traits
-        moments += traits.T @ error.reshape(*error.shape[:3], -1)
-        seen.append(Seen(prompts, traits, error[later].astype(jnp.bfloat16), true[later].var(2).sum(-1), answers))
+        features = observer.processor.features(prompt)
+        gram += features.T @ features
+        moments += features.T @ error.reshape(*error.shape[:3], -1)
+        seen.append(Seen(prompts, features, error[later].astype(jnp.bfloat16), true[later].var(2).sum(-1), answers))
     fitted = (np.linalg.inv(gram) @ moments).swapaxes(1, 2)
     return seen, fitted.reshape(*fitted.shape[:3], config.kv_heads, -1).astype(np.float16, "C")
 
@@ -98,14 +102,16 @@ def _correction(
 def _lessons(observer: Observer, seen: Seen, learned: Learned) -> list[scoring.Lesson]:
     """A token's harm is the attention that full prefill's answer pays it, times the error left in its KV."""
     table = learned.correction[-len(seen.error) :].astype(np.float32).swapaxes(1, 2)
-    left = seen.error.astype(np.float32) - (seen.traits @ table.reshape(*table.shape[:3], -1)).reshape(seen.error.shape)
+    left = seen.error.astype(np.float32) - (seen.features @ table.reshape(*table.shape[:3], -1)).reshape(
+        seen.error.shape
+    )
     error = np.sqrt(((left**2).sum(-1) / (seen.variance[:, :, None] + 1e-6)).sum(1)).swapaxes(1, 2)
     lessons = []
     for prompt, answer in zip(seen.prompts, seen.answers, strict=True):
         (placed,) = observer.run(observer.request(prompt, Calibrated(0), Profile((0,), learned), answer=False))
-        attention = observer.attention(placed, len(prompt.question), min(ENDING, len(prompt.question)))
+        attention = observer.attention(placed, len(prompt.question), min(ENDING_TOKENS, len(prompt.question)))
         harm = (answer * error).sum((0, 1)) + 1e-20
-        lessons.append(scoring.Lesson(attention.copy(), seen.traits, harm / harm.sum()))
+        lessons.append(scoring.Lesson(attention.copy(), seen.features, harm / harm.sum()))
     return lessons
 
 

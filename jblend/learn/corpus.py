@@ -8,15 +8,15 @@ from itertools import chain, count
 from pathlib import Path
 from random import Random
 
-from jblend import files
 from jblend.engine import Engine
+from jblend.engine.input_processor import InputProcessor
 from jblend.errors import JblendError
-from jblend.evaluation import sample
 from jblend.evaluation.tasks.task import Task
-from jblend.intake import Intake
-from jblend.prompt import Prompt, TokenPrompt
-from jblend.request import Sampling
+from jblend.host import files
+from jblend.messages.request import Sampling
 from jblend.selectors import FullPrefill
+from jblend.text import sample
+from jblend.text.prompt import Prompt, TokenPrompt
 
 FEWEST_PASSAGES, PASSAGES_IN_A_PROMPT, QUESTIONS_ON_A_PROMPT = 8, 6, 4
 SHORTEST_PASSAGE, LONGEST_PASSAGE, LONGEST_QUESTION = 200, 2000, 300  # characters
@@ -73,7 +73,7 @@ def split(passages: list[Passage]) -> tuple[list[Passage], list[Passage]]:
     return passages[:cut], passages[cut:]
 
 
-def scenes(passages: list[Passage], engine: Engine, intake: Intake) -> Iterator[list[TokenPrompt]]:
+def scenes(passages: list[Passage], engine: Engine, processor: InputProcessor) -> Iterator[list[TokenPrompt]]:
     """Without end, a few prompts over the same chunks: unrelated ones, a text cut in mid-sentence, or related ones."""
     random, written = Random(0), dict[str, tuple[str, ...]]()
     for number in count():
@@ -85,18 +85,18 @@ def scenes(passages: list[Passage], engine: Engine, intake: Intake) -> Iterator[
             chosen = chosen if kind == "cut" else random.sample(chosen, len(chosen))
         else:
             chosen = random.sample(passages, min(PASSAGES_IN_A_PROMPT, len(passages)))
-        room = min(LONGEST_CONTEXT, intake.limits.context // 3)
-        while len(chosen) > 1 and sum(len(intake.chunk(each.text)) for each in chosen) > room:
+        room = min(LONGEST_CONTEXT, processor.limits.context // 3)
+        while len(chosen) > 1 and sum(len(processor.chunk(each.text)) for each in chosen) > room:
             chosen.pop()
         subjects = [each for each in chosen if each.questions] or chosen
         subjects = (random.sample(subjects, len(subjects)) * QUESTIONS_ON_A_PROMPT)[:QUESTIONS_ON_A_PROMPT]
         unasked = list({each.text: None for each in subjects if not each.questions and each.text not in written})
-        written |= dict(zip(unasked, _questions(engine, intake, unasked, room), strict=True))
+        written |= dict(zip(unasked, _questions(engine, processor, unasked, room), strict=True))
         system, size, prompts = random.choice(SYSTEMS), random.choice((48, 64, 96, 128)), []
         for subject, (form, opening) in zip(subjects, random.sample(ASKINGS, len(ASKINGS)), strict=True):
             question = form.format(random.choice(subject.questions or written[subject.text]))
             documents = [each.text for each in chosen]
-            prompt = intake.tokenize(
+            prompt = processor.tokenize(
                 Prompt(system=system, documents=documents, question=question, answer_start=opening)
             )
             chunks = tuple(each[:room] for each in prompt.chunks)
@@ -107,9 +107,9 @@ def scenes(passages: list[Passage], engine: Engine, intake: Intake) -> Iterator[
         yield prompts
 
 
-def _questions(engine: Engine, intake: Intake, texts: list[str], room: int) -> list[tuple[str, ...]]:
+def _questions(engine: Engine, processor: InputProcessor, texts: list[str], room: int) -> list[tuple[str, ...]]:
     """The model's own, for passages that came with none."""
-    prompts = [intake.tokenize(Prompt(documents=[each], question=ASK, answer_start="Question:")) for each in texts]
+    prompts = [processor.tokenize(Prompt(documents=[each], question=ASK, answer_start="Question:")) for each in texts]
     prompts = [replace(each, chunks=(each.chunks[0][:room],)) for each in prompts]
     return [
         (each.text.strip() + "?",) for each in engine.generate(prompts, Sampling(24, stop=("?", "\n")), FullPrefill())

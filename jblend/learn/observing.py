@@ -9,19 +9,19 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jblend import ops
-from jblend.model.batch import Batch, Run, pack, tables
+from jblend.engine.startup import Started
+from jblend.messages.plan import mean_of_last
+from jblend.messages.request import Request, Sampling
+from jblend.model.batch import Batch, Run, pad_batch, tables
 from jblend.model.forward import sight
 from jblend.model.pool import Pool
 from jblend.model.weights import Model
-from jblend.plan import mean_of_last
 from jblend.profiles import Profile
-from jblend.prompt import Ids, TokenPrompt
-from jblend.request import Request, Sampling
 from jblend.scheduler.results import unless_failed
 from jblend.scheduler.sequence import Sequence
 from jblend.selectors import Selector
-from jblend.startup import Started
-from pallas_kernels.attention import quietly
+from jblend.text.prompt import TokenIds, TokenPrompt
+from pallas_kernels.attention import ignoring_triton_deprecation
 from pallas_kernels.visibility import MASKED, visible
 
 ANSWER = Sampling(12, stop='"')
@@ -31,7 +31,7 @@ class Observer:
     """`kv` and `attention` hold for the request that ran last."""
 
     def __init__(self, started: Started) -> None:
-        self.intake, self._loop, self._runner = started.intakes[0], started.loop, started.runner
+        self.processor, self._loop, self._runner = started.processors[0], started.loop, started.runner
 
     def request(
         self,
@@ -39,9 +39,9 @@ class Observer:
         selector: Selector,
         profile: Profile,
         answer: bool,
-        forced: tuple[Ids | None, ...] = (),
+        forced: tuple[TokenIds | None, ...] = (),
     ) -> Request:
-        return replace(self.intake, profile=profile, studies=True).request(
+        return replace(self.processor, profile=profile, studies=True).request(
             prompt, ANSWER if answer else Sampling(1), selector, forced
         )
 
@@ -56,9 +56,9 @@ class Observer:
         runner, positions = self._runner, np.arange(ended.frontier - max(counts), ended.frontier)
         size, groups = -(-len(positions) // 32) * 32, runner.limits.groups
         width = groups << (len(ended.last_pages) // groups - 1).bit_length()
-        batch = pack([Run(ended.tokens[positions], positions, ended.last_pages, 0)], size, 1, width, 0)
+        batch = pad_batch([Run(ended.tokens[positions], positions, ended.last_pages, 0)], size, 1, width, 0)
         weights = np.pad(mean_of_last(len(positions), *counts), ((0, 0), (0, size - len(positions))))
-        with quietly():
+        with ignoring_triton_deprecation():
             queries, runner.pool = ops.probe(runner.model, runner.pool, batch, range(runner.model.config.layers))
         return np.asarray(_by_head(runner.model, runner.pool, batch, queries, weights))[..., slice(*ended.span)]
 

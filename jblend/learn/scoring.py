@@ -22,19 +22,19 @@ class Lesson(NamedTuple):
     """One question. `harm` sums to 1."""
 
     attention: Float[np.ndarray, "2 layers heads chunk_tokens"]
-    traits: Float[np.ndarray, "chunk_tokens traits"]
+    features: Float[np.ndarray, "chunk_tokens features"]
     harm: Float[np.ndarray, " chunk_tokens"]
 
 
 class Scorer(nnx.Module):
     """The logarithm of `Calibrated`'s score, times a sharpness that changes no ranking."""
 
-    def __init__(self, heads: int, traits: int) -> None:
-        self.heads, self.traits = nnx.Param(jnp.zeros(heads)), nnx.Param(jnp.zeros(traits))
+    def __init__(self, heads: int, features: int) -> None:
+        self.heads, self.features = nnx.Param(jnp.zeros(heads)), nnx.Param(jnp.zeros(features))
         self.sharpness = nnx.Param(jnp.zeros(()))
 
-    def __call__(self, attention: Float[Array, "tokens heads"], traits: Float[Array, "tokens traits"]) -> Array:
-        score = jnp.log(attention @ jnp.exp(self.heads[...]) + 1e-9) + traits @ self.traits[...]
+    def __call__(self, attention: Float[Array, "tokens heads"], features: Float[Array, "tokens features"]) -> Array:
+        score = jnp.log(attention @ jnp.exp(self.heads[...]) + 1e-9) + features @ self.features[...]
         return score * jnp.exp(self.sharpness[...])
 
 
@@ -49,7 +49,7 @@ def critical_layers(lessons: Sequence[Lesson], ratio: float) -> tuple[int, ...]:
 
 def learn_scores(
     lessons: Sequence[Lesson], deepest: int
-) -> tuple[tuple[int, ...], Float[np.ndarray, "2 picked heads"], Float[np.ndarray, " traits"]]:
+) -> tuple[tuple[int, ...], Float[np.ndarray, "2 picked heads"], Float[np.ndarray, " features"]]:
     """Train on all layers up to `deepest`, keep those that carry the most of the score, and train on them again."""
     heads, _ = _train(lessons, list(range(deepest + 1)))
     carried = heads * np.mean([each.attention[:, : deepest + 1].sum(-1) for each in lessons], 0)
@@ -60,24 +60,24 @@ def learn_scores(
 def _train(lessons: Sequence[Lesson], layers: list[int]) -> tuple[np.ndarray, np.ndarray]:
     """Minimize the cross-entropy from each question's harm to the softmax of its scores."""
     attention = np.concatenate([each.attention[:, layers].reshape(-1, len(each.harm)).T for each in lessons])
-    traits, harm = (np.concatenate([each[at] for each in lessons]) for at in (1, 2))
+    features, harm = (np.concatenate([each[at] for each in lessons]) for at in (1, 2))
     owners = np.repeat(np.arange(len(lessons)), [len(each.harm) for each in lessons])
-    scorer = Scorer(attention.shape[1], traits.shape[1])
+    scorer = Scorer(attention.shape[1], features.shape[1])
     optimizer = nnx.Optimizer(scorer, optax.adam(optax.cosine_decay_schedule(RATE, STEPS, 0.1)), wrt=nnx.Param)
 
-    def loss(scorer: Scorer, attention: Array, traits: Array, harm: Array, owners: Array) -> Array:
-        scores = scorer(attention, traits)
+    def loss(scorer: Scorer, attention: Array, features: Array, harm: Array, owners: Array) -> Array:
+        scores = scorer(attention, features)
         peaks = jax.lax.stop_gradient(jax.ops.segment_max(scores, owners, len(lessons)))
         totals = peaks + jnp.log(jax.ops.segment_sum(jnp.exp(scores - peaks[owners]), owners, len(lessons)))
-        decay = HEAD_DECAY * (scorer.heads[...] ** 2).sum() + TRAIT_DECAY * (scorer.traits[...] ** 2).sum()
+        decay = HEAD_DECAY * (scorer.heads[...] ** 2).sum() + TRAIT_DECAY * (scorer.features[...] ** 2).sum()
         return (totals.sum() - harm @ scores) / len(lessons) + decay
 
     @nnx.jit
     def step(scorer: Scorer, optimizer: nnx.Optimizer, data: tuple[Array, ...]) -> None:
         optimizer.update(scorer, nnx.grad(loss)(scorer, *data))
 
-    data = jax.device_put((attention, traits, harm, owners))
+    data = jax.device_put((attention, features, harm, owners))
     for _ in range(STEPS):
         step(scorer, optimizer, data)
     heads = np.exp(np.asarray(scorer.heads[...])).reshape(2, len(layers), -1)
-    return 0.5 * heads / heads.mean(), np.asarray(scorer.traits[...])
+    return 0.5 * heads / heads.mean(), np.asarray(scorer.features[...])

@@ -68,7 +68,9 @@ def slots(batch: Batch, pool: Pool) -> Int[Array, "groups tokens"]:
     return pages * pool.page_size + offset[None]
 
 
-def pack(runs: Sequence[Run], tokens: int, sequences: int, width: int, outputs: int, adapters: Numbers = ()) -> Batch:
+def pad_batch(
+    runs: Sequence[Run], tokens: int, sequences: int, width: int, outputs: int, adapters: Numbers = ()
+) -> Batch:
     """Pad trusted runs to the given sizes."""
     ids, positions = np.zeros((2, tokens), np.int32)
     owners, tables = np.full(tokens, sequences, np.int32), np.zeros((sequences, width), np.int32)
@@ -97,12 +99,12 @@ def batch(model: Model, pool: Pool, *runs: Run, size: int | None = None) -> Batc
         raise JblendError("a batch needs at least one run")
     for index, run in enumerate(runs):
         name = f"run {index}"
-        ids = errors.in_vocabulary(name, errors.token_ids(name, run.ids), model.config.vocabulary)
+        ids = errors.require_in_vocabulary(name, errors.require_token_ids(name, run.ids), model.config.vocabulary)
         positions, pages = np.asarray(run.positions), np.asarray(run.pages)
         if not ids or positions.shape != (len(ids),) or positions.dtype.kind not in "iu":
             raise JblendError(f"{name} needs at least one id, and a whole-numbered position for each")
         if pages.ndim != 1 or pages.dtype.kind not in "iu":
-            raise errors.wrong(f"the pages of {name}", "a list of page numbers", run.pages)
+            raise errors.invalid_value(f"the pages of {name}", "a list of page numbers", run.pages)
         if len(pages) % len(pool.groups):
             raise JblendError(f"{name} needs its pages in sets of {len(pool.groups)}, one for each group of layers")
         if positions[0] < 0 or (positions[1:] <= positions[:-1]).any():
@@ -113,8 +115,8 @@ def batch(model: Model, pool: Pool, *runs: Run, size: int | None = None) -> Batc
             )
         if pages.min() < 0 or pages.max() >= pool.pages or len(set(pages.tolist())) < len(pages):
             raise JblendError(f"the pages of {name} must differ, and lie from 0 to {pool.pages - 1}")
-        if errors.whole("outputs", run.outputs) > len(ids):
+        if errors.require_int("outputs", run.outputs) > len(ids):
             raise JblendError(f"{name} asks for {run.outputs} outputs from {len(ids)} tokens")
     tokens = sum(len(run.ids) for run in runs)
-    tokens = tokens if size is None else errors.whole("size", size, tokens)
-    return pack(runs, tokens, len(runs), max(len(run.pages) for run in runs), sum(run.outputs for run in runs))
+    tokens = tokens if size is None else errors.require_int("size", size, tokens)
+    return pad_batch(runs, tokens, len(runs), max(len(run.pages) for run in runs), sum(run.outputs for run in runs))

@@ -9,15 +9,16 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jblend import errors, hub
-from jblend.architecture import ModelConfig
+from jblend import errors
+from jblend.config.model import ModelConfig
 from jblend.errors import JblendError
-from jblend.files import read_json
+from jblend.host import hub
+from jblend.host.files import read_json
+from jblend.host.hashing import tagged_hash
 from jblend.model.hashes import TensorHashes
-from jblend.model.split import WHOLE, Split, Weight
+from jblend.model.parallel import WHOLE, TensorParallel, Weight
 from jblend.model.weights import Model, assemble
-from jblend.store.keys import tagged_hash
-from jblend.tokenizer import Tokenizer
+from jblend.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class Checkpoint:
     def open(model: str | os.PathLike[str], max_model_len: int | None = None) -> "Checkpoint":
         """`model` is a hub name, a folder, or (for random weights) a config file."""
         if not isinstance(model, str | os.PathLike) or not str(model):
-            raise errors.wrong("the model", "a hub name or a folder", model)
+            raise errors.invalid_value("the model", "a hub name or a folder", model)
         path = Path(os.path.expanduser(model))
         local = os.path.exists(path)
         if not local:
@@ -54,19 +55,21 @@ class Checkpoint:
         eos = {tokenizer.eos} if tokenizer and tokenizer.eos is not None else set()
         for settings in (raw, read_json(folder / "generation_config.json", optional=True)):
             if (ids := settings.get("eos_token_id")) is not None:
-                eos.update(errors.token_ids("eos_token_id", ids if isinstance(ids, list) else [ids]))
+                eos.update(errors.require_token_ids("eos_token_id", ids if isinstance(ids, list) else [ids]))
         fetch = lambda files: local or hub.download("model", str(model), files, revision=folder.name)
         stated = raw.get("dtype") or raw.get("torch_dtype")
         return Checkpoint(folder, config, tokenizer, frozenset(eos), fetch, stated in ("bfloat16", "float16"))
 
-    def read_weights(self, dtype: str, split: Split = WHOLE, keep_16_bits: bool = False) -> tuple[Model, bytes]:
+    def read_weights(
+        self, dtype: str, parallel: TensorParallel = WHOLE, keep_16_bits: bool = False
+    ) -> tuple[Model, bytes]:
         """The model, and a hash of its tensors' contents. Only one fused weight is in host memory at a time.
 
         With `keep_16_bits`, the matrices that are stored in 16 bits stay as they are, whatever `dtype` is.
         """
         index = read_json(self.folder / INDEX, optional=True).get("weight_map", {})
         if not isinstance(index, dict) or not all(isinstance(shard, str) for shard in index.values()):
-            raise errors.wrong(f"weight_map in {INDEX}", "a map from tensors to files", index)
+            raise errors.invalid_value(f"weight_map in {INDEX}", "a map from tensors to files", index)
         shards = sorted(set(index.values())) or [SINGLE]
         if outside := [shard for shard in shards if Path(shard).name != shard]:
             raise JblendError(f"{INDEX} names {outside[0]!r}, which is outside the model's folder")
@@ -94,12 +97,12 @@ class Checkpoint:
             parts = [tensor(name, shape) for name, shape in weight.tensors.items()]
             mixed = len({each.dtype for each in parts}) > 1
             joined = np.concatenate([each.astype(np.float32) for each in parts] if mixed else parts)
-            if (rows := split.rows(weight)) is not None:
+            if (rows := parallel.rows(weight)) is not None:
                 joined = joined[rows]
             kept = keep_16_bits and joined.ndim == 2 and joined.itemsize == 2
-            return split.put(joined, weight.spec).astype(joined.dtype if kept else dtype).block_until_ready()
+            return parallel.put(joined, weight.spec).astype(joined.dtype if kept else dtype).block_until_ready()
 
-        model = replace(assemble(self.config, source), split=split)
+        model = replace(assemble(self.config, source), parallel=parallel)
         # A tied checkpoint may store its head too, and old ones store RoPE's frequencies.
         if unused := [name for name in unread if name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq")]:
             raise JblendError(f"the checkpoint holds the tensor {min(unused)}, which its config.json has no use for")

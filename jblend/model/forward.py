@@ -17,7 +17,7 @@ from jblend.model.rope import rotate, rotation
 from jblend.model.weights import Layer, LowRank, Model
 from pallas_kernels.attention import Kernels
 from pallas_kernels.layout import Layout
-from pallas_kernels.visibility import NO_WINDOW, Sight
+from pallas_kernels.visibility import NO_WINDOW, AttentionWindow
 
 Carry = TypeVar("Carry")
 # use(function, *arguments) is function(this layer's weights, *arguments).
@@ -57,7 +57,7 @@ def forward(
 
     def linear(use: Use, kind: str, x: Array, rows: Rows, summed: bool = False) -> Array:
         y = use(partial(_times, kernels, kind), x, rows.adapted)
-        y = model.split.total(y) if summed else y
+        y = model.parallel.all_reduce(y) if summed else y
         return y if getattr(model.layers[0], kind).bias is None else y + use(lambda w: getattr(w, kind).bias)[None]
 
     def gated(use: Use, x: Array, rows: Rows) -> Array:
@@ -144,10 +144,10 @@ def lay_out(model: Model, pool: Pool, batch: Batch, picked: int = 1, group: int 
     )
 
 
-def sight(model: Model, group: Array | int) -> Sight:
+def sight(model: Model, group: Array | int) -> AttentionWindow:
     windows = (model.config.windows[layers[0]] for layers in model.config.groups)
-    sights = [Sight(size or NO_WINDOW, sinks) for size, sinks in windows]
-    return sights[group] if isinstance(group, int) else Sight(*jnp.array(sights, jnp.int32)[group])
+    sights = [AttentionWindow(size or NO_WINDOW, sinks) for size, sinks in windows]
+    return sights[group] if isinstance(group, int) else AttentionWindow(*jnp.array(sights, jnp.int32)[group])
 
 
 def _adapted(model: Model, batch: Batch) -> Bool[Array, "tokens slots"] | None:

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 
 from jblend import errors
-from jblend.architecture import ModelConfig
-from jblend.config import Settings
+from jblend.config.model import ModelConfig
+from jblend.config.settings import Settings
 from jblend.errors import JblendError
 from jblend.model.checkpoint import Checkpoint
-from jblend.model.split import Split
+from jblend.model.parallel import TensorParallel
 from jblend.model.weights import Model, random_model
 from pallas_kernels.attention import Kernels
 from pallas_kernels.choice import CannotRun, choose, has_bfloat16
@@ -21,7 +21,7 @@ MODEL_SETTINGS = ("dtype", "attention", "random_weights", "window", "sinks", "te
 
 def load(model: str | os.PathLike[str], **settings: Any) -> Model:
     """The model of a hub name or folder. The keywords are those of `Engine.from_pretrained` that shape a model."""
-    errors.known("setting", settings, MODEL_SETTINGS)
+    errors.require_known("setting", settings, MODEL_SETTINGS)
     parsed = Settings.parse(settings)
     return materialize(Checkpoint.open(model, parsed.max_model_len), parsed)[0]
 
@@ -31,8 +31,8 @@ def materialize(checkpoint: Checkpoint, settings: Settings, emulate_gpu: bool = 
     config = checkpoint.config.windowed(settings.window, settings.sinks)
     cpu = on_cpu() and not emulate_gpu
     dtype = settings.dtype or ("float32" if cpu else "bfloat16" if has_bfloat16() else "float16")
-    split = Split.of(config, settings.tensor_parallel)
-    local = split.local(config)
+    parallel = TensorParallel.of(config, settings.tensor_parallel)
+    local = parallel.local(config)
     if emulate_gpu:
         name = "triton" if settings.attention == "auto" else settings.attention
         kernels = Kernels.of(name, dtype, config.head_dim, interpret=True)
@@ -45,11 +45,11 @@ def materialize(checkpoint: Checkpoint, settings: Settings, emulate_gpu: bool = 
     keep_16_bits = kernels.native is not None and dtype == "float32" and not settings.random_weights
     shapes = abstract_model(local, "bfloat16" if keep_16_bits and checkpoint.in_16_bits else dtype)
     nbytes = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(shapes))
-    require_memory(nbytes * split.devices, f"the model in {dtype}", split)
+    require_memory(nbytes * parallel.devices, f"the model in {dtype}", parallel)
     if settings.random_weights:
-        model, weights = random_model(config, dtype, split), b"random"
+        model, weights = random_model(config, dtype, parallel), b"random"
     else:
-        model, weights = checkpoint.read_weights(dtype, split, keep_16_bits)
+        model, weights = checkpoint.read_weights(dtype, parallel, keep_16_bits)
     return replace(model, config=config, kernels=kernels, unroll=not cpu), weights
 
 
@@ -62,15 +62,17 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def free_memory(split: Split) -> int:
+def free_memory(parallel: TensorParallel) -> int:
     """The bytes that its devices can still give in equal shares. A CPU reports none, so there it is all its memory."""
-    stats = [each.memory_stats() or {} for each in jax.local_devices()[: split.devices]]
+    stats = [each.memory_stats() or {} for each in jax.local_devices()[: parallel.devices]]
     if "bytes_limit" in stats[0]:
-        return split.devices * split.least_of_hosts(min(each["bytes_limit"] - each["bytes_in_use"] for each in stats))
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * split.devices // len(stats)
+        return parallel.devices * parallel.least_of_hosts(
+            min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
+        )
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * parallel.devices // len(stats)
 
 
-def require_memory(nbytes: int, what: str, split: Split) -> None:
-    if nbytes > (free := free_memory(split)):
-        have = "the device has" if split.devices == 1 else f"its {split.devices} devices have"
+def require_memory(nbytes: int, what: str, parallel: TensorParallel) -> None:
+    if nbytes > (free := free_memory(parallel)):
+        have = "the device has" if parallel.devices == 1 else f"its {parallel.devices} devices have"
         raise JblendError(f"{what} needs {nbytes / 2**30:,.1f} GiB, and {have} {free / 2**30:,.1f} GiB")

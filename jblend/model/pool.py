@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 
 from jblend import errors
 from jblend.model.loading import on_cpu, require_memory
-from jblend.model.split import along
+from jblend.model.parallel import along
 from jblend.model.weights import Model
 from pallas_kernels.choice import misfit
 
@@ -47,15 +47,19 @@ class Pool:
 
 
 def new_pool(model: Model, pages: int, page_size: int = 16) -> Pool:
-    config, pages, page_size = model.config, errors.whole("pages", pages, 1), errors.whole("page_size", page_size, 1)
+    config, pages, page_size = (
+        model.config,
+        errors.require_int("pages", pages, 1),
+        errors.require_int("page_size", page_size, 1),
+    )
     if reason := misfit(model.kernels.name, model.norm.dtype.name, config.head_dim, page_size):
         raise errors.JblendError(f"{model.kernels.name} attention cannot use this pool: {reason}")
     # To write one row of a 16-bit array, XLA's CPU back end converts all of it and back.
     dtype = jnp.dtype(jnp.float32) if model.kernels.name in ("xla", "native") and on_cpu() else model.norm.dtype
-    split, layers = model.split, len(config.groups[0])
-    shape = layers, config.kv_heads * split.copies, pages, page_size, config.head_dim
-    require_memory(2 * prod(shape) * dtype.itemsize, f"a pool of {pages:,} pages of {page_size:,} tokens", split)
-    zeros = lambda name, shape, dtype: jnp.zeros(shape, dtype, device=split.on(POOL_SPECS[name]))
+    parallel, layers = model.parallel, len(config.groups[0])
+    shape = layers, config.kv_heads * parallel.kv_head_copies, pages, page_size, config.head_dim
+    require_memory(2 * prod(shape) * dtype.itemsize, f"a pool of {pages:,} pages of {page_size:,} tokens", parallel)
+    zeros = lambda name, shape, dtype: jnp.zeros(shape, dtype, device=parallel.on(POOL_SPECS[name]))
     hidden = zeros("hidden", (layers, pages, page_size), jnp.int8)
     return Pool(zeros("keys", shape, dtype), zeros("values", shape, dtype), hidden, config.groups)
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jblend.architecture import ModelConfig
+from jblend.config.model import ModelConfig
 
 
 class Rotation(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any, TypeVar, cast
 import jax
 from jax import P
 
+from jblend.model.parallel import along
 from jblend.model.pool import POOL_SPECS
-from jblend.model.split import along
 from jblend.model.weights import BY_OUTPUTS, LowRank, Model, assemble
 
 Op = TypeVar("Op", bound=Callable[..., Any])
@@ -23,18 +23,20 @@ def sharded(returns: Any, **specs: Any) -> Callable[[Op], Op]:
     def wrap(op: Op) -> Op:
         @wraps(op)
         def on_each_device(model: Model, pool: Any, *others: Any, **named: Any) -> Any:
-            if model.split.mesh is None:
+            if model.parallel.mesh is None:
                 return op(model, pool, *others, **named)
             given = inspect.signature(op).bind(model, pool, *others, **named).arguments
             wanted = specs | {"model": model_specs(model), "pool": replace(pool, **POOL_SPECS), "batch": P()}
             parts = {name: given[name] for name in wanted if given.get(name) is not None}
 
             def local(parts: dict[str, Any]) -> Any:
-                return op(**given | parts | {"model": replace(parts["model"], config=model.split.local(model.config))})
+                return op(
+                    **given | parts | {"model": replace(parts["model"], config=model.parallel.local(model.config))}
+                )
 
             return jax.shard_map(
                 local,
-                mesh=model.split.mesh,
+                mesh=model.parallel.mesh,
                 in_specs=({name: wanted[name] for name in parts},),
                 out_specs=jax.tree.map(lambda each: wanted[POOL] if each is POOL else each, returns),
                 check_vma=False,  # kernels do not say how their results vary

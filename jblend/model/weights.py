@@ -12,8 +12,8 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float
 
-from jblend.architecture import ModelConfig
-from jblend.model.split import WHOLE, Split, Weight
+from jblend.config.model import ModelConfig
+from jblend.model.parallel import WHOLE, TensorParallel, Weight
 from pallas_kernels.attention import Kernels
 
 BY_OUTPUTS = ("qkv", "gate_up")  # devices share out these matrices' outputs, and the others' inputs
@@ -55,7 +55,7 @@ class Model:
     config: ModelConfig = struct.field(pytree_node=False)
     kernels: Kernels = struct.field(pytree_node=False, default=Kernels())
     unroll: bool = struct.field(pytree_node=False, default=False)
-    split: Split = struct.field(pytree_node=False, default=WHOLE)
+    parallel: TensorParallel = struct.field(pytree_node=False, default=WHOLE)
 
 
 def assemble(config: ModelConfig, source: Callable[[Weight], Any]) -> Model:
@@ -92,16 +92,16 @@ def assemble(config: ModelConfig, source: Callable[[Weight], Any]) -> Model:
     )
 
 
-def random_model(config: ModelConfig, dtype: str, split: Split = WHOLE) -> Model:
+def random_model(config: ModelConfig, dtype: str, parallel: TensorParallel = WHOLE) -> Model:
     """Seeded weights, made on the device, at a scale that keeps activations finite and attention uneven."""
     seeds = itertools.count()
 
     def source(weight: Weight) -> Array:
         shapes = list(weight.tensors.values())
         shape = sum(shape[0] for shape in shapes), *shapes[0][1:]
-        return _random(next(seeds), split.rows(weight), shape, dtype, split.on(weight.spec))
+        return _random(next(seeds), parallel.rows(weight), shape, dtype, parallel.on(weight.spec))
 
-    return replace(assemble(config, source), split=split)
+    return replace(assemble(config, source), parallel=parallel)
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))

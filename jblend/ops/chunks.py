@@ -10,9 +10,9 @@ from jaxtyping import Float
 
 from jblend.model.batch import Batch
 from jblend.model.forward import forward
+from jblend.model.parallel import along
 from jblend.model.pool import Pool
 from jblend.model.sharded import POOL, sharded
-from jblend.model.split import along
 from jblend.model.weights import Model
 
 

@@ -12,16 +12,16 @@ from jaxtyping import Bool, Float
 
 from jblend.errors import JblendError
 from jblend.model.batch import Batch, slots
+from jblend.model.parallel import along
 from jblend.model.pool import Pool, hide, read, write
 from jblend.model.rope import Rotation, rotate, rotation
 from jblend.model.sharded import POOL, sharded
-from jblend.model.split import along
 from jblend.model.weights import Model
 from jblend.ops.chunks import KV
-from jblend.ops.packing import Packed, unpack
+from jblend.ops.quantizing import StoredKV, dequantize
 
 Digest = Bool[Array | np.ndarray, "layers tokens"]
-Correction = tuple[Float[Array, "tokens traits"], Float[Array, "layers traits 2 kv_heads head_dim"]]
+Correction = tuple[Float[Array, "tokens features"], Float[Array, "layers features 2 kv_heads head_dim"]]
 
 
 @partial(jax.jit, donate_argnames="pool")
@@ -42,7 +42,7 @@ def place_blocks(
     model: Model,
     pool: Pool,
     batch: Batch,
-    blocks: Sequence[Packed],
+    blocks: Sequence[StoredKV],
     dtype: DTypeLike,
     digest: Digest | None,
     correction: Correction | None,
@@ -54,13 +54,13 @@ def place_blocks(
 
     def some_layers(index: Array, pool: Pool) -> Pool:
         some = lambda each: lax.dynamic_slice_in_dim(each, index * at_once, at_once, allow_negative_indices=False)
-        parts = [unpack(jax.tree.map(some, block), dtype) for block in blocks]
+        parts = [dequantize(jax.tree.map(some, block), dtype) for block in blocks]
         keys = jnp.concatenate([part.keys for part in parts], 1)
         values = jnp.concatenate([part.values for part in parts], 1)
         if correction is not None:
-            traits, table = correction[0].astype(dtype), some(correction[1]).astype(dtype)
-            keys += _corrections(traits, table[:, :, 0])
-            values += _corrections(traits, table[:, :, 1])
+            features, table = correction[0].astype(dtype), some(correction[1]).astype(dtype)
+            keys += _corrections(features, table[:, :, 0])
+            values += _corrections(features, table[:, :, 1])
         return write(pool, index * at_once + jnp.arange(at_once), where, rotate(keys, turn), values)
 
     pool = lax.fori_loop(0, model.config.layers // at_once, some_layers, pool)
@@ -68,10 +68,10 @@ def place_blocks(
 
 
 def _corrections(
-    traits: Float[Array, "tokens traits"], table: Float[Array, "layers traits kv_heads head_dim"]
+    features: Float[Array, "tokens features"], table: Float[Array, "layers features kv_heads head_dim"]
 ) -> Float[Array, "layers tokens kv_heads head_dim"]:
     """As one flat product a layer, which takes a CPU two thirds of an einsum's time."""
-    added = jnp.matmul(traits[None], table.reshape(*table.shape[:2], -1), precision=lax.Precision.HIGHEST)
+    added = jnp.matmul(features[None], table.reshape(*table.shape[:2], -1), precision=lax.Precision.HIGHEST)
     return added.reshape(*added.shape[:2], *table.shape[2:])
 
 

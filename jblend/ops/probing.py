@@ -14,9 +14,9 @@ from jaxtyping import Float
 from jblend.errors import JblendError
 from jblend.model.batch import Batch, slots
 from jblend.model.forward import forward, lay_out, sight
+from jblend.model.parallel import along
 from jblend.model.pool import Pool, read, write
 from jblend.model.sharded import POOL, sharded
-from jblend.model.split import along
 from jblend.model.weights import Model
 
 Queries = Float[Array, "picked tokens heads head_dim"]
@@ -71,7 +71,7 @@ def _importance(model: Model, pool: Pool, batch: Batch, queries: Array, layers: 
         model.kernels.importance(queries[mine], pool.keys, places, layout, weights[mine], seen) * len(places)
         for mine, places, layout, seen in _by_group(model, pool, batch, layers)
     ]
-    return model.split.total(jnp.stack(shares).sum(0)) / (len(layers) * model.split.devices)
+    return model.parallel.all_reduce(jnp.stack(shares).sum(0)) / (len(layers) * model.parallel.devices)
 
 
 @jax.jit
@@ -82,7 +82,7 @@ def peak_attention(
     """The digest's score: in each layer, the most attention that any head of any later token gives a position."""
     groups = _by_group(model, pool, batch, range(model.config.layers))
     peaks = jnp.concatenate([model.kernels.peak(queries[mine], pool.keys, *rest) for mine, *rest in groups])
-    return model.split.most(peaks[_index(np.argsort(np.ravel(pool.groups)).tolist(), len(peaks))])
+    return model.parallel.all_reduce_max(peaks[_index(np.argsort(np.ravel(pool.groups)).tolist(), len(peaks))])
 
 
 @partial(jax.jit, donate_argnames="pool", static_argnames="layer")
@@ -99,7 +99,9 @@ def drift(model: Model, pool: Pool, batch: Batch, layer: int) -> tuple[Float[Arr
         pool = write(pool, layers, where, *cached)
     _, renewed, _ = forward(model, pool, batch, layer)
     moved = read(renewed, layers, where).astype(jnp.float32) - cached.astype(jnp.float32)
-    return model.split.total((moved**2).sum((1, 3, 4))) / model.split.copies, replace(renewed, hidden=pool.hidden)
+    return model.parallel.all_reduce((moved**2).sum((1, 3, 4))) / model.parallel.kv_head_copies, replace(
+        renewed, hidden=pool.hidden
+    )
 
 
 def _by_group(model: Model, pool: Pool, batch: Batch, layers: Sequence[int]) -> Iterator[tuple[Any, ...]]:

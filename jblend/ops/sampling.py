@@ -10,9 +10,9 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, UInt32
 
-from jblend.request import MOST_LISTED
+from jblend.messages.request import MAX_TOP_TOKENS
 
-# One row of `Draws` as the host keeps it, so that a step's rows are gathered and uploaded in one piece.
+# One row of `SamplingParams` as the host keeps it, so that a step's rows are gathered and uploaded in one piece.
 DRAW_SETTINGS = np.dtype(
     [
         ("temperature", "f4"),
@@ -30,7 +30,7 @@ DRAW_SETTINGS = np.dtype(
 
 
 @struct.dataclass
-class Draws:
+class SamplingParams:
     """For each output row: temperature 0 is greedy, and top_k 0, top_p 1 and min_p 0 keep everything."""
 
     temperature: Float[Array | np.ndarray, " outputs"]
@@ -51,7 +51,7 @@ class Draws:
         for name, (dtype, offset, *_) in (DRAW_SETTINGS.fields or {}).items():
             columns = words[:, offset // 4 : (offset + dtype.itemsize) // 4]
             fields[name] = lax.bitcast_convert_type(columns, dtype.base).reshape(-1, *dtype.shape)
-        return Draws(**fields | {"searches": fields["searches"] != 0})
+        return SamplingParams(**fields | {"searches": fields["searches"] != 0})
 
 
 class Listed(NamedTuple):
@@ -71,7 +71,7 @@ class Drawn(NamedTuple):
 @partial(jax.jit, static_argnames=("random", "truncates"))
 def sample(
     logits: Float[Array, "outputs vocabulary"],
-    draws: Draws,
+    draws: SamplingParams,
     seen: Int[Array, "outputs vocabulary"],
     random: bool = True,
     truncates: bool = True,
@@ -93,16 +93,19 @@ def sample(
 
 
 def list_best(
-    logits: Float[Array, "outputs vocabulary"], draws: Draws, seen: Int[Array, "outputs vocabulary"], penalize: Array
+    logits: Float[Array, "outputs vocabulary"],
+    draws: SamplingParams,
+    seen: Int[Array, "outputs vocabulary"],
+    penalize: Array,
 ) -> Listed:
     """Each row's best tokens: by the model alone, or with `penalize` as they are offered to a beam search."""
     totals = jax.nn.logsumexp(logits, -1, keepdims=True)
     scores = jnp.where(penalize, _penalized(logits, totals, draws, seen), logits)
-    best, tokens = lax.top_k(scores, min(MOST_LISTED, logits.shape[1]))
+    best, tokens = lax.top_k(scores, min(MAX_TOP_TOKENS, logits.shape[1]))
     return Listed(tokens, best, jnp.take_along_axis(logits, tokens, 1) - totals)
 
 
-def _penalized(logits: Array, totals: Array, draws: Draws, seen: Array) -> Float[Array, "outputs vocabulary"]:
+def _penalized(logits: Array, totals: Array, draws: SamplingParams, seen: Array) -> Float[Array, "outputs vocabulary"]:
     # As in transformers, a beam search penalizes log-probabilities, and sampling penalizes logits.
     scores = jnp.where(draws.searches[:, None], logits - totals, logits)
     repetition, presence, frequency = jnp.split(jnp.asarray(draws.penalties), 3, 1)
@@ -111,7 +114,7 @@ def _penalized(logits: Array, totals: Array, draws: Draws, seen: Array) -> Float
     return scores - presence * (counts > 0) - frequency * counts
 
 
-def _draw(logits: Float[Array, "outputs vocabulary"], draws: Draws, truncates: bool) -> Int[Array, " outputs"]:
+def _draw(logits: Float[Array, "outputs vocabulary"], draws: SamplingParams, truncates: bool) -> Int[Array, " outputs"]:
     gaps = (logits.max(-1, keepdims=True) - logits) / jnp.maximum(draws.temperature, 1e-20)[:, None]
     within = lambda widest: gaps <= widest[:, None]
     kept = within(-jnp.log(draws.min_p))
@@ -120,7 +123,7 @@ def _draw(logits: Float[Array, "outputs vocabulary"], draws: Draws, truncates: b
         shares = jnp.where(top, jnp.exp(-gaps), 0)
         kept &= top & within(_widest(gaps, shares, draws.top_p * shares.sum(-1), draws.top_p < 1))
 
-    def one(scaled: Array, draw: Draws) -> Array:
+    def one(scaled: Array, draw: SamplingParams) -> Array:
         key = jax.random.wrap_key_data(jnp.asarray(draw.seed), impl="threefry2x32")
         return jax.random.categorical(jax.random.fold_in(jax.random.fold_in(key, draw.branch), draw.position), scaled)
 

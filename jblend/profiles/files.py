@@ -9,12 +9,13 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from jblend import errors, files
-from jblend.architecture import ModelConfig
+from jblend import errors
+from jblend.config.model import ModelConfig
 from jblend.errors import JblendError
+from jblend.host import files
 from jblend.profiles.profile import Learned, Profile
 from jblend.selectors import Needs
-from jblend.selectors.traits import TRAITS
+from jblend.selectors.features import FEATURE_COUNT
 
 MATCHED = ("layers", "hidden", "intermediate", "heads", "kv_heads", "vocabulary", "rope_theta", "rope_type")
 
@@ -33,7 +34,7 @@ def shipped_profile(config: ModelConfig, weights: bytes = b"") -> Profile:
 
 def load_profile(path: Path, config: ModelConfig, weights: bytes) -> Profile:
     table = files.read_config(path)
-    with errors.naming(path):
+    with errors.prefixed(path):
         if not isinstance(table.get("matches"), dict) or not isinstance(table.get("learned") or {}, dict):
             raise JblendError("it is not a profile; `jblend calibrate` writes one")
         if mismatch := _mismatch(table, config):
@@ -49,7 +50,7 @@ def save_profile(path: Path, profile: Profile, config: ModelConfig, weights: byt
     table["critical_layers"] = profile.critical_layers
     if learned := profile.learned:
         data = save({"heads": learned.heads, "staleness": learned.staleness, "correction": learned.correction})
-        with files.reporting("write", arrays := path.with_suffix(".safetensors")):
+        with files.reporting_errors("write", arrays := path.with_suffix(".safetensors")):
             arrays.write_bytes(data)
         hashes = {"weights": weights.hex(), "preamble": learned.preamble, "arrays": hashlib.sha256(data).hexdigest()}
         table["learned"] = {"layers": learned.layers} | hashes
@@ -64,7 +65,7 @@ def _shape(config: ModelConfig) -> dict[str, Any]:
 
 def _mismatch(table: dict[str, Any], config: ModelConfig) -> str | None:
     shape = _shape(config)
-    errors.known("field of matches", table["matches"], MATCHED)
+    errors.require_known("field of matches", table["matches"], MATCHED)
     differing = (name for name, value in table["matches"].items() if shape[name] != value)
     return next((f"its {name} is {table['matches'][name]!r}, not {shape[name]!r}" for name in differing), None)
 
@@ -74,14 +75,14 @@ def _profile(path: Path, table: dict[str, Any], config: ModelConfig) -> Profile:
     if not (learned := table.get("learned")):
         return Profile(critical)
     layers, beside = _layers("the learned layers", learned.get("layers"), config), path.with_suffix(".safetensors")
-    with files.reporting("read", beside):
+    with files.reporting_errors("read", beside):
         data = beside.read_bytes()
     if hashlib.sha256(data).hexdigest() != learned.get("arrays"):
         raise JblendError(f"{beside.name} is damaged, or belongs to another profile")
     shapes = {
         "heads": (2, len(layers), config.heads),
-        "staleness": (TRAITS,),
-        "correction": (config.layers, TRAITS, 2, config.kv_heads, config.head_dim),
+        "staleness": (FEATURE_COUNT,),
+        "correction": (config.layers, FEATURE_COUNT, 2, config.kv_heads, config.head_dim),
     }
     try:
         arrays = load(data)
@@ -92,11 +93,11 @@ def _profile(path: Path, table: dict[str, Any], config: ModelConfig) -> Profile:
             raise JblendError(f"{beside.name} must hold {name} as finite numbers of shape {shape}")
     if list(layers) != sorted(layers) or (arrays["heads"] < 0).any():
         raise JblendError("the learned layers must ascend, and no head's weight may be negative")
-    preamble = errors.text("the learned preamble", learned.get("preamble"))
+    preamble = errors.require_text("the learned preamble", learned.get("preamble"))
     return Profile(critical, Learned(preamble, layers, **{name: arrays[name] for name in shapes}))
 
 
 def _layers(name: str, given: Any, config: ModelConfig) -> tuple[int, ...]:
-    with errors.naming(name):
-        Needs(attention=(layers := errors.items("it", given, "numbers")))._layers((), config.layers)
+    with errors.prefixed(name):
+        Needs(attention=(layers := errors.require_list("it", given, "numbers")))._layers((), config.layers)
     return layers

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Float
 
-from jblend.prompt import Ids
-from jblend.store.keys import packed
+from jblend.host.hashing import ids_to_bytes
+from jblend.text.prompt import TokenIds
 
-ENDING = 2  # the prompt's last tokens look where the answer will, so their queries get weights of their own
+ENDING_TOKENS = 2  # the prompt's last tokens look where the answer will, so their queries get weights of their own
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,8 +19,8 @@ class Learned:
     preamble: str  # a hash
     layers: tuple[int, ...]
     heads: Float[np.ndarray, "2 picked heads"]
-    staleness: Float[np.ndarray, " traits"]  # as logarithms
-    correction: Float[np.ndarray, "layers traits 2 kv_heads head_dim"]  # of keys before RoPE, and of values
+    staleness: Float[np.ndarray, " features"]  # as logarithms
+    correction: Float[np.ndarray, "layers features 2 kv_heads head_dim"]  # of keys before RoPE, and of values
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,14 @@ class Profile:
     critical_layers: tuple[int, ...]
     learned: Learned | None = None
 
-    def behind(self, preamble: Ids) -> "Profile":
+    def for_preamble(self, preamble: TokenIds) -> "Profile":
         """Without what was learned behind another preamble."""
         fits = self.learned is not None and self.learned.preamble == preamble_hash(preamble)
         return self if fits else replace(self, learned=None)
 
     @property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(packed(self.critical_layers))
+        digest = hashlib.sha256(ids_to_bytes(self.critical_layers))
         if learned := self.learned:
             for part in (np.array(learned.layers, "<u4"), learned.heads, learned.staleness, learned.correction):
                 digest.update(part.tobytes())
@@ -47,5 +47,5 @@ def even_heads(picked: int, heads: int) -> Float[np.ndarray, "2 picked heads"]:
     return np.stack([np.ones((picked, heads), np.float32), np.zeros((picked, heads), np.float32)])
 
 
-def preamble_hash(preamble: Ids) -> str:
-    return hashlib.sha256(packed(preamble)).hexdigest()
+def preamble_hash(preamble: TokenIds) -> str:
+    return hashlib.sha256(ids_to_bytes(preamble)).hexdigest()

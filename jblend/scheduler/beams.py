@@ -5,16 +5,16 @@ from heapq import merge
 from math import inf
 from typing import NamedTuple
 
-from jblend.completion import Answer, Detail, gathered
-from jblend.request import Sampling
-from jblend.tokenizer import TextStream
+from jblend.messages.completion import Answer, RowDetail, requested_outputs
+from jblend.messages.request import Sampling
+from jblend.text.tokenizer import TextStream
 
 
 class Beam(NamedTuple):
     total: float
     tokens: tuple[int, ...]
     logprobs: tuple[float, ...]
-    details: tuple[Detail, ...]
+    details: tuple[RowDetail, ...]
     stream: TextStream
     parent: int = 0  # among the live ones of the step before
     finish_reason: str | None = None
@@ -28,7 +28,7 @@ class Search:
         self.live = [Beam(-inf if index else 0, (), (), (), stream) for index in range(sampling.beams)]
         self._finished: list[Beam] = []
 
-    def advance(self, rows: Sequence[Detail]) -> bool:
+    def advance(self, rows: Sequence[RowDetail]) -> bool:
         """Takes each live beam's row. Returns whether the search goes on."""
         width, live = self._sampling.beams, list[Beam]()
         offers = (
@@ -58,7 +58,7 @@ class Search:
         )
         return [self._answer(each, cut_short) for each in beams[: self._sampling.n or self._sampling.beams]]
 
-    def _extended(self, parent: int, token: int, logprob: float, total: float, row: Detail, last: bool) -> Beam:
+    def _extended(self, parent: int, token: int, logprob: float, total: float, row: RowDetail, last: bool) -> Beam:
         old = self.live[parent]
         stream = old.stream.copy()
         if token not in self._eos:
@@ -73,5 +73,5 @@ class Search:
 
     def _answer(self, beam: Beam, cut_short: str) -> Answer:
         (stream := beam.stream.copy()).close()
-        reason, asked = beam.finish_reason or cut_short, gathered(beam.details, self._sampling)
+        reason, asked = beam.finish_reason or cut_short, requested_outputs(beam.details, self._sampling)
         return Answer(stream.text, list(beam.tokens), list(beam.logprobs), reason, score=self._score(beam), **asked)

@@ -6,7 +6,7 @@ branches, which run as any other sequences do. They are paused together, and the
 
 import numpy as np
 
-from jblend.plan import Pages, Plan, frozen
+from jblend.messages.plan import PageTable, Plan, read_only
 from jblend.scheduler.sequence import NOTHING, Sequence
 from jblend.scheduler.state import State
 
@@ -14,7 +14,7 @@ from jblend.scheduler.state import State
 def trunks_of(state: State, plan: Plan) -> list[Sequence]:
     """Those that take part in the plan, or whose branches do."""
     active = plan.requests.union(each.request for each in plan.admitted) if state.trunks else ()
-    return [state.open[id] for id in sorted({state.open[id].family for id in active} & state.trunks)]
+    return [state.open[id] for id in sorted({state.open[id].group_id for id in active} & state.trunks)]
 
 
 def settle(state: State, trunk: Sequence) -> None:
@@ -30,7 +30,7 @@ def settle(state: State, trunk: Sequence) -> None:
         trunk.finish_reason = branches[0].finish_reason
     if trunk.ttft is None:
         trunk.ttft = min((each.ttft for each in branches if each.ttft is not None), default=None)
-    trunk.seats = sum(not each.finish_reason for each in branches)
+    trunk.sequence_slots = sum(not each.finish_reason for each in branches)
 
 
 def _fork(state: State, trunk: Sequence) -> None:
@@ -39,7 +39,7 @@ def _fork(state: State, trunk: Sequence) -> None:
         state.move(branch, state.running)
         _share(state, branch, trunk.pages, trunk.frontier)
         branch.selected, branch.placed = trunk.selected, len(trunk.request.chunks)
-        branch.pending = frozen(np.arange(trunk.frontier, branch.known))
+        branch.pending = read_only(np.arange(trunk.frontier, branch.known))
     state.vacate(trunk)
 
 
@@ -55,7 +55,7 @@ def _reorder(state: State, trunk: Sequence) -> None:
         tokens, pages = before[beam.parent]
         branch.frontier += 1
         (tokens := tokens.copy())[branch.frontier] = beam.tokens[-1]
-        branch.tokens, branch.offer, branch.pending, branch.decoding = frozen(tokens), None, NOTHING, True
+        branch.tokens, branch.offer, branch.pending, branch.decoding = read_only(tokens), None, NOTHING, True
         _share(state, branch, pages, branch.frontier)
     for _, pages in before:
         state.pool.release(state.held(pages))
@@ -63,7 +63,7 @@ def _reorder(state: State, trunk: Sequence) -> None:
         state.slide(branch)
 
 
-def _share(state: State, branch: Sequence, pages: Pages, tokens: int) -> None:
+def _share(state: State, branch: Sequence, pages: PageTable, tokens: int) -> None:
     """It has no room past these tokens, so the planner first gives it a page of its own."""
     branch.pages, branch.room = pages[: state.limits.pages_for(tokens)], tokens
     state.pool.share(state.held(branch.pages))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jblend.plan import Compute, Plan, Result
+from jblend.messages.plan import Compute, Plan, PlanResult
 from jblend.scheduler import branching
 from jblend.scheduler.selection import Choice, choose
 from jblend.scheduler.sequence import Sequence
@@ -15,7 +15,7 @@ def prepare(state: State, plan: Plan) -> None:
     state.counts["prefix_evictions"] += len(plan.evicted)
 
 
-def commit(state: State, plan: Plan, result: Result, choices: dict[int, Choice], now: float) -> list[Sequence]:
+def commit(state: State, plan: Plan, result: PlanResult, choices: dict[int, Choice], now: float) -> list[Sequence]:
     """`choices` has what the selectors made of the plan's evidence. Returns the requests that ended."""
     _take_pages(state, plan)
     _keep_chunks(state, plan, result)
@@ -39,10 +39,10 @@ def commit(state: State, plan: Plan, result: Result, choices: dict[int, Choice],
     _count(state, plan)
     ended = [each for each in state.running if each.finish_reason and not each.rewind()]
     ended += [each for each in trunks if each.finish_reason and each.queue is None]
-    for sequence in (*ended, *(state.open[id] for id in plan.paused)):
+    for sequence in (*ended, *(state.open[id] for id in plan.preempted)):
         state.release(sequence)
-    state.owed = plan.owed
-    return [each for each in ended if each.family == each.id]
+    state.starved = plan.starved
+    return [each for each in ended if each.group_id == each.id]
 
 
 def _take_pages(state: State, plan: Plan) -> None:
@@ -66,7 +66,7 @@ def _take_pages(state: State, plan: Plan) -> None:
     state.note_peaks(peak_pages_in_use=state.pool.in_use, peak_pages_shared=state.pool.shared)
 
 
-def _keep_chunks(state: State, plan: Plan, result: Result) -> None:
+def _keep_chunks(state: State, plan: Plan, result: PlanResult) -> None:
     cache, counts = state.cache, state.counts
     builders = {(build.request, build.key) for build in plan.builds}
     for id, key in plan.pinned:
@@ -103,7 +103,7 @@ def _keep_chunks(state: State, plan: Plan, result: Result) -> None:
     cache.trim()
 
 
-def _decode(state: State, plan: Plan, result: Result) -> None:
+def _decode(state: State, plan: Plan, result: PlanResult) -> None:
     sequences, page_size = list(map(state.open.__getitem__, plan.decodes.requests)), state.limits.page_size
     Sequence.append(sequences, result.decoded, result.seconds.get("step", 0))
     for sequence in [each for each in sequences if each.frontier % page_size == 0 and not each.request.chunks]:
@@ -111,7 +111,7 @@ def _decode(state: State, plan: Plan, result: Result) -> None:
     state.counts["decode_tokens"] += len(sequences)
 
 
-def _prefill(state: State, sequence: Sequence, compute: Compute, result: Result, now: float) -> None:
+def _prefill(state: State, sequence: Sequence, compute: Compute, result: PlanResult, now: float) -> None:
     count, recomputed = len(compute.positions), 0
     if sequence.ttft is not None:  # it is catching up after a pause
         sequence.decode_seconds += result.seconds["step"]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 
-from jblend.plan import Plan, Result
+from jblend.messages.plan import Plan, PlanResult
 from jblend.scheduler.sequence import Sequence, outline_key
 from jblend.scheduler.state import State
 from jblend.store.memory import Entry
@@ -62,7 +62,7 @@ class Loader:
         """Until something arrives, or for so long."""
         wait([each.future for each in self._loads.values()], seconds, FIRST_COMPLETED)
 
-    def save(self, state: State, plan: Plan, result: Result) -> None:
+    def save(self, state: State, plan: Plan, result: PlanResult) -> None:
         """Write through what a plan built."""
         found = {}
         for build in plan.builds:

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from jblend.clock import Clock
-from jblend.config import Limits
-from jblend.errors import JblendError
-from jblend.interrupts import uninterrupted
-from jblend.plan import Backend, Lost, Plan, Result
-from jblend.request import Request
+from jblend.config.limits import Limits
+from jblend.errors import EngineDeadError, JblendError
+from jblend.host.clock import Clock
+from jblend.host.interrupts import uninterrupted
+from jblend.messages.plan import Backend, Plan, PlanResult
+from jblend.messages.request import Request
 from jblend.scheduler import planner
 from jblend.scheduler.commit import commit, prepare
 from jblend.scheduler.selection import can_select, choose, consult
 from jblend.scheduler.sequence import Sequence
 from jblend.scheduler.state import State
 from jblend.scheduler.trace import Trace
-from jblend.tokenizer import TextStream, Tokenizer
+from jblend.text.tokenizer import TextStream, Tokenizer
 
 if TYPE_CHECKING:
     from jblend.scheduler.loading import Loader
@@ -52,14 +52,14 @@ class Loop:
         """Ready to submit. A selector that needs nothing from the model has run."""
         self._refuse_if_failed()
         stream = TextStream(self._tokenizer, request.sampling.stop, request.prompt.ids[-1])
-        new = lambda family: Sequence(
-            next(self._ids), request, arrival, self.state.limits, stream.copy(), self._eos, family
+        new = lambda group_id: Sequence(
+            next(self._ids), request, arrival, self.state.limits, stream.copy(), self._eos, group_id
         )
         sequence = new(None)
         if request.branches > 1:
             sequence.branches = [new(sequence.id) for _ in range(request.branches)]
         if not (sequence.needs_probe or (request.drifts and request.chunks) or request.encode_only):
-            choose(sequence, consult(sequence, Result(), self.clock))
+            choose(sequence, consult(sequence, PlanResult(), self.clock))
         return sequence
 
     def submit(self, sequence: Sequence) -> None:
@@ -132,7 +132,7 @@ class Loop:
         self._refuse_if_failed()
         try:
             yield
-        except Lost as error:
+        except EngineDeadError as error:
             raise self._fail(error) from error
 
     def _idle(self, now: float) -> str:
@@ -141,7 +141,7 @@ class Loop:
         else:
             self.clock.wait_until(self.state.waiting[0].arrival)
         self.state.counts.update(("iterations", "idle_iterations"))
-        self.trace.record(self.state, now, self.clock.now(), None, Result(), (), {})
+        self.trace.record(self.state, now, self.clock.now(), None, PlanResult(), (), {})
         return "progressed"
 
     def _iterate(self, now: float) -> str:
@@ -164,7 +164,7 @@ class Loop:
         self._commit(plan, result, now)
         return "stalled" if plan.stalled else "progressed"
 
-    def _commit(self, plan: Plan, result: Result, started: float) -> None:
+    def _commit(self, plan: Plan, result: PlanResult, started: float) -> None:
         state, clock = self.state, self.clock
         informed = [state.open[id] for id in {*result.attention, *result.drift}]
         choices = {each.id: consult(each, result, clock) for each in informed if can_select(each, result)}
@@ -176,7 +176,7 @@ class Loop:
                 raise self._fail(error) from error
             self.trace.record(state, started, now, plan, result, ended, tables)
 
-    def _fail(self, error: Exception) -> Lost:
+    def _fail(self, error: Exception) -> EngineDeadError:
         """End every open request with the error, and keep it for every later caller."""
         with uninterrupted():
             self.failure = f"the engine has failed, so make a new one: {str(error) or type(error).__name__}"
@@ -184,9 +184,9 @@ class Loop:
             self.state.counts, self.state.cache.evictions = old.counts, old.cache.evictions
             for sequence in old.open.values():
                 sequence.fail(self.failure, error)
-                old.counts["failed"] += sequence.family == sequence.id and not sequence.request.encode_only
-        return Lost(self.failure)
+                old.counts["failed"] += sequence.group_id == sequence.id and not sequence.request.encode_only
+        return EngineDeadError(self.failure)
 
     def _refuse_if_failed(self) -> None:
         if self.failure:
-            raise Lost(self.failure)
+            raise EngineDeadError(self.failure)

@@ -10,7 +10,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from jblend.plan import Admission, Pages, Plan, Reason, frozen
+from jblend.messages.plan import Admission, DeferralReason, PageTable, Plan, read_only
 from jblend.scheduler.pages import Draft
 from jblend.scheduler.sequence import Sequence
 from jblend.scheduler.state import State
@@ -28,12 +28,12 @@ class _Planner:
         self._draft = Draft(state.pool)
         self._work = Work(state.limits, state.cache, alone=len(state.running) + due == 1)
         self._admitted: list[Admission] = []
-        self._grown: dict[int, Pages] = {}
+        self._grown: dict[int, PageTable] = {}
         self._copies: list[tuple[int, int]] = []
         self._copied: Counter[int] = Counter()
-        self._paused: list[int] = []
-        self._deferred: dict[int, Reason] = {}
-        self._owed: int | None = None
+        self._preempted: list[int] = []
+        self._deferred: dict[int, DeferralReason] = {}
+        self._starved: int | None = None
         self._only_decodes = True
         self._failures = 0
 
@@ -50,7 +50,7 @@ class _Planner:
             cost=work.cost,
             admitted=tuple(self._admitted),
             grown=tuple(self._grown.items()),
-            paused=tuple(self._paused),
+            preempted=tuple(self._preempted),
             allocated=tuple(self._draft.allocated),
             evicted=tuple(sorted(self._draft.evicted)),
             allocation_failures=self._failures,
@@ -58,7 +58,7 @@ class _Planner:
             loading=work.loading,
             deferred=tuple(self._deferred.items()),
             queued=self._due - considered,
-            owed=self._owed,
+            starved=self._starved,
         )
 
     def _grow(self) -> list[Sequence]:
@@ -73,7 +73,7 @@ class _Planner:
                 break
             self._deferred[sequence.id] = "kv_capacity"
             self._failures += 1
-            while promised < wanted and running[-1].family != sequence.family:
+            while promised < wanted and running[-1].group_id != sequence.group_id:
                 promised += self._pause_the_last(running)
             promised = max(promised - wanted, 0)
         return [each for each in running if each.id not in self._deferred] if self._deferred else running
@@ -95,18 +95,18 @@ class _Planner:
 
     def _pause_the_last(self, running: list[Sequence]) -> int:
         """With all its branches. Returns how many pages that frees."""
-        self._paused.append(family := running[-1].family)
+        self._preempted.append(group_id := running[-1].group_id)
         held: Counter[int] = Counter()
-        while running[-1].family == family:
+        while running[-1].group_id == group_id:
             held.update(self._state.held(running.pop().pages))
         return sum(self._state.pool.owners[page] == count for page, count in held.items())
 
     def _run(self, running: list[Sequence]) -> None:
         work = self._work
-        if self._state.owed is not None and (owed := self._state.open.get(self._state.owed)) in running:
-            running.remove(owed)
+        if self._state.starved is not None and (starved := self._state.open.get(self._state.starved)) in running:
+            running.remove(starved)
             work.budget = 0  # which buys just the one piece of work that an empty plan always takes
-            self._advance(owed, self._grown.get(owed.id, owed.pages), owed.pending)
+            self._advance(starved, self._grown.get(starved.id, starved.pages), starved.pending)
             work.budget = self._limits.max_batched_tokens
         if self._limits.policy == "decode_first":
             running.sort(key=attrgetter("decoding"), reverse=True)  # which keeps the order among equals
@@ -119,12 +119,12 @@ class _Planner:
                 for sequence in group:
                     self._advance(sequence, self._grown.get(sequence.id, sequence.pages), sequence.pending)
 
-    def _advance(self, sequence: Sequence, pages: Pages, pending: np.ndarray) -> None:
+    def _advance(self, sequence: Sequence, pages: PageTable, pending: np.ndarray) -> None:
         if not self._work.advance(sequence, pages, pending):
             self._deferred[sequence.id] = "token_budget"
             probes = self._work.probes_next(sequence, pending)
             if self._only_decodes and (probes or sequence.placed < len(sequence.request.chunks)):
-                self._owed = sequence.id
+                self._starved = sequence.id
         self._only_decodes = False
 
     def _admit(self) -> int:
@@ -137,11 +137,11 @@ class _Planner:
                 return index + 1
         return self._due
 
-    def _obstacle(self, sequence: Sequence) -> Reason | None:
+    def _obstacle(self, sequence: Sequence) -> DeferralReason | None:
         state = self._state
         others = [*state.running, *(state.open[each.request] for each in self._admitted)]
-        seats = sum(each.seats for each in others) if state.trunks else len(others)
-        if seats + sequence.seats > self._limits.max_sequences:
+        sequence_slots = sum(each.sequence_slots for each in others) if state.trunks else len(others)
+        if sequence_slots + sequence.sequence_slots > self._limits.max_sequences:
             return "sequence_budget"
         if self._deferred:
             return next(iter(self._deferred.values()))
@@ -150,7 +150,7 @@ class _Planner:
             return "adapter_slots"
         return None if self._work.left else "token_budget"
 
-    def _start(self, sequence: Sequence) -> Reason | None:
+    def _start(self, sequence: Sequence) -> DeferralReason | None:
         """It takes pages for all the tokens it has, since chunks are placed ahead of what is computed."""
         limits, wanted = self._limits, self._limits.pages_for(sequence.reserved(self._limits))
         reusable = min(sequence.exact, sequence.first_output, limits.slots_in(wanted) - 1) if limits.prefix_cache else 0
@@ -164,7 +164,7 @@ class _Planner:
         if new is None:
             self._failures += 1
             return "kv_capacity"
-        pages = frozen(np.array(matched + new))
+        pages = read_only(np.array(matched + new))
         self._admitted.append(Admission(sequence.id, pages, len(matched), verified))
         self._advance(sequence, pages, sequence.pending_from(limits.slots_in(len(matched))))
         return None

@@ -4,9 +4,9 @@ from hashlib import sha256
 
 import numpy as np
 
-from jblend.config import Limits
-from jblend.request import Adapter
-from jblend.store.keys import tagged_hash
+from jblend.config.limits import Limits
+from jblend.host.hashing import tagged_hash
+from jblend.messages.request import Adapter
 
 
 class Chain:

@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import replace
 
-from jblend.completion import Answer, Blend, Completion, Usage, gathered
 from jblend.errors import JblendError
+from jblend.messages.completion import Answer, Blend, Completion, Usage, requested_outputs
 from jblend.scheduler.sequence import Sequence
 
 
@@ -41,7 +41,7 @@ def usage(sequence: Sequence) -> Usage:
 
 
 def _answer(sequence: Sequence) -> Answer:
-    asked = gathered(sequence.details[: len(sequence.logprobs)], sequence.request.sampling)
+    asked = requested_outputs(sequence.details[: len(sequence.logprobs)], sequence.request.sampling)
     return Answer(sequence.text, sequence.answer, list(sequence.logprobs), sequence.finish_reason or "", **asked)
 
 

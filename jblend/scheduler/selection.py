@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jblend.clock import Clock
-from jblend.plan import Result
+from jblend.host.clock import Clock
+from jblend.messages.plan import PlanResult
 from jblend.scheduler.sequence import NOTHING, Sequence
 from jblend.selectors.base import Evidence, select
 
@@ -21,14 +21,14 @@ class Choice(NamedTuple):
     cause: Exception | None = None
 
 
-def can_select(sequence: Sequence, result: Result) -> bool:
+def can_select(sequence: Sequence, result: PlanResult) -> bool:
     """Whether `result` brings the last of the evidence."""
     if sequence.needs_probe or sequence.selected is not None:
         return sequence.id in result.attention
     return len(sequence.drift) + len(result.drift.get(sequence.id, ())) == len(sequence.request.chunks)
 
 
-def consult(sequence: Sequence, result: Result, clock: Clock) -> Choice:
+def consult(sequence: Sequence, result: PlanResult, clock: Clock) -> Choice:
     """Run the selector. It may be the user's code, so nothing changes yet."""
     request, (start, stop), started = sequence.request, sequence.span, clock.now()
     attention, drift = result.attention.get(sequence.id), sequence.drift + result.drift.get(sequence.id, [])
@@ -39,7 +39,7 @@ def consult(sequence: Sequence, result: Result, clock: Clock) -> Choice:
         request.prompt.chunk_spans,
         (np.zeros(stop - start) if attention is None else attention[start:stop]) if request.layers else None,
         np.concatenate(drift, 1) if drift else None,
-        np.exp(request.traits @ request.learned.staleness) if request.learned else None,
+        np.exp(request.features @ request.learned.staleness) if request.learned else None,
     )
     try:
         return Choice(*select(request.selector, evidence), clock.now() - started)

@@ -6,19 +6,19 @@ from math import isnan
 
 import numpy as np
 
-from jblend.completion import Detail
-from jblend.config import Limits
-from jblend.interrupts import uninterrupted
-from jblend.plan import Asker, Pages, frozen
-from jblend.prompt import Ids
-from jblend.request import Chunk, Request
+from jblend.config.limits import Limits
+from jblend.host.interrupts import uninterrupted
+from jblend.messages.completion import RowDetail
+from jblend.messages.plan import PageTable, SamplingMetadata, read_only
+from jblend.messages.request import Chunk, Request
 from jblend.scheduler.beams import Search
 from jblend.scheduler.prefix import Chain
 from jblend.store.memory import ChunkCache, Entry
-from jblend.tokenizer import TextStream
+from jblend.text.prompt import TokenIds
+from jblend.text.tokenizer import TextStream
 
 NOT_A_NUMBER = "the model's output is NaN; check its weights, and in float16 try another dtype"
-NOTHING = frozen(np.zeros(0, np.int32))
+NOTHING = read_only(np.zeros(0, np.int32))
 NO_EOS: frozenset[int] = frozenset()
 
 
@@ -26,12 +26,57 @@ class Sequence:
     """A pause keeps the tokens, the selection and the results; `pending_from` then says what to compute again."""
 
     __slots__ = (
-        "_answer_ended", "_eos", "_last", "_read", "_stops", "_stream", "_unscored", "_written", "arrival", "asker",
-        "branches", "cause", "chain", "decode_seconds", "decoding", "details", "distributions", "drift", "encoded",
-        "error", "family", "fetched", "finish_reason", "forced", "frontier", "id", "last_pages", "logprobs", "offer",
-        "pages", "pending", "pins", "placed", "prefix_hit", "prompt_details", "prompt_logprobs", "published", "queue",
-        "rank", "request", "room", "scores", "search", "searches", "seats", "selected", "shown", "span", "times",
-        "tokens", "ttft",
+        "_answer_ended",
+        "_eos",
+        "_last",
+        "_read",
+        "_stops",
+        "_stream",
+        "_unscored",
+        "_written",
+        "arrival",
+        "branches",
+        "cause",
+        "chain",
+        "decode_seconds",
+        "decoding",
+        "details",
+        "distributions",
+        "drift",
+        "encoded",
+        "error",
+        "fetched",
+        "finish_reason",
+        "forced",
+        "frontier",
+        "group_id",
+        "id",
+        "last_pages",
+        "logprobs",
+        "offer",
+        "pages",
+        "pending",
+        "pins",
+        "placed",
+        "prefix_hit",
+        "prompt_details",
+        "prompt_logprobs",
+        "published",
+        "queue",
+        "rank",
+        "request",
+        "room",
+        "sampling_metadata",
+        "scores",
+        "search",
+        "searches",
+        "selected",
+        "sequence_slots",
+        "shown",
+        "span",
+        "times",
+        "tokens",
+        "ttft",
     )  # fmt: skip
 
     def __init__(
@@ -42,33 +87,35 @@ class Sequence:
         limits: Limits,
         stream: TextStream,
         eos: frozenset[int],
-        family: int | None = None,
+        group_id: int | None = None,
     ) -> None:
-        """With `family` it is a branch of that request, whose ids follow the request's own."""
+        """With `group_id` it is a branch of that request, whose ids follow the request's own."""
         prompt, size = request.prompt, len(request.prompt.ids)
         self.id, self.request, self.arrival, self.rank = id, request, arrival, (arrival, id)
         self.span = len(prompt.prefix), size - len(prompt.question)  # of the chunk tokens
         tokens = np.zeros(size + request.sampling.max_tokens, np.int32)
         tokens[:size] = prompt.ids
         self._written, self._last = tokens.data, len(tokens) - 1
-        self.family, self._stops = id if family is None else family, request.sampling.stop
-        self.asker = Asker(self.family, max(id - self.family - 1, 0), size, request.sampling, request.adapter)
+        self.group_id, self._stops = id if group_id is None else group_id, request.sampling.stop
+        self.sampling_metadata = SamplingMetadata(
+            self.group_id, max(id - self.group_id - 1, 0), size, request.sampling, request.adapter
+        )
         self._eos = NO_EOS if request.sampling.ignore_eos else eos
-        self.tokens, self.chain = frozen(tokens), Chain(tokens, limits, prompt.cache_salt, request.adapter)
+        self.tokens, self.chain = read_only(tokens), Chain(tokens, limits, prompt.cache_salt, request.adapter)
         self.frontier = size - 1  # the position whose row yields the next output
         self.selected: np.ndarray | None = None  # positions; None until the selection is made
         self.scores = np.zeros(self.span[1] - self.span[0])
 
         # See branching.py.
-        self.seats = request.branches if family is None else 1
+        self.sequence_slots = request.branches if group_id is None else 1
         self.branches: list[Sequence] = []
         self.searches = request.sampling.beams > 1
-        self.search = Search(request.sampling, self._eos, stream) if self.searches and family is None else None
-        self.offer: Detail | None = None  # a beam's row, while it waits for the others
+        self.search = Search(request.sampling, self._eos, stream) if self.searches and group_id is None else None
+        self.offer: RowDetail | None = None  # a beam's row, while it waits for the others
 
         # What it holds while it runs.
         self.queue: list[Sequence] | None = None
-        self.pages: Pages = NOTHING
+        self.pages: PageTable = NOTHING
         self.room = 0  # the slots in those pages
         self.pins: dict[bytes, None] = {}  # keys in the chunk cache
         self.fetched: dict[bytes, Entry | None] = {}  # from the lower tiers, and not pinned yet; None is a miss
@@ -79,15 +126,15 @@ class Sequence:
         self.pending = NOTHING  # ascending positions still to compute: until the selection is made, only the prefix's
         self.decoding = False  # nothing is left but the token at `frontier`, which `pending` does not list
 
-        self.last_pages: Pages = NOTHING  # once it has ended, they hold its KV until the engine's next step
+        self.last_pages: PageTable = NOTHING  # once it has ended, they hold its KV until the engine's next step
         self._stream, self._read = stream, size
         self.logprobs: list[float] = []
-        self.details: list[Detail] = []
+        self.details: list[RowDetail] = []
         self.prompt_logprobs: list[float] = []
         self.prompt_details: list[dict[int, float]] = []
         self.distributions: list[list[np.ndarray]] = []  # for each continuation, in parts
-        self.forced: Ids = ()  # the continuation that is being scored
-        self._unscored, self._answer_ended = request.forced, "length"
+        self.forced: TokenIds = ()  # the continuation that is being scored
+        self._unscored, self._answer_ended = request.continuations, "length"
         self.prefix_hit: int | None = None  # at its first admission
         self.encoded = 0
         self.times: dict[str, float] = defaultdict(float)
@@ -96,7 +143,7 @@ class Sequence:
         self.finish_reason: str | None = None
         self.error: str | None = None
         self.cause: BaseException | None = None
-        if not request.answers:
+        if not request.generates:
             self._force()
 
     @property
@@ -107,8 +154,8 @@ class Sequence:
     @property
     def first_output(self) -> int:
         """The position of the next row whose logits are wanted."""
-        told, asks = len(self.prompt_logprobs), self.request.sampling.prompt_logprobs and self.family == self.id
-        return told if asks and told + 1 < self.asker.prompt else self.frontier
+        told, asks = len(self.prompt_logprobs), self.request.sampling.prompt_logprobs and self.group_id == self.id
+        return told if asks and told + 1 < self.sampling_metadata.prompt_length else self.frontier
 
     @property
     def is_prefilled(self) -> bool:
@@ -117,7 +164,7 @@ class Sequence:
     def reserved(self, limits: Limits) -> int:
         """The slots that it starts with. An answer that has outgrown its windows is replayed in no more than it had."""
         request = self.request
-        if request.forced:  # it goes back to score, so the continuations to come have theirs
+        if request.continuations:  # it goes back to score, so the continuations to come have theirs
             return max([self.known, *(len(request.prompt.ids) + len(ids or ()) - 1 for ids in self._unscored)])
         return min(self.frontier + 1, limits.slots_in(request.peak_pages(limits)))
 
@@ -129,9 +176,11 @@ class Sequence:
     @property
     def exact(self) -> int:
         """Up to here the KV is a function of the tokens before it, so others may share it. A blend's is not."""
-        if self.family != self.id:
+        if self.group_id != self.id:
             return 0
-        final = len(self.request.prompt.ids) - 1 if self.request.forced else self.frontier  # the rest is overwritten
+        final = (
+            len(self.request.prompt.ids) - 1 if self.request.continuations else self.frontier
+        )  # the rest is overwritten
         return min(self.span[0], final) if self.request.chunks else final
 
     @property
@@ -156,11 +205,11 @@ class Sequence:
         """The positions to compute when those before `first` are done, and the chunks are placed."""
         start, stop = self.span
         if not self.request.chunks:
-            return frozen(np.arange(first, self.known))
+            return read_only(np.arange(first, self.known))
         if self.selected is None:
-            return frozen(np.arange(first, start))
+            return read_only(np.arange(first, start))
         rest = np.arange(min(stop, len(self.request.prompt.ids) - 1), self.known)
-        return frozen(np.concatenate([np.arange(first, start), self.selected, rest]))
+        return read_only(np.concatenate([np.arange(first, start), self.selected, rest]))
 
     @staticmethod
     def append(sequences: Iterable["Sequence"], drawn: Iterable[tuple[int, float]], seconds: float) -> None:
@@ -181,7 +230,7 @@ class Sequence:
             elif position == each._last:
                 each.finish_reason = "length"
 
-    def note(self, detail: Detail) -> None:
+    def note(self, detail: RowDetail) -> None:
         if self.searches:
             self.offer = detail
         else:
@@ -229,13 +278,13 @@ class Sequence:
         assert self.finish_reason is not None
         self._answer_ended, self.finish_reason = self.finish_reason, None
         self._force()
-        self.pending, self.decoding = frozen(np.arange(self.frontier, self.known)), False
+        self.pending, self.decoding = read_only(np.arange(self.frontier, self.known)), False
         return True
 
     def _force(self) -> None:
         given = [ids or tuple(self.answer) for ids in self._unscored]
         self.forced, self._unscored = given[0], tuple(given[1:])
-        self.tokens = frozen(np.array(self.request.prompt.ids + self.forced, np.int32))
+        self.tokens = read_only(np.array(self.request.prompt.ids + self.forced, np.int32))
         self.frontier = len(self.request.prompt.ids) - 1
         self.distributions.append([])
 

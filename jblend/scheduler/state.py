@@ -4,8 +4,8 @@ from bisect import bisect_left, bisect_right, insort
 from collections import Counter
 from operator import attrgetter
 
-from jblend.config import Limits
-from jblend.plan import Pages, frozen
+from jblend.config.limits import Limits
+from jblend.messages.plan import PageTable, read_only
 from jblend.scheduler.pages import PagePool
 from jblend.scheduler.sequence import NOTHING, Sequence
 from jblend.store.memory import ChunkCache
@@ -24,7 +24,7 @@ class State:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.trunks: set[int] = set()  # the open requests that have branches
-        self.owed: int | None = None
+        self.starved: int | None = None
         self.counts: Counter[str] = Counter()
 
     def due(self, now: float) -> int:
@@ -53,9 +53,9 @@ class State:
         if sequence.finish_reason:
             del self.open[sequence.id]
             self.trunks.discard(sequence.id)
-            if sequence.family == sequence.id and not sequence.request.encode_only:
+            if sequence.group_id == sequence.id and not sequence.request.encode_only:
                 self.counts[COUNTED_AS[sequence.finish_reason]] += 1
-        elif sequence.family == sequence.id:
+        elif sequence.group_id == sequence.id:
             self.move(sequence, self.waiting)
             self.counts["preemptions"] += 1
 
@@ -69,13 +69,18 @@ class State:
         sequence.room, sequence.placed, sequence.published, sequence.decoding = 0, 0, 0, False
         sequence.drift, sequence.shown, sequence.offer = [], 0, None
 
-    def held(self, pages: Pages) -> list[int]:
+    def held(self, pages: PageTable) -> list[int]:
         return pages[pages < self.limits.pages].tolist()
 
     def slide(self, sequence: Sequence) -> None:
         """Give back the pages that its windows have passed. A scratch page stands in for them, and is never seen."""
         limits, request = self.limits, sequence.request
-        if sequence.selected is None or sequence.placed < len(request.chunks) or request.forced or request.studied:
+        if (
+            sequence.selected is None
+            or sequence.placed < len(request.chunks)
+            or request.continuations
+            or request.inspected
+        ):
             return
         for group, (size, sinks) in enumerate(limits.windows):
             stop = max(sequence.upcoming - size + 1, 0) // limits.page_size * limits.groups if size else 0
@@ -84,7 +89,7 @@ class State:
                 self.pool.release(self.held(pages))
                 table = sequence.pages.copy()
                 table[passed] = limits.pages
-                sequence.pages = frozen(table)
+                sequence.pages = read_only(table)
         self.note_peaks(peak_pages_cached=len(self.pool.cached))
 
     def unpin(self, sequence: Sequence) -> None:

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jblend.errors import JblendError
-from jblend.files import writing
-from jblend.plan import Pages, Plan, Result
+from jblend.host.files import writing
+from jblend.host.hashing import ids_to_bytes, tagged_hash
+from jblend.messages.plan import PageTable, Plan, PlanResult
 from jblend.scheduler.sequence import Sequence
 from jblend.scheduler.state import State
-from jblend.store.keys import packed, tagged_hash
 
 VERSION = 1
 FIRST_TRACK = 10  # Perfetto wants thread ids that no process or other thread has
@@ -31,7 +31,7 @@ class Trace:
         for record in list(self._records):
             yield record | {"page_tables": {str(id): pages.tolist() for id, pages in record["page_tables"].items()}}
 
-    def tables(self, state: State, plan: Plan) -> dict[int, Pages]:
+    def tables(self, state: State, plan: Plan) -> dict[int, PageTable]:
         """The page tables that a plan runs with, taken before its commit releases any."""
         if not self._records.maxlen:
             return {}
@@ -44,9 +44,9 @@ class Trace:
         start: float,
         end: float,
         plan: Plan | None,
-        result: Result,
+        result: PlanResult,
         ended: Iterable[Sequence],
-        tables: dict[int, Pages],
+        tables: dict[int, PageTable],
     ) -> None:
         """The loop calls this after each commit, and without a plan after waiting for an arrival."""
         if not self._records.maxlen:
@@ -104,7 +104,7 @@ def _describe(plan: Plan) -> Record:
         ],
         "allocated": list(plan.allocated),
         "evicted": list(plan.evicted),
-        "paused": list(plan.paused),
+        "paused": list(plan.preempted),
         "deferred": [{"request": id, "reason": reason} for id, reason in plan.deferred],
         "queued": plan.queued,
         "work": [
@@ -113,7 +113,11 @@ def _describe(plan: Plan) -> Record:
                 for each in plan.builds
             ),
             *(_work("place", each.request, len(each.chunk.ids)) for each in plan.placements),
-            *(_work("drift", each.request, len(each.renewed)) for each in plan.placements if len(each.renewed)),
+            *(
+                _work("drift", each.request, len(each.drift_positions))
+                for each in plan.placements
+                if len(each.drift_positions)
+            ),
             *(_work("step", request, 1) for request in plan.decodes.requests),
             *(_work("step", each.request, len(each.positions)) for each in plan.computes),
             *(_work("probe", each.request, len(each.positions)) for each in plan.probes),
@@ -128,7 +132,7 @@ def _work(phase: str, request: int, tokens: int) -> Record:
 def _shape(sequence: Sequence) -> Record:
     """A request in the form that `jblend simulate` replays. Equal parts get equal names."""
     prompt = sequence.request.prompt
-    name = lambda ids: tagged_hash(salt=prompt.cache_salt.encode(), ids=packed(ids)).hex()[:12]
+    name = lambda ids: tagged_hash(salt=prompt.cache_salt.encode(), ids=ids_to_bytes(ids)).hex()[:12]
     prefix, *documents = ([name(ids), len(ids)] for ids in (prompt.prefix, *prompt.chunks))
     return {
         "request": sequence.id,

@@ -4,10 +4,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from jblend.config import Limits
-from jblend.plan import Build, Compute, Decodes, Pages, Placement, Probe, frozen
-from jblend.profiles import ENDING
-from jblend.request import Chunk
+from jblend.config.limits import Limits
+from jblend.messages.plan import Build, Compute, Decodes, PageTable, Placement, Probe, read_only
+from jblend.messages.request import Chunk
+from jblend.profiles import ENDING_TOKENS
 from jblend.scheduler.sequence import NOTHING, Sequence, outline_key
 from jblend.store.memory import ChunkCache, Entry
 
@@ -42,17 +42,17 @@ class Work:
         self._outputs_left -= len(fitting)
         return len(fitting)
 
-    def decodes(self, grown: dict[int, Pages]) -> Decodes:
+    def decodes(self, grown: dict[int, PageTable]) -> Decodes:
         decoding = self._decoding
         return Decodes(
             tuple([each.id for each in decoding]),
             tuple([each.tokens for each in decoding]),
             tuple([each.frontier for each in decoding]),
             tuple([grown.get(each.id, each.pages) for each in decoding]),
-            tuple([each.asker for each in decoding]),
+            tuple([each.sampling_metadata for each in decoding]),
         )
 
-    def advance(self, sequence: Sequence, pages: Pages, pending: np.ndarray) -> bool:
+    def advance(self, sequence: Sequence, pages: PageTable, pending: np.ndarray) -> bool:
         """Add as much of the sequence's next work as fits. False if the budget kept it from doing any."""
         before, request = self.cost, sequence.request
         if sequence.placed < len(request.chunks):
@@ -88,7 +88,7 @@ class Work:
         self.cost += work.cost
         return True
 
-    def _gather(self, sequence: Sequence, pages: Pages) -> tuple[set[bytes], bool]:
+    def _gather(self, sequence: Sequence, pages: PageTable) -> tuple[set[bytes], bool]:
         """Pin the sequence's entries, and build those that no tier has.
 
         Returns the keys that it must have built before it goes on, and whether it waits for any to load.
@@ -113,10 +113,10 @@ class Work:
                     self.pinned[sequence.id, key] = None
         return unbuilt, awaited
 
-    def _scratch(self, pages: Pages, unplaced: Chunk) -> Pages:
+    def _scratch(self, pages: PageTable, unplaced: Chunk) -> PageTable:
         limits = self._limits
         blank = pages[limits.pages_for(unplaced.start) :]
-        return frozen(np.concatenate([np.arange(limits.scratch_pages) + limits.pages, blank]))
+        return read_only(np.concatenate([np.arange(limits.scratch_pages) + limits.pages, blank]))
 
     def _placeable(self, sequence: Sequence) -> tuple[list[tuple[Chunk, Entry, bool]], Chunk | None]:
         """The chunks to place now, each with its KV and whether that is final; and the first that keeps it waiting.
@@ -138,15 +138,15 @@ class Work:
         return found, None
 
     def _placement(
-        self, sequence: Sequence, chunk: Chunk, kv: Entry, final: bool, pages: Pages, pending: np.ndarray
+        self, sequence: Sequence, chunk: Chunk, kv: Entry, final: bool, pages: PageTable, pending: np.ndarray
     ) -> Placement:
         keys, request, first = _keys(sequence, chunk), sequence.request, chunk.start - sequence.span[0]
         ranking = sequence.entry(self._cache, keys[1]) if len(keys) > 1 else None
-        traits = None if request.traits is None else frozen(request.traits[first : first + len(chunk.ids)])
+        features = None if request.features is None else read_only(request.features[first : first + len(chunk.ids)])
         renewed, tokens = _renewed(sequence, chunk, pending), sequence.tokens
-        return Placement(sequence.id, chunk, kv, ranking, pages, tokens, renewed, request.learned, traits, final)
+        return Placement(sequence.id, chunk, kv, ranking, pages, tokens, renewed, request.learned, features, final)
 
-    def _compute(self, sequence: Sequence, pages: Pages, positions: np.ndarray) -> None:
+    def _compute(self, sequence: Sequence, pages: PageTable, positions: np.ndarray) -> None:
         """Take the lowest pending positions that have slots."""
         count, positions = self.left, positions[: positions.searchsorted(self._limits.slots_in(len(pages)))]
         if self._alone and len(positions) > count:
@@ -157,18 +157,18 @@ class Work:
         if count := len(positions):
             outputs, scoring = count - silent, bool(sequence.forced)
             self.computes.append(
-                Compute(sequence.id, sequence.tokens, positions, pages, outputs, sequence.asker, scoring)
+                Compute(sequence.id, sequence.tokens, positions, pages, outputs, sequence.sampling_metadata, scoring)
             )
             self.cost += count
             self._outputs_left -= outputs
 
-    def _probe(self, sequence: Sequence, pages: Pages, pending: np.ndarray) -> None:
+    def _probe(self, sequence: Sequence, pages: PageTable, pending: np.ndarray) -> None:
         """What is pending of the prefix rides along, and stays pending: that is cheaper than a step of its own."""
         request = sequence.request
         offset, length = request.prompt.question_span or (0, len(request.prompt.question))
-        rows = frozen(np.concatenate([pending, np.arange(offset + length) + sequence.span[1]]))
+        rows = read_only(np.concatenate([pending, np.arange(offset + length) + sequence.span[1]]))
         learned = request.learned if request.learned and request.learned.layers == request.layers else None
-        ending = min(ENDING, length) if offset + length == len(request.prompt.question) else 0
+        ending = min(ENDING_TOKENS, length) if offset + length == len(request.prompt.question) else 0
         probe = Probe(
             sequence.id, sequence.tokens, rows, length, request.layers, pages, learned, ending, request.adapter
         )
@@ -180,7 +180,7 @@ def _renewed(sequence: Sequence, chunk: Chunk, pending: np.ndarray) -> np.ndarra
     if not sequence.request.drifts:
         return NOTHING
     prefix = pending[pending < chunk.start] if chunk.start == sequence.span[0] else NOTHING
-    return frozen(np.concatenate([prefix, np.arange(len(chunk.ids)) + chunk.start]))
+    return read_only(np.concatenate([prefix, np.arange(len(chunk.ids)) + chunk.start]))
 
 
 def _keys(sequence: Sequence, chunk: Chunk) -> tuple[bytes, ...]:

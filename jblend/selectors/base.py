@@ -10,7 +10,7 @@ from jaxtyping import Float, Int, Real
 
 from jblend import errors
 from jblend.errors import JblendError
-from jblend.prompt import TokenPrompt
+from jblend.text.prompt import TokenPrompt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,15 +29,17 @@ class Needs:
     calibrated: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "digest", errors.finite("digest", self.digest, 0, 1))
-        errors.flag("drift", self.drift), errors.flag("calibrated", self.calibrated)
+        object.__setattr__(self, "digest", errors.require_finite("digest", self.digest, 0, 1))
+        errors.require_bool("drift", self.drift), errors.require_bool("calibrated", self.calibrated)
         if self.attention is None or (
             isinstance(self.attention, str) and self.attention in ("critical", "all", "last")
         ):
             return
-        layers = tuple(errors.whole("a layer", each) for each in errors.items("layers", self.attention, "numbers"))
+        layers = tuple(
+            errors.require_int("a layer", each) for each in errors.require_list("layers", self.attention, "numbers")
+        )
         if not layers or len(set(layers)) < len(layers):
-            raise errors.wrong("layers", "one or more different layers", self.attention)
+            raise errors.invalid_value("layers", "one or more different layers", self.attention)
         object.__setattr__(self, "attention", layers)
 
     def _layers(self, critical: tuple[int, ...], count: int) -> tuple[int, ...]:
@@ -106,7 +108,7 @@ class Selector(ABC):
     ratio: float = 0.15
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "ratio", errors.finite("ratio", self.ratio))
+        object.__setattr__(self, "ratio", errors.require_finite("ratio", self.ratio))
         self.needs()
 
     def needs(self) -> Needs:

@@ -17,7 +17,7 @@ class CacheBlend(Selector):
 
     def __post_init__(self) -> None:
         if self.by not in ("values", "keys"):
-            raise errors.wrong("by", '"values" or "keys"', self.by)
+            raise errors.invalid_value("by", '"values" or "keys"', self.by)
         super().__post_init__()
 
     def needs(self) -> Needs:

@@ -8,7 +8,7 @@ from jblend import errors
 from jblend.selectors import EPIC, CacheBlend, Calibrated, FullPrefill, FusionRAG, ProphetKV, QCFuse, Random, Selector
 
 DEFAULT_SELECTOR = Calibrated(ratio=0.15)
-NAMED: dict[str, Selector] = {
+BUILT_IN_SELECTORS: dict[str, Selector] = {
     "default": DEFAULT_SELECTOR,
     "calibrated": Calibrated(),
     "qcfuse": QCFuse(),
@@ -21,15 +21,15 @@ NAMED: dict[str, Selector] = {
 }
 
 
-def named(given: Any, ratio: float | None = None) -> Selector:
+def selector_by_name(given: Any, ratio: float | None = None) -> Selector:
     """From a name, or a table of `name` and the selector's fields. Full prefill has no use for `ratio`."""
     options = dict(given) if isinstance(given, Mapping) else {"name": given}
-    name = errors.text("the selector's name", options.pop("name", "default")).lower()
-    errors.known("selector", [name], NAMED)
-    allowed = [each.name for each in fields(NAMED[name]) if each.init]
-    errors.known(f"field of the selector {name}", options, allowed)
+    name = errors.require_text("the selector's name", options.pop("name", "default")).lower()
+    errors.require_known("selector", [name], BUILT_IN_SELECTORS)
+    allowed = [each.name for each in fields(BUILT_IN_SELECTORS[name]) if each.init]
+    errors.require_known(f"field of the selector {name}", options, allowed)
     if ratio is not None and "ratio" in allowed:
         options.setdefault("ratio", ratio)
     if "ratio" in options:  # as 15 for 15%, which would quietly recompute everything
-        errors.finite("ratio", options["ratio"], 0, 1)
-    return replace(NAMED[name], **options)
+        errors.require_finite("ratio", options["ratio"], 0, 1)
+    return replace(BUILT_IN_SELECTORS[name], **options)

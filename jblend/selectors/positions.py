@@ -8,8 +8,8 @@ from jaxtyping import Bool
 
 from jblend import errors
 from jblend.errors import JblendError
-from jblend.prompt import TokenPrompt
 from jblend.selectors.base import Evidence, Selector
+from jblend.text.prompt import TokenPrompt
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Positions(Selector):
     positions: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        given = errors.items("positions", self.positions, "whole numbers")
-        object.__setattr__(self, "positions", tuple(sorted({errors.whole("a position", each) for each in given})))
+        given = errors.require_list("positions", self.positions, "whole numbers")
+        object.__setattr__(self, "positions", tuple(sorted({errors.require_int("a position", each) for each in given})))
 
     def score(self, evidence: Evidence) -> Bool[np.ndarray, " chunk_tokens"]:
         return np.isin(evidence.positions, self.positions)

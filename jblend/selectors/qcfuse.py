@@ -22,7 +22,7 @@ class QCFuse(Selector):
 
     def __post_init__(self) -> None:
         if self.layers is not None:
-            object.__setattr__(self, "layers", errors.items("layers", self.layers, "numbers"))
+            object.__setattr__(self, "layers", errors.require_list("layers", self.layers, "numbers"))
         super().__post_init__()
 
     def needs(self) -> Needs:

@@ -17,7 +17,7 @@ class Random(Selector):
     seed: int = 0
 
     def __post_init__(self) -> None:
-        errors.whole("seed", self.seed)
+        errors.require_int("seed", self.seed)
         super().__post_init__()
 
     def score(self, evidence: Evidence) -> Float[np.ndarray, " chunk_tokens"]:

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from jblend.request import MOST_LISTED
-from jblend.selectors.named import NAMED
+from jblend.messages.request import MAX_TOP_TOKENS
+from jblend.selectors.named import BUILT_IN_SELECTORS
 from jblend.server.options import MOST_DOCUMENTS
 from jblend.server.refusal import Refusal
 
@@ -15,9 +15,9 @@ Many = Annotated[list[Item], Field(fail_fast=True)]  # one complaint, however ma
 Some = Annotated[list[Item], Field(fail_fast=True, min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Listed = Annotated[int, Field(ge=0, le=MOST_LISTED)]
+Listed = Annotated[int, Field(ge=0, le=MAX_TOP_TOKENS)]
 Stop = Annotated[str, Field(max_length=256)]
-Ids = Some[Annotated[int, Field(ge=0)]]
+TokenIds = Some[Annotated[int, Field(ge=0)]]
 
 IGNORED = {
     "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention",
@@ -83,7 +83,7 @@ class StreamOptions(BaseModel):
 class DocumentsBody(Strict):
     model: str | None = None
     documents: Many[str | Document] = Field(default_factory=list, max_length=MOST_DOCUMENTS)
-    selector: Literal[tuple(NAMED)] | None = None  # type: ignore[valid-type]
+    selector: Literal[tuple(BUILT_IN_SELECTORS)] | None = None  # type: ignore[valid-type]
     ratio: Share | None = None
     cache_salt: str = Field("", max_length=1024)
 
@@ -114,7 +114,7 @@ class ChatBody(Generation):
 
 
 class CompletionBody(Generation):
-    prompt: str | Ids | Some[str] | Some[Ids]
+    prompt: str | TokenIds | Some[str] | Some[TokenIds]
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     logprobs: Listed | None = None
     echo: bool = False

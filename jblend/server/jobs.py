@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jblend.completion import Usage
-from jblend.request import Request
+from jblend.messages.completion import Usage
+from jblend.messages.request import Request
 from jblend.scheduler.sequence import Sequence
 from jblend.server.refusal import Refusal
 

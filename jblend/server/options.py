@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from jblend import errors, files
-from jblend.config import Settings, byte_count
+from jblend import errors
+from jblend.config.settings import Settings, byte_count
 from jblend.errors import JblendError
-from jblend.selectors.named import named
+from jblend.host import files
+from jblend.selectors.named import selector_by_name
 
 MOST_DOCUMENTS = 4096  # checking more would hold up other clients
 MOST_SLOTS = 8  # for adapters, unless the engine's settings say otherwise
@@ -35,21 +36,25 @@ class Options:
 
     def __post_init__(self) -> None:
         for name in ("name", "separator"):
-            if (value := getattr(self, name)) is not None and not errors.text(name, value).strip():
-                raise errors.wrong(name, "more than white space", value)
+            if (value := getattr(self, name)) is not None and not errors.require_text(name, value).strip():
+                raise errors.invalid_value(name, "more than white space", value)
         for name in ("max_requests", "max_prompt_tokens", "max_answer_tokens"):
             if (value := getattr(self, name)) is not None:
-                errors.whole(name, value, 1)
-        errors.whole("max_documents", self.max_documents, 1, MOST_DOCUMENTS)
+                errors.require_int(name, value, 1)
+        errors.require_int("max_documents", self.max_documents, 1, MOST_DOCUMENTS)
         if not all(name and where for name, where in self.adapters.items()):
             raise JblendError("an adapter needs a name and a path")
-        warmup = [self.selector] if self.warmup is None else errors.items("warmup", self.warmup, "selectors' names")
+        warmup = (
+            [self.selector] if self.warmup is None else errors.require_list("warmup", self.warmup, "selectors' names")
+        )
         for each in (self.selector, *warmup):
-            named(errors.text("a selector's name", each), errors.finite("ratio", self.ratio, 0, 1))
+            selector_by_name(
+                errors.require_text("a selector's name", each), errors.require_finite("ratio", self.ratio, 0, 1)
+            )
         object.__setattr__(self, "warmup", tuple(warmup))
         object.__setattr__(self, "max_body_bytes", byte_count("max_body_bytes", self.max_body_bytes))
-        errors.whole("max_body_bytes", self.max_body_bytes, 1)
-        errors.finite("drain_seconds", self.drain_seconds, 0)
+        errors.require_int("max_body_bytes", self.max_body_bytes, 1)
+        errors.require_finite("drain_seconds", self.drain_seconds, 0)
         if self.name in self.adapters:
             raise JblendError(f"the model and an adapter are both called {self.name!r}")
 
@@ -63,12 +68,14 @@ def read_options(model: str, path: Path | None, given: Mapping[str, Any]) -> Opt
     table = {name: value for name, value in (files.read_config(path) if path else {}).items() if value is not None}
     for name in ("adapters", "engine"):
         if not isinstance(written := table.setdefault(name, {}), Mapping):
-            raise errors.wrong(f"{path}: {name}", "a table", written)
+            raise errors.invalid_value(f"{path}: {name}", "a table", written)
     if misplaced := [each.name for each in fields(Settings) if each.name in table]:
         raise JblendError(f"{path}: {misplaced[0]} is a setting of the engine, so it goes under [engine]")
     if path:
         for name, where in table["adapters"].items():
-            if os.path.exists(found := files.beside(path.parent, errors.text(f"{path}: the adapter {name}", where))):
+            if os.path.exists(
+                found := files.beside(path.parent, errors.require_text(f"{path}: the adapter {name}", where))
+            ):
                 table["adapters"][name] = str(found)
         table["engine"] = files.settings_beside(path.parent, table["engine"])
     for name, value in given.items():

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from jblend import errors
+from jblend.engine.input_processor import InputProcessor
 from jblend.errors import JblendError
-from jblend.intake import Intake
-from jblend.prompt import Ids, Prompt, TokenPrompt, titled
-from jblend.request import Request, Sampling
+from jblend.messages.request import Request, Sampling
 from jblend.selectors import FullPrefill, Selector
-from jblend.selectors.named import named
+from jblend.selectors.named import selector_by_name
 from jblend.server.bodies import ChatBody, CompletionBody, Document, DocumentsBody, Generation, Message
 from jblend.server.options import Options
 from jblend.server.refusal import Refusal
 from jblend.store.documents import Document as Record
+from jblend.text.prompt import Prompt, TokenIds, TokenPrompt, titled
 
 log = logging.getLogger(__name__)
 COMPLETION_TOKENS = 16  # OpenAI's default
@@ -23,23 +23,25 @@ MOST_LOGPROBS = 2**20  # in one reply. Each takes a few hundred bytes while it i
 
 
 class Reader:
-    def __init__(self, intake: Intake, options: Options) -> None:
+    def __init__(self, processor: InputProcessor, options: Options) -> None:
         """Adapters are read here, once, so a request can only pick among them."""
-        if intake.tokenizer is None:
+        if processor.tokenizer is None:
             raise JblendError("a server answers in text, and this model has no tokenizer.json")
-        self.tokenizer, self._options, context = intake.tokenizer, options, intake.limits.context
-        self.models = {options.name: intake} | {name: intake.adapted(each) for name, each in options.adapters.items()}
+        self.tokenizer, self._options, context = processor.tokenizer, options, processor.limits.context
+        self.models = {options.name: processor} | {
+            name: processor.with_adapter(each) for name, each in options.adapters.items()
+        }
         self.longest_prompt = min(options.max_prompt_tokens or context, context)
         self._longest_answer = options.max_answer_tokens or context
 
-    def model(self, name: str | None) -> Intake:
+    def model(self, name: str | None) -> InputProcessor:
         if (found := self.models.get(self._options.name if name is None else name)) is None:
             message = f"there is no model {name!r:.200}; this server has {', '.join(self.models)}"
             raise Refusal(404, message, "model_not_found", "model")
         return found
 
     def chat(self, body: ChatBody) -> list[Request]:
-        intake, (*earlier, last) = self.model(body.model), body.messages
+        processor, (*earlier, last) = self.model(body.model), body.messages
         if last.role != "user":
             raise JblendError("the last message must be the user's; to open the answer, use answer_start")
         if body.top_logprobs and not body.logprobs:
@@ -47,48 +49,48 @@ class Reader:
         *inline, question = self._parts(_content(last))
         role = lambda message: "system" if message.role == "developer" else message.role
         history = [{"role": role(each), "content": self._unmarked(_content(each))} for each in earlier]
-        with self._documents(intake, body, len(inline)) as given:
+        with self._documents(processor, body, len(inline)) as given:
             documents, start = [*given, *inline], self._unmarked(body.answer_start)
             self._check_size(question, start, *documents, *(each["content"] for each in history))
             prompt = Prompt(
                 history=history, documents=documents, question=question, answer_start=start, cache_salt=body.cache_salt
             )
             most, top = body.max_completion_tokens or body.max_tokens, body.top_logprobs if body.logprobs else None
-            return _within_logprobs([self._request(intake, intake.tokenize(prompt), body, most, top)], top)
+            return _within_logprobs([self._request(processor, processor.tokenize(prompt), body, most, top)], top)
 
     def completions(self, body: CompletionBody) -> list[Request]:
-        intake, requests = self.model(body.model), []
+        processor, requests = self.model(body.model), []
         most = min(COMPLETION_TOKENS, self._longest_answer) if body.max_tokens is None else max(body.max_tokens, 1)
         scores = body.echo and body.logprobs is not None
         inline = max(len(self._parts(each)) - 2 if isinstance(each, str) else 0 for each in body.prompts)
-        with self._documents(intake, body, max(inline, 0)) as documents:
+        with self._documents(processor, body, max(inline, 0)) as documents:
             self._check_size(*documents)
             chunks = list(map(self.tokenizer.chunk, documents))
             for index, given in enumerate(body.prompts):
-                with errors.naming(f"prompt {index}") if len(body.prompts) > 1 else nullcontext():
+                with errors.prefixed(f"prompt {index}") if len(body.prompts) > 1 else nullcontext():
                     prompt = self._raw(given, chunks, body.cache_salt)
                     if scores and any(prompt.chunks) and not isinstance(self._selector(body), FullPrefill):
                         raise JblendError('a blend has no log-probabilities of its prompt; use "selector": "full"')
-                    requests.append(self._request(intake, prompt, body, most, body.logprobs, scores))
+                    requests.append(self._request(processor, prompt, body, most, body.logprobs, scores))
             return _within_logprobs(requests, body.logprobs)
 
     def documents(self, body: DocumentsBody) -> list[Request]:
-        intake = self.model(body.model)
+        processor = self.model(body.model)
         if isinstance(selector := self._selector(body), FullPrefill):
             raise JblendError("full prefill caches no documents; name the selector that will blend them")
-        with self._documents(intake, body, 0) as documents:
-            requests = intake.documents(documents, selector, body.cache_salt)
+        with self._documents(processor, body, 0) as documents:
+            requests = processor.documents(documents, selector, body.cache_salt)
             for each in requests:
                 self._check_length("a document", each.prompt)
             return requests
 
-    def _raw(self, given: str | Sequence[int], chunks: list[Ids], salt: str) -> TokenPrompt:
+    def _raw(self, given: str | Sequence[int], chunks: list[TokenIds], salt: str) -> TokenPrompt:
         """The prompt stands in for the chat template, so it may spell control tokens. Its documents stay text."""
         tokenizer = self.tokenizer
         if not isinstance(given, str):
             opens = len(tokenizer.bos) if tuple(given[: len(tokenizer.bos)]) == tokenizer.bos else 0
             return Prompt.from_ids(given[:opens], chunks, given[opens:], cache_salt=salt)
-        self._check_size(errors.text("the prompt", given))
+        self._check_size(errors.require_text("the prompt", given))
         *firsts, last = self._parts(given)
         lead, chunks = "".join(firsts[:1]), chunks + list(map(tokenizer.chunk, firsts[1:]))
         if not any(chunks):
@@ -98,7 +100,7 @@ class Reader:
 
     def _request(
         self,
-        intake: Intake,
+        processor: InputProcessor,
         prompt: TokenPrompt,
         body: Generation,
         most: int | None,
@@ -107,7 +109,7 @@ class Reader:
     ) -> Request:
         """Without `most`, the answer may be as long as the pool and the reply have room for."""
         self._check_length("the prompt", prompt)
-        size, limits, lengths = len(prompt.ids), intake.limits, range(1, self._longest_answer + 1)
+        size, limits, lengths = len(prompt.ids), processor.limits, range(1, self._longest_answer + 1)
         if most is None:
             pages = lambda length: limits.peak_pages(size, size + length - 1, body.n)
             listed = len(lengths) if top is None else MOST_LOGPROBS // (body.n * (top + 1))
@@ -124,29 +126,31 @@ class Reader:
             prompt_logprobs=scores,
             **body.model_dump(include=same | {"ignore_eos", "n"}),
         )
-        return intake.request(prompt, sampling, self._selector(body))
+        return processor.request(prompt, sampling, self._selector(body))
 
     def _selector(self, body: DocumentsBody) -> Selector:
-        return named(body.selector or self._options.selector, self._options.ratio if body.ratio is None else body.ratio)
+        return selector_by_name(
+            body.selector or self._options.selector, self._options.ratio if body.ratio is None else body.ratio
+        )
 
     @contextmanager
-    def _documents(self, intake: Intake, body: DocumentsBody, inline: int) -> Iterator[list[str]]:
+    def _documents(self, processor: InputProcessor, body: DocumentsBody, inline: int) -> Iterator[list[str]]:
         """Their texts. An id gives one for each of its chunks, and the store hears of it if the block ends well."""
         if (count := len(body.documents) + inline) > (most := self._options.max_documents):
             message = f"there are {count:,} documents, over this server's limit of {most:,}"
             raise Refusal(400, message, param="documents")
         texts, indexed = list[str](), []
         for index, each in enumerate(body.documents):
-            with errors.naming(f"document {index}"):
+            with errors.prefixed(f"document {index}"):
                 if isinstance(each, str) or each.text is not None:
                     text = each if isinstance(each, str) else titled(each.title or "", each.text or "")
-                    texts.append(self._unmarked(errors.text("it", text)))
+                    texts.append(self._unmarked(errors.require_text("it", text)))
                 else:
-                    indexed.append(_indexed(intake, each))
+                    indexed.append(_indexed(processor, each))
                     texts += indexed[-1].chunks
         yield texts
         for found in indexed:
-            intake.link(found, body.cache_salt)
+            processor.link(found, body.cache_salt)
 
     def _check_size(self, *texts: str) -> None:
         """Before tokenizing, which takes a second for every few megabytes."""
@@ -183,14 +187,14 @@ def _content(message: Message) -> str:
     return message.content if isinstance(message.content, str) else "\n".join(each.text for each in message.content)
 
 
-def _indexed(intake: Intake, given: Document) -> Record:
+def _indexed(processor: InputProcessor, given: Document) -> Record:
     """The store's own errors name its path, so they go to the log alone."""
     if given.id is None or given.title is not None:
         raise JblendError("it must have a text, or only the id of an indexed document")
-    name = errors.text("its id", str(given.id))
+    name = errors.require_text("its id", str(given.id))
     try:
-        return intake.indexed(name)
-    except errors.Unknown:
+        return processor.indexed(name)
+    except errors.UnknownDocument:
         raise JblendError(f"this server has no indexed document {name[:200]!r}") from None
     except JblendError as error:
         log.warning("%s", error)

@@ -10,11 +10,11 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import asdict, astuple
 from typing import Any
 
-from jblend.completion import Usage
+from jblend.messages.completion import Usage
 from jblend.server.bodies import ChatBody, CompletionBody, Generation
 from jblend.server.jobs import Delta, Job, Token
 from jblend.server.refusal import Refusal
-from jblend.tokenizer import Tokenizer
+from jblend.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 LEAST_LOGPROB = -9999.0  # JSON has no minus infinity

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from jblend.errors import JblendError
-from jblend.request import Request
+from jblend.messages.request import Request
 from jblend.server.bodies import ChatBody, CompletionBody, DocumentsBody, invalid
 from jblend.server.gate import Gate
 from jblend.server.jobs import Job

@@ -14,14 +14,14 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from jblend.engine import Engine
+from jblend.engine.startup import start
 from jblend.errors import JblendError
-from jblend.selectors.named import named
+from jblend.selectors.named import selector_by_name
 from jblend.server.gate import PATIENCE
 from jblend.server.options import Options
 from jblend.server.reading import Reader
 from jblend.server.routes import application
 from jblend.server.worker import Worker
-from jblend.startup import start
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +37,12 @@ def serve(model: str, options: Options, host: str, port: int, key: str | None, a
         address, port = listener.getsockname()[:2]
         if key is None and not ipaddress.ip_address(address).is_loopback:
             log.warning("anyone who can reach %s can use this server; give it an --api-key", address)
-        (intake,), loop, *_ = start(model, settings)
+        (processor,), loop, *_ = start(model, settings)
         if loop.spans_hosts:
             raise JblendError("a server runs on one host, since the others would not see its requests")
-        engine = Engine(intake, loop)
+        engine = Engine(processor, loop)
         worker = Worker(loop, lambda: engine.stats, options.max_requests)
-        app = application(worker, Reader(intake, options), options, key)
+        app = application(worker, Reader(processor, options), options, key)
         signals: list[int] = []
 
         def stop(number: int, _: object) -> None:
@@ -70,7 +70,7 @@ def serve(model: str, options: Options, host: str, port: int, key: str | None, a
 def _work(engine: Engine, worker: Worker, options: Options) -> None:
     try:
         if options.warmup:  # at a ratio that makes each selector do all its work
-            engine.warmup([named(each, 0.5) for each in options.warmup])
+            engine.warmup([selector_by_name(each, 0.5) for each in options.warmup])
     except Exception as error:
         worker.fail(error)
     else:

@@ -8,9 +8,8 @@ from queue import Empty, SimpleQueue
 from threading import Lock
 from time import monotonic
 
-from jblend.errors import JblendError
-from jblend.plan import Lost
-from jblend.request import Request
+from jblend.errors import EngineDeadError, JblendError
+from jblend.messages.request import Request
 from jblend.scheduler.loop import Loop
 from jblend.scheduler.results import usage
 from jblend.scheduler.stats import Stats
@@ -124,9 +123,9 @@ class Worker:
         try:
             self._loop.step()
         except JblendError as error:
-            if isinstance(error, Lost) or not (tried := self._loop.attempted()):
+            if isinstance(error, EngineDeadError) or not (tried := self._loop.attempted()):
                 raise
-            newest = max(each.family for each in tried)
+            newest = max(each.group_id for each in tried)
             job = next(job for job in self._started if any(each.id == newest for each in job.sequences))
             self._end(job, Refusal(500, str(error)))
         finally:

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
 from filelock import FileLock
 
-from jblend.store.place import PARTIAL, Place
+from jblend.store.filesystem import PARTIAL, FileSystem
 
 FILE, LOCK = "catalog-1.sqlite", "lock"
 ABANDONED = 600  # seconds after which an unfinished file has no writer
@@ -31,7 +31,7 @@ SCHEMA = (
 class Catalog:
     """A folder has one for all processes, behind a file lock. A URL has no locks, so each process keeps its own."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: FileSystem) -> None:
         self._place, self._lock = place, threading.RLock()
         self._file_lock = FileLock(place.path(LOCK), timeout=60, poll_interval=0.005) if place.local else None
         self._own: sqlite3.Connection | None = None

@@ -51,8 +51,8 @@ class Documents:
         if (part := re.fullmatch(r"(.*)#([1-9][0-9]{0,8})", name, re.S)) and (found := self.get(part[1])):
             if int(part[2]) <= len(found.chunks):
                 return found, slice(int(part[2]) - 1, int(part[2]))
-            raise errors.Unknown(f"the document {part[1][:200]!r} has only {len(found.chunks):,} chunks")
-        raise errors.Unknown(
+            raise errors.UnknownDocument(f"the document {part[1][:200]!r} has only {len(found.chunks):,} chunks")
+        raise errors.UnknownDocument(
             f"the store {self._folder} has no document {name[:200]!r}; `jblend store ls` lists the ids"
         )
 
@@ -85,7 +85,7 @@ class Documents:
         try:
             table = json.loads(data)
             if table["version"] != 1:
-                raise errors.wrong(f"the version of {self._folder}/{name}", "1", table["version"])
+                raise errors.invalid_value(f"the version of {self._folder}/{name}", "1", table["version"])
             keys = frozenset(map(bytes.fromhex, table["keys"]))
             found = Document(table["id"], table["source"], tuple(table["chunks"]), keys)
             if table["checksum"] == _checksum(found) and record_name(found.id) == name:

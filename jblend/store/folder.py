@@ -10,12 +10,13 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial as bound
 from typing import Any
 
-from jblend import errors, files
-from jblend.config import STORE_DTYPES
+from jblend import errors
+from jblend.config.settings import STORE_DTYPES
 from jblend.errors import JblendError
+from jblend.host import files
 from jblend.store import entry
 from jblend.store.catalog import Catalog
-from jblend.store.place import Listed, Place, partial
+from jblend.store.filesystem import FileSystem, Listed, partial
 
 MARKER = "jblend-store.json"
 CHUNK = re.compile(r"chunks/[0-9a-f]{2}/([0-9a-f]{64})\.safetensors")
@@ -28,9 +29,9 @@ class Marker:
     removal: str = ""  # changes whenever something is removed by hand, which tells running engines to look
 
     def __post_init__(self) -> None:
-        errors.known("dtype", [self.dtype] if self.dtype is not None else [], STORE_DTYPES)
+        errors.require_known("dtype", [self.dtype] if self.dtype is not None else [], STORE_DTYPES)
         if self.limit is not None:
-            errors.whole("limit", self.limit)
+            errors.require_int("limit", self.limit)
 
 
 def chunk_name(key: bytes) -> str:
@@ -40,7 +41,7 @@ def chunk_name(key: bytes) -> str:
 class Folder:
     """Opening reads one small file, and creates nothing. Methods raise `OSError`, but for `open` and `existing`."""
 
-    def __init__(self, place: Place, new: Marker) -> None:
+    def __init__(self, place: FileSystem, new: Marker) -> None:
         self.place, self.catalog, self._new = place, Catalog(place), new
 
     def __str__(self) -> str:
@@ -49,8 +50,8 @@ class Folder:
     @staticmethod
     def open(url: str, dtype: str | None = None, limit: int | None = None) -> "Folder":
         """`dtype` and `limit` are those of a new store. An old one must have that dtype, and takes that limit."""
-        folder = Folder(Place(url), Marker(dtype, limit))
-        with files.reporting("open the store", folder):
+        folder = Folder(FileSystem(url), Marker(dtype, limit))
+        with files.reporting_errors("open the store", folder):
             if (found := folder._read_marker()) is None:
                 folder._require_a_home()
             elif dtype not in (None, found.dtype):
@@ -65,8 +66,8 @@ class Folder:
 
     @staticmethod
     def existing(url: str) -> "Folder":
-        folder = Folder(Place(url), Marker())
-        with files.reporting("open the store", folder):
+        folder = Folder(FileSystem(url), Marker())
+        with files.reporting_errors("open the store", folder):
             if (found := folder._read_marker()) is None:
                 raise JblendError(f"{folder} is not a store: it has no {MARKER}; `jblend index` makes one")
         folder._new = found
@@ -130,7 +131,7 @@ class Folder:
             data = self.place.read(MARKER)
         except FileNotFoundError:
             return None
-        with errors.naming(f"{self}/{MARKER}"):
+        with errors.prefixed(f"{self}/{MARKER}"):
             table = files.parse_object(data.decode("utf-8-sig", "jblend-mark"))
             files.require_version(table.pop("version", None))
             return errors.build(Marker, "the settings", table)

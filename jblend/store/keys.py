@@ -1,13 +1,11 @@
 """Content keys: equal exactly when the cached bytes would be."""
 
-import hashlib
 import json
 from dataclasses import astuple
 
-import numpy as np
-
-from jblend.architecture import ModelConfig
-from jblend.prompt import Ids
+from jblend.config.model import ModelConfig
+from jblend.host.hashing import ids_to_bytes, tagged_hash
+from jblend.text.prompt import TokenIds
 
 # Stores are found by these. A new field joins a key only where it differs from what the older models have.
 KEYED = (
@@ -21,15 +19,6 @@ def digest_size(tokens: int, share: float) -> int:
     return min(tokens, max(DIGEST_OPENING, int(tokens * share))) if share else 0
 
 
-def tagged_hash(**fields: bytes) -> bytes:
-    """SHA-256 over names and values, each behind its length, so that ("ab", "c") differs from ("a", "bc")."""
-    digest = hashlib.sha256()
-    for name, value in sorted(fields.items()):
-        for part in (name.encode(), value):
-            digest.update(len(part).to_bytes(8, "little") + part)
-    return digest.digest()
-
-
 def model_key(weights: bytes, config: ModelConfig, dtype: str, kept: str | None = None) -> bytes:
     """`kept` is the dtype of cached KV, if not the model's."""
     shape = {name: getattr(config, name) for name in KEYED} | {"rope": astuple(config.rope)}
@@ -40,13 +29,9 @@ def model_key(weights: bytes, config: ModelConfig, dtype: str, kept: str | None 
     return tagged_hash(weights=weights, config=json.dumps(shape, sort_keys=True).encode(), **dtypes)
 
 
-def chunk_key(model: bytes, preamble: Ids, ids: Ids, salt: str) -> bytes:
-    return tagged_hash(model=model, preamble=packed(preamble), ids=packed(ids), salt=salt.encode())
+def chunk_key(model: bytes, preamble: TokenIds, ids: TokenIds, salt: str) -> bytes:
+    return tagged_hash(model=model, preamble=ids_to_bytes(preamble), ids=ids_to_bytes(ids), salt=salt.encode())
 
 
-def digest_key(model: bytes, instruction: Ids, ids: Ids, salt: str) -> bytes:
-    return tagged_hash(model=model, instruction=packed(instruction), ids=packed(ids), salt=salt.encode())
-
-
-def packed(ids: Ids) -> bytes:
-    return np.array(ids, "<u4").tobytes()
+def digest_key(model: bytes, instruction: TokenIds, ids: TokenIds, salt: str) -> bytes:
+    return tagged_hash(model=model, instruction=ids_to_bytes(instruction), ids=ids_to_bytes(ids), salt=salt.encode())

@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jblend.prompt import Ids
 from jblend.store.entry import DIGEST, KV, SCALES, Arrays, Damaged, Reader
 from jblend.store.keys import digest_size
+from jblend.text.prompt import TokenIds
 
 STORED_DIGEST = 0.1  # a selector that wants a larger share waits for the whole chunk
 
@@ -17,7 +17,7 @@ class Part(NamedTuple):
 
     kind: Literal["kv", "ranks", "outline"]
     key: bytes  # the chunk's
-    ids: Ids
+    ids: TokenIds
     digest_key: bytes | None = None
     layers: tuple[int, ...] = ()
 
@@ -26,7 +26,7 @@ def has_outline(tokens: int, digest: int) -> bool:
     return digest <= digest_size(tokens, STORED_DIGEST) and digest < tokens
 
 
-def contents(ids: Ids, kv: Arrays, ranks: np.ndarray | None) -> Arrays:
+def contents(ids: TokenIds, kv: Arrays, ranks: np.ndarray | None) -> Arrays:
     """The digest's rows are kept a second time, side by side, so that one read fetches them."""
     found = kv | {"ids": np.array(ids, np.int32)}
     if ranks is not None:

@@ -12,9 +12,8 @@ from weakref import WeakSet
 
 import numpy as np
 
-from jblend import files
 from jblend.errors import JblendError
-from jblend.prompt import Ids
+from jblend.host import files
 from jblend.store import entry, parts
 from jblend.store.documents import Documents
 from jblend.store.entry import Arrays
@@ -22,6 +21,7 @@ from jblend.store.folder import Folder, chunk_name
 from jblend.store.memory import ChunkCache, Entry
 from jblend.store.parts import Part
 from jblend.store.workers import Workers
+from jblend.text.prompt import TokenIds
 
 log = logging.getLogger(__name__)
 Outcome = TypeVar("Outcome")
@@ -52,7 +52,7 @@ class Held(NamedTuple):
 
 class Save(NamedTuple):
     key: bytes
-    ids: Ids
+    ids: TokenIds
     kv: Entry
     digest_key: bytes | None
     ranks: np.ndarray | None
@@ -168,7 +168,7 @@ class Tiers:
         future = Workers(1, self.deadline).submit(job)
         if not wait([future], self.deadline).done:
             raise JblendError(f"the store {self.folder} did not answer in {self.deadline:g} s (store_deadline)")
-        with files.reporting("read the store", self.folder):
+        with files.reporting_errors("read the store", self.folder):
             return future.result()
 
     def removed(self, held: Callable[[], Iterable[bytes]]) -> Future[set[bytes]] | None:

@@ -11,8 +11,8 @@ from jblend.errors import JblendError
 from jblend.store import entry
 from jblend.store.catalog import ABANDONED
 from jblend.store.documents import Document, Documents, Unreadable, record_name
+from jblend.store.filesystem import PARTIAL
 from jblend.store.folder import Folder, chunk_name
-from jblend.store.place import PARTIAL
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from jaxtyping import Float, Int
 from pallas_kernels import xla
 from pallas_kernels.cpu import library
 from pallas_kernels.layout import Layout, Tiles, Tiling
-from pallas_kernels.visibility import Sight, visible_ranges
+from pallas_kernels.visibility import AttentionWindow, visible_ranges
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Native:
         layers: Int[Array, " picked"],
         layout: Layout,
         tiles: Tiles,
-        sight: Sight,
+        sight: AttentionWindow,
         hidden: Int[Array, "layers pages page_size"] | None,
         interpret: bool,
     ) -> Float[Array, "picked kv_heads rows _"]:
@@ -63,7 +63,7 @@ class Native:
 
         def native(
             queries: Array, keys: Array, values: Array | None, layers: Array,
-            layout: Layout, tiles: Tiles, sight: Sight, hidden: Array | None,
+            layout: Layout, tiles: Tiles, sight: AttentionWindow, hidden: Array | None,
         ) -> Array:  # fmt: skip
             paged = _paged(queries, keys, layers, layout, tiles, visible_ranges(layout.positions, sight))
             hidden = jnp.zeros((0,), jnp.int8) if hidden is None else hidden.astype(jnp.int8)
@@ -83,7 +83,7 @@ class Native:
         keys: Float[Array, "layers kv_heads pages page_size head_dim"],
         layers: Int[Array, " picked"],
         layout: Layout,
-        sight: Sight,
+        sight: AttentionWindow,
         shifts: Float[Array, "picked kv_heads rows"],
         peak: bool,
         tiling: None,
@@ -91,7 +91,9 @@ class Native:
     ) -> Float[Array, "picked sequences context"]:
         """exp(score - shift) at each key: summed over rows and heads, or with `peak` the largest from a later row."""
 
-        def native(queries: Array, keys: Array, layers: Array, layout: Layout, sight: Sight, shifts: Array) -> Array:
+        def native(
+            queries: Array, keys: Array, layers: Array, layout: Layout, sight: AttentionWindow, shifts: Array
+        ) -> Array:
             (tiles,) = layout.tiles
             sequences, width = layout.tables.shape
             ranges = visible_ranges(layout.positions, sight, itself=not peak)

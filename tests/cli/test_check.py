@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from jblend.backends.runner import Runner
-from jblend.config import Settings
-from jblend.evaluation import checking
+from jblend.config.settings import Settings
+from jblend.diagnostics import checking
+from jblend.engine.startup import start
 from jblend.scheduler import selection
-from jblend.startup import start
 from pallas_kernels import triton
 from pallas_kernels.attention import Kernels
 from tests import tiny

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from jblend import Engine, Prompt, Sampling, files
+from jblend import Engine, Prompt, Sampling
 from jblend.cli.terminal import printable
+from jblend.host import files
 from tests import tiny
 
 
@@ -83,7 +84,7 @@ def test_bench_times_each_phase(jblend, tmp_path):
 
 
 def test_the_demo_shows_both_answers_and_the_recomputed_words(jblend, tmp_path, monkeypatch):
-    monkeypatch.setattr("jblend.evaluation.sample.documents", lambda: ["First\nxxxxxxxx", "Second\nyyyyyyy"])
+    monkeypatch.setattr("jblend.text.sample.documents", lambda: ["First\nxxxxxxxx", "Second\nyyyyyyy"])
     status, out, _ = jblend("demo", "--model", tiny.save(tmp_path), "--ratio", 1, "--question", "Which?")
     rows = {line[:5]: " ".join(line.split()) for line in out.splitlines()}
     assert status == 0 and rows["First"] == "First 16 of 16 First xxxxxxxx"

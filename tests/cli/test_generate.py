@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from jblend import Prompt, Sampling, files
+from jblend import Prompt, Sampling
+from jblend.host import files
 from jblend.selectors import FullPrefill, QCFuse
 from tests import tiny
 

@@ -5,7 +5,7 @@ import pytest
 from scipy.special import log_softmax
 from scipy.stats import entropy
 
-from jblend.evaluation.quality import metrics
+from jblend.evaluation import metrics
 from jblend.selectors import EPIC, CacheBlend, FullPrefill, ProphetKV, QCFuse
 from tests import tiny
 from tests.scheduler.world import CONFIG, simulated
@@ -47,8 +47,8 @@ def test_kl_goes_from_full_prefill_to_the_blend_and_averages_over_tokens():
 
 
 def test_the_share_of_compute_counts_the_probe_and_the_drift_pass():
-    prompt, intake = tiny.prompt(0, chunks=(40, 48)), simulated()._intake  # 100 tokens
-    share = lambda selector, at: metrics.compute_share(CONFIG, intake.request(prompt, None, selector), at)
+    prompt, processor = tiny.prompt(0, chunks=(40, 48)), simulated()._processor  # 100 tokens
+    share = lambda selector, at: metrics.compute_share(CONFIG, processor.request(prompt, None, selector), at)
     layer, projection, head = 48 * (160 + 96 + 3 * 64), 48 * 160, 96
     cost = lambda positions: sum(layer + 2 * head * (at + 1) for at in positions)
     full, question = 3 * cost(range(100)), range(93, 100)

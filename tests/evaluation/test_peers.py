@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from jblend.evaluation.peers import ceilings, comparison
-from jblend.evaluation.speed import Workload
+from jblend.diagnostics.speed import Workload
+from scripts.benchmarks import ceilings, peers
 
 LLAMA = shutil.which("llama-server")
 
@@ -24,7 +24,7 @@ def test_each_rate_is_a_multiple_of_the_best_peer_and_of_the_ceiling():
         "b bfloat16": (1, 0.3),
     }
     timings = {name: {"first_token": a, "decode": b} for name, (a, b) in seconds.items()}
-    rates = cells(comparison.table(timings | {"only decodes": {"decode": 0.15}}, 100))
+    rates = cells(peers.table(timings | {"only decodes": {"decode": 0.15}}, 100))
     assert rates["jblend float32"] == ("50.0", "1.50", "0.50", "0.50", "10.0", "2.00", "1.50", "0.50")
     assert rates["only decodes"] == ("", "", "", "", "6.7", "1.33", "1.00", "0.33")
 
@@ -33,7 +33,7 @@ def test_every_engine_takes_its_turn(folder, monkeypatch):
     monkeypatch.setattr(ceilings, "ROWS", 64)
     monkeypatch.setattr(ceilings, "SIDE", 64)
     workload = Workload(2, 10, 6, 10, 2, random_ids=True)
-    shown = list(comparison.compare(str(folder), workload, 1, [], None, False))
+    shown = list(peers.compare(str(folder), workload, 1, [], None, False))
     assert float(shown[1].split("within ")[1].split()[0]) < 1e-3
     rates = cells(shown[3])
     assert list(rates) == ["jblend float32", "ceiling", "transformers float32"]
@@ -47,8 +47,8 @@ def test_llama_cpp_answers_as_transformers_does_from_our_gguf():
     from transformers import AutoModelForCausalLM
 
     from jblend.cli.options import SMALL_MODEL
-    from jblend.evaluation.peers import llama_cpp
     from jblend.model.checkpoint import Checkpoint
+    from scripts.benchmarks import llama_cpp
 
     checkpoint = Checkpoint.open(SMALL_MODEL)
     ids = checkpoint.tokenizer.plain("The ferry leaves at noon. The bakery opens at six. The ferry")

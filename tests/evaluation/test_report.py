@@ -9,7 +9,7 @@ import pytest
 from scipy.stats import bootstrap
 
 from jblend import Prompt, Sampling
-from jblend.evaluation.quality.comparison import TOO_FEW, Comparison, Name
+from jblend.evaluation.comparison import TOO_FEW, Comparison, Name
 from jblend.selectors import QCFuse
 from tests import tiny
 from tests.cli.test_generate import TINY

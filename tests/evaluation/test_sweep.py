@@ -13,10 +13,9 @@ import pytest
 from scipy.stats import entropy
 
 from jblend import JblendError
-from jblend.evaluation import evaluate
-from jblend.evaluation.quality import sweep
-from jblend.evaluation.quality.configuration import read_sweep
-from jblend.evaluation.quality.rows import appending, read_rows
+from jblend.evaluation import evaluate, sweep
+from jblend.evaluation.configuration import read_sweep
+from jblend.evaluation.rows import appending, read_rows
 from jblend.selectors import EPIC, ProphetKV
 from tests import tiny
 from tests.evaluation.test_tasks import squad
@@ -75,9 +74,12 @@ def results(row):
 def test_a_row_holds_the_controls_and_the_figures_of_the_reference(config, whole, engine, reference):
     task = read_sweep(config).tasks[0]
     for index, row in enumerate(whole[0]):
-        prompt, found = task.prompt(index, engine._intake), results(row)
+        prompt, found = task.prompt(index, engine._processor), results(row)
         assert len(found) == 10 and {name for name, _ in found} >= {"full prefill", "no recompute", "random"}
-        full, gold = engine.generate(prompt, task.sampling, ProphetKV(1)), engine._intake.chunk(row["answers"][0])[:-2]
+        full, gold = (
+            engine.generate(prompt, task.sampling, ProphetKV(1)),
+            engine._processor.chunk(row["answers"][0])[:-2],
+        )
         exact = reference.blend(prompt, full.token_ids, 1).logprobs
         for name, ratio in (("prophetkv", 0.3), ("no recompute", 0)):
             for bare, preamble in ((True, ()), (False, tiny.PREAMBLE)):
@@ -97,7 +99,7 @@ def test_a_row_holds_the_controls_and_the_figures_of_the_reference(config, whole
 
 def test_each_chunk_is_encoded_once_behind_each_preamble(config, whole, engine):
     task = read_sweep(config).tasks[0]
-    chunks = {ids for index in range(6) for ids in task.prompt(index, engine._intake).chunks}
+    chunks = {ids for index in range(6) for ids in task.prompt(index, engine._processor).chunks}
     assert whole[2]["chunk_misses"] == 2 * len(chunks) < 2 * 6 * 3
 
 

@@ -12,7 +12,7 @@ from jblend.model import products
 from pallas_kernels import conformance
 from pallas_kernels.attention import Kernels
 from pallas_kernels.conformance import Case
-from pallas_kernels.visibility import Sight, visible, visible_ranges
+from pallas_kernels.visibility import AttentionWindow, visible, visible_ranges
 from tests.kernels.test_conformance import NATIVE, interpret, native
 
 # Rows, inputs and outputs: around a vector, a panel, a block of inputs and a task.
@@ -92,7 +92,9 @@ def test_callers_on_several_threads_get_the_same_bits_as_one():
         assert set(threads.map(run, range(200))) == {run(0)}
 
 
-@pytest.mark.parametrize("sight", [Sight(), Sight(1, 0), Sight(5, 3), Sight(2, 40)])
+@pytest.mark.parametrize(
+    "sight", [AttentionWindow(), AttentionWindow(1, 0), AttentionWindow(5, 3), AttentionWindow(2, 40)]
+)
 def test_the_ranges_that_the_native_kernels_take_are_what_is_visible(sight):
     at = jnp.arange(20)[None]
     sinks, start, stop = visible_ranges(at[0], sight).T[:, :, None]

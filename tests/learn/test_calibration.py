@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from jblend import Engine, JblendError
-from jblend.config import Settings
+from jblend.config.settings import Settings
+from jblend.engine.startup import start
 from jblend.learn import calibration, corpus, scoring
 from jblend.learn.observing import Observer
 from jblend.selectors import FullPrefill, QCFuse
-from jblend.startup import start
 from tests import tiny
 from tests.cli.test_generate import TINY
 from tests.test_blending import FOUR, assert_same
@@ -36,9 +36,9 @@ def test_the_observer_sees_the_references_kv_and_attention(folder, reference):
 def test_training_finds_the_head_and_the_trait_that_the_harm_follows():
     random, lessons = np.random.default_rng(0), []
     for _ in range(12):
-        attention, traits = random.dirichlet(np.full(80, 0.3), (2, 8, 3)), random.random((80, 2))
-        harm = attention[1, 6, 2] * np.exp(2 * traits[:, 0]) + attention[0, 4].mean(0) / 4
-        lessons.append(scoring.Lesson(*(each.astype(np.float32) for each in (attention, traits, harm / harm.sum()))))
+        attention, features = random.dirichlet(np.full(80, 0.3), (2, 8, 3)), random.random((80, 2))
+        harm = attention[1, 6, 2] * np.exp(2 * features[:, 0]) + attention[0, 4].mean(0) / 4
+        lessons.append(scoring.Lesson(*(each.astype(np.float32) for each in (attention, features, harm / harm.sum()))))
     layers, heads, staleness = scoring.learn_scores(lessons, 7)
     assert len(layers) == 6 and heads[1, layers.index(6), 2] > heads.sum() / 2
     assert staleness == pytest.approx([1.8, 0], abs=0.3)
@@ -62,7 +62,7 @@ def test_plain_text_gets_the_models_own_questions_and_a_part_is_held_out(tmp_pat
     (path := tmp_path / "text.md").write_bytes("\r\n\r\n".join(["# Title", *passages(12)]).encode("utf-16"))
     learning, held_out = corpus.split(corpus.read_passages([path], (0, 1)))
     assert [each.text for each in learning + held_out] == passages(12) and len(held_out) == 3
-    prompts = next(corpus.scenes(learning, engine, engine._intake))
+    prompts = next(corpus.scenes(learning, engine, engine._processor))
     assert len({each.chunks for each in prompts}) == 1 and all(
         "?" in engine.detokenize(each.question) for each in prompts
     )

@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jblend import Engine, JblendError, Prompt, Sampling
-from jblend.preamble import REPEAT
 from jblend.selectors import CacheBlend, Calibrated, FullPrefill, QCFuse
-from jblend.tokenizer import Tokenizer
+from jblend.text.preamble import REPEAT
+from jblend.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.model.test_families import SMALL, assert_blends_as, peer_logprobs
 from tests.reference import Reference

@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from jblend import Engine, JblendError, Prompt, ops
-from jblend.architecture import ModelConfig
-from jblend.files import read_json
+from jblend.config.model import ModelConfig
+from jblend.host.files import read_json
 from jblend.model.checkpoint import Checkpoint
 from jblend.model.weights import assemble
 from jblend.profiles import shipped_profile

@@ -5,10 +5,10 @@ import pytest
 from safetensors.numpy import load_file
 
 from jblend import Engine, JblendError, Prompt, Sampling
-from jblend.architecture import ModelConfig
-from jblend.preamble import REPEAT
+from jblend.config.model import ModelConfig
 from jblend.selectors import CacheBlend, FullPrefill, QCFuse
-from jblend.tokenizer import Tokenizer
+from jblend.text.preamble import REPEAT
+from jblend.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.model.test_checkpoints import ROPES
 from tests.reference import Reference

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jblend import Engine, JblendError, Prompt, Sampling, ops
-from jblend.architecture import ModelConfig
+from jblend.config.model import ModelConfig
 from jblend.model import hashes
 from jblend.model.checkpoint import Checkpoint
 from jblend.selectors import QCFuse

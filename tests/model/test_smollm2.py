@@ -8,9 +8,9 @@ import pytest
 from jax.stages import Lowered
 
 from jblend import Engine, Prompt, Sampling
-from jblend.evaluation import sample
-from jblend.evaluation.quality.metrics import kl
+from jblend.evaluation.metrics import kl
 from jblend.selectors import FullPrefill, QCFuse
+from jblend.text import sample
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = Prompt(system=sample.SYSTEM, documents=sample.documents()[:6], question=sample.QUESTIONS[0])
@@ -79,7 +79,7 @@ def test_the_default_blend_follows_the_question_to_its_document_and_answers_from
 
 def test_the_shipped_profile_brings_the_default_closer_to_full_prefill(smol):
     """Calibration read none of these documents."""
-    assert smol._intake.profile.learned and smol._intake.profile.critical_layers == (21, 22, 23)
+    assert smol._processor.profile.learned and smol._processor.profile.critical_layers == (21, 22, 23)
     prompt = replace(PROMPT, documents=PROMPT.documents[2:5])
     answer = smol.generate(prompt, Sampling(12), FullPrefill()).token_ids
     full, ours, plain = (smol.score(prompt, answer, each) for each in (FullPrefill(), None, QCFuse(0.15, 1.0)))

@@ -10,9 +10,9 @@ import pytest
 
 from jblend import JblendError, Sampling, ops
 from jblend.backends import outputs
+from jblend.messages.plan import SamplingMetadata
 from jblend.ops import probing
-from jblend.ops.sampling import Draws, _widest, sample
-from jblend.plan import Asker
+from jblend.ops.sampling import SamplingParams, _widest, sample
 from pallas_kernels import conformance
 from pallas_kernels.attention import Kernels
 from tests import tiny
@@ -166,9 +166,9 @@ def test_a_run_that_the_device_would_clamp_is_refused(model, run, cause):
 )
 def test_draws_at_successive_positions_follow_the_filtered_distribution(temperature, top_k, top_p, min_p, want):
     count, sampling = 8000, Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=7)
-    settings = np.tile(outputs.draw_settings(Asker(0, 0, 1, sampling, None), 4), count)
+    settings = np.tile(outputs.draw_settings(SamplingMetadata(0, 0, 1, sampling, None), 4), count)
     settings["position"] = range(count)
-    draws = Draws.from_words(settings.view(np.int32).reshape(count, -1))
+    draws = SamplingParams.from_words(settings.view(np.int32).reshape(count, -1))
     logits = np.tile(np.log(np.float32([1, 4, 2, 3])), (count, 1))
     shares = np.bincount(sample(logits, draws, np.zeros((count, 4), np.uint16)).tokens, minlength=4) / count
     np.testing.assert_allclose(shares, want, atol=0.02)

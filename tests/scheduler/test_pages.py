@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from jblend import JblendError
-from jblend.config import Settings
-from jblend.evaluation.serving.simulation import simulated_engine
+from jblend.config.settings import Settings
+from jblend.simulation.sweep import simulated_engine
 from tests import tiny
 from tests.scheduler.world import CONFIG, MACHINE, answer, check_state, simulated
 

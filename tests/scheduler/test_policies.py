@@ -128,7 +128,7 @@ def test_a_pause_frees_the_latest_arrival_and_a_step_that_only_pauses_is_stalled
     for each in work:
         engine.submit(*each)
     assert [engine.step() for _ in range(3)] == ["progressed", "stalled", "progressed"]
-    assert (engine.plans[1].paused, engine.plans[1].deferred) == ((1,), ((0, "kv_capacity"),))
+    assert (engine.plans[1].preempted, engine.plans[1].deferred) == ((1,), ((0, "kv_capacity"),))
     assert [essence(done) for done in engine.run()] == [solo(*each) for each in work]
     assert (engine.stats.preemptions, engine.stats.stalled_iterations) == (1, 1)
 

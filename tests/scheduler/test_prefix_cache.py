@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from jblend import Prompt
-from jblend.backends.ledger import WrongRead
-from jblend.backends.simulated import SimulatedBackend
 from jblend.scheduler.prefix import Chain
 from jblend.scheduler.sequence import Sequence
 from jblend.selectors import FullPrefill, ProphetKV
+from jblend.simulation.backend import SimulatedBackend
+from jblend.simulation.ledger import WrongRead
 from tests import tiny
 from tests.scheduler.world import answer, check_state, essence, simulated, solo
 

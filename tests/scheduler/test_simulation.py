@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from jblend import Sampling
-from jblend.backends.roofline import Load
-from jblend.config import Settings
-from jblend.evaluation.serving.fit import RATES, fit
-from jblend.evaluation.serving.replay import replay
-from jblend.evaluation.serving.simulation import read_simulation, simulated_engine
-from jblend.evaluation.serving.traffic import Traffic, Visit, at_rate
+from jblend.config.settings import Settings
 from jblend.selectors import FullPrefill
+from jblend.simulation.cost_model import Load
+from jblend.simulation.fit import RATES, fit
+from jblend.simulation.replay import replay
+from jblend.simulation.sweep import read_simulation, simulated_engine
+from jblend.simulation.traffic import Traffic, Visit, at_rate
 from tests import tiny
 from tests.scheduler.world import MACHINE, answer, simulated
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from jblend import JblendError, Prompt
-from jblend.backends.simulated import SimulatedBackend
-from jblend.plan import Decodes
+from jblend.messages.plan import Decodes
 from jblend.scheduler.results import completion
 from jblend.selectors import CacheBlend, FullPrefill, Needs, ProphetKV, QCFuse
+from jblend.simulation.backend import SimulatedBackend
 from tests.scheduler.world import answer, check_state, essence, simulated, snapshot
 
 REQUESTS, IN_A_WORLD = int(os.environ.get("JBLEND_REQUESTS", 1200)), 40
@@ -101,7 +101,7 @@ class World:
     def answer_and_score(self, work, forced):
         """One request that goes back over its prompt's KV equals three of their own."""
         engine, (prompt, _, selector) = self.engine, work
-        (ended,) = engine._loop.finish([engine._intake.request(*work, (forced, None))], engine.now)
+        (ended,) = engine._loop.finish([engine._processor.request(*work, (forced, None))], engine.now)
         assert essence(completion(ended)) == essence(self.roomy.generate(*work))
         for ids, parts in zip((forced, ended.answer), ended.distributions, strict=True):
             assert (np.concatenate(parts) == self.roomy.score(prompt, ids, selector)).all()

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from jblend import JblendError
-from jblend.evaluation.serving.traffic import read_trace
+from jblend.simulation.traffic import read_trace
 from tests import tiny
 from tests.scheduler.world import answer, simulated
 
@@ -24,9 +24,9 @@ def test_the_trace_has_each_iteration_with_its_plan_pool_and_page_tables(traced,
     idle, *records = map(json.loads, (tmp_path / "trace.jsonl").read_text().splitlines())
     assert [idle, *records] == list(traced.trace) and (idle["status"], idle["end"], idle["plan"]) == ("idle", 1, None)
     for record, plan in zip(records, traced.plans, strict=True):
-        assert (record["version"], record["policy"], record["plan"]["paused"]) == (1, "mixed", list(plan.paused))
+        assert (record["version"], record["policy"], record["plan"]["paused"]) == (1, "mixed", list(plan.preempted))
         assert record["end"] - record["start"] == pytest.approx(sum(record["seconds"].values()))
-        gone = {*plan.paused, *(each["request"] for each in record["ended"])}
+        gone = {*plan.preempted, *(each["request"] for each in record["ended"])}
         kept = {page for id, pages in record["page_tables"].items() if int(id) not in gone for page in pages}
         assert len(kept) == record["pool"]["in_use"] and plan.requests <= set(map(int, record["page_tables"]))
         assert {each["request"] for each in record["plan"]["work"]} == plan.requests

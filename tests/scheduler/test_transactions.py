@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import pytest
 
 from jblend import JblendError
-from jblend.evaluation.feeding import in_order
-from jblend.plan import Lost
+from jblend.engine.feeding import in_order
+from jblend.errors import EngineDeadError
 from jblend.scheduler import loop, planner
 from jblend.selectors import FullPrefill, ProphetKV, QCFuse, Selector
 from tests import tiny
@@ -113,7 +113,7 @@ def test_a_lost_buffer_or_a_broken_commit_fails_the_engine_for_every_caller(poin
     engine.step()
 
     def failing(*_):
-        raise (Lost if point == "run" else MemoryError)("the cause")
+        raise (EngineDeadError if point == "run" else MemoryError)("the cause")
 
     monkeypatch.setattr(engine._loop.backend if point == "run" else loop, point, failing)
     calls = [engine.step, engine.run, engine.warmup, lambda: next(stream), lambda: engine.submit(*WORK[0])]

@@ -4,11 +4,11 @@ from collections import Counter
 from dataclasses import replace
 
 from jblend import Sampling
-from jblend.architecture import ModelConfig
-from jblend.backends.roofline import Machine
-from jblend.backends.simulated import as_computes
-from jblend.config import Settings
-from jblend.evaluation.serving.simulation import simulated_engine
+from jblend.config.model import ModelConfig
+from jblend.config.settings import Settings
+from jblend.simulation.backend import as_computes
+from jblend.simulation.cost_model import Machine
+from jblend.simulation.sweep import simulated_engine
 from tests import tiny
 
 CONFIG = ModelConfig.parse(tiny.CONFIG)
@@ -60,17 +60,17 @@ def check_plan(state, plan):
     assert plan.cost == sum(each.cost for each in whole) + sum(len(each.positions) for each in computes)
     assert plan.cost <= limits.max_batched_tokens or (len(whole), computes) == (1, [])
     assert sum(each.outputs for each in computes) <= limits.max_outputs
-    assert not plan.requests & {*plan.paused, *dict(plan.deferred)}
+    assert not plan.requests & {*plan.preempted, *dict(plan.deferred)}
     tables = {each.id: each.pages for each in state.running} | dict(plan.grown)
     tables |= {each.request: each.pages for each in plan.admitted}
-    assert sum(state.open[id].seats for id in tables) <= limits.max_sequences
+    assert sum(state.open[id].sequence_slots for id in tables) <= limits.max_sequences
     assert len({state.open[id].request.adapter for id in tables} - {None}) <= limits.max_adapters
     owners = Counter(page for pages in tables.values() for page in pages.tolist() if page < limits.pages)
     under = lambda work, positions: work.pages.reshape(-1, limits.groups)[positions // limits.page_size].ravel()
     written = [under(each, each.positions) for each in (*computes, *plan.probes)]
     written += [each.pages[each.pages < limits.pages] for each in plan.builds]
     written += [under(each, each.chunk.start) for each in plan.placements]
-    written += [under(each, each.renewed) for each in plan.placements]
+    written += [under(each, each.drift_positions) for each in plan.placements]
     for page in {page for pages in written for page in pages.tolist()}:
         assert owners[page] == 1 and page not in state.pool.index.contents
 
@@ -88,7 +88,7 @@ def check_state(engine):
     pinned = sum(state.cache[key].nbytes for key in state.cache.pins)
     assert stats.chunk_cache_bytes <= state.limits.chunk_cache_bytes + pinned
     queued = state.running + state.waiting
-    assert {each.family for each in queued} == {each.family for each in state.open.values()} >= state.trunks
+    assert {each.group_id for each in queued} == {each.group_id for each in state.open.values()} >= state.trunks
     assert len({each.id for each in queued}) == len(queued) and all(state.open[each.id] is each for each in queued)
     assert not any(len(each.pages) or each.pins for each in state.waiting)
     assert stats.iterations == stats.non_empty_iterations + stats.idle_iterations + stats.stalled_iterations
@@ -102,4 +102,4 @@ def snapshot(engine):
     describe = lambda each: [getattr(each, name) for name in fields] + [list(getattr(each, name)) for name in lists]
     counts = {name: count for name, count in state.counts.items() if name != "prefix_evictions"}
     queues = [list(map(describe, queue)) for queue in (state.running, state.waiting)]
-    return queues, list(state.pool.owners), dict(state.cache.pins), state.cache.nbytes, state.owed, counts
+    return queues, list(state.pool.owners), dict(state.cache.pins), state.cache.nbytes, state.starved, counts

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from jblend.evaluation.serving.process import events, launched
+from scripts.benchmarks.server_process import events, launched
 from tests import tiny
 
 KEY, SEPARATOR = "open-sesame", "#|#"

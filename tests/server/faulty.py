@@ -6,8 +6,7 @@ from pathlib import Path
 
 from jblend.backends.device import DeviceBackend
 from jblend.cli.main import main
-from jblend.errors import JblendError
-from jblend.plan import Lost
+from jblend.errors import EngineDeadError, JblendError
 
 switches, run = Path(sys.argv.pop(1)), DeviceBackend.run
 
@@ -16,7 +15,7 @@ def faulty(self, plan):
     if (switches / "slow").exists():
         time.sleep(0.1)
     if (switches / "lost").exists():
-        raise Lost("a buffer was lost")
+        raise EngineDeadError("a buffer was lost")
     if (switches / "short").exists() and plan.builds:
         raise JblendError("the device is out of memory")
     return run(self, plan)

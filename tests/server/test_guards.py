@@ -8,7 +8,7 @@ from itertools import islice
 
 import pytest
 
-from jblend.evaluation.serving.process import events
+from scripts.benchmarks.server_process import events
 from tests.server.conftest import CHAT, COMPLETIONS, FERRY, KEY, neighbour, user
 
 pytestmark = pytest.mark.xdist_group("server")

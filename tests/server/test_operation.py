@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from jblend.evaluation.serving.process import events, launched
 from jblend.server.worker import Worker
+from scripts.benchmarks.server_process import events, launched
 from tests.server.conftest import CHAT, COMPLETIONS, ENGINE, FERRY, is_idle, neighbour, until, user
 
 pytestmark = pytest.mark.xdist_group("server")

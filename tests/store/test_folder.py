@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jblend.architecture import ModelConfig
+from jblend.config.model import ModelConfig
 from jblend.store import entry, keys, upkeep
 from jblend.store.folder import Folder, chunk_name
 from tests import tiny

@@ -25,7 +25,7 @@ LONG = Sampling(60, ignore_eos=True)
 
 
 def keys(engine, prompt=PROMPT):
-    return [engine._intake.key(ids, "") for ids in prompt.chunks]
+    return [engine._processor.key(ids, "") for ids in prompt.chunks]
 
 
 def step_until(engine, done):
@@ -63,7 +63,7 @@ def test_every_tier_gives_the_answer_of_a_fresh_chunk(dtype, new_engine, referen
 def test_eight_bits_keep_a_small_channel_beside_a_huge_one():
     import jax.numpy as jnp
 
-    from jblend.ops import packing
+    from jblend.ops import quantizing
     from jblend.ops.chunks import KV
 
     random = np.random.default_rng(0)
@@ -72,7 +72,9 @@ def test_eight_bits_keep_a_small_channel_beside_a_huge_one():
     values[:, 3] *= 1000
     keys[:, 12:] = 1e4  # padding
     kv, nothing = KV(jnp.array(keys), jnp.array(values)), np.array([np.inf, -np.inf]).reshape(2, 1, 1, 1, 1)
-    back = packing.unpack(packing.pack(kv, packing.widen(jnp.array(nothing), kv, 12), "int8"), "float32")
+    back = quantizing.dequantize(
+        quantizing.quantize(kv, quantizing.widen(jnp.array(nothing), kv, 12), "int8"), "float32"
+    )
     assert np.abs(back.keys - keys)[:, :12].max() < 0.02
     assert (np.abs(back.values - values).max(-1) <= np.abs(values).max(-1) / 250).all()
 
@@ -202,7 +204,7 @@ def test_each_tier_keeps_its_limit_and_new_orders_store_nothing(new_engine, tmp_
     engine = new_engine(store=tmp_path, store_bytes=60_000, host_cache_bytes=30_000, chunk_cache_bytes=15_000)
     for at in (0, 1, 2, 3, 0, 4, 5):
         engine.add_documents([documents[at]])
-    stored = [(tmp_path / chunk_name(engine._intake.key(ids, ""))).exists() for ids in documents]
+    stored = [(tmp_path / chunk_name(engine._processor.key(ids, ""))).exists() for ids in documents]
     assert stored == [True, False, False, True, True, True]
     assert (engine.stats.host_cache_bytes, engine.stats.chunk_cache_bytes) == (2 * 12_288, 12_288)
     for seed in range(10):

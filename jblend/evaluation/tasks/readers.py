@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jblend import errors, files
+from jblend import errors
 from jblend.errors import JblendError
 from jblend.evaluation.tasks.example import CHUNKS, Example
-from jblend.prompt import titled
+from jblend.host import files
+from jblend.text.prompt import titled
 
 LARGEST_FILE = 2**30
 PASSAGE = re.compile(r"^Passage \d+:\s*", re.MULTILINE)
@@ -19,7 +20,7 @@ def read_examples(path: Path, form: str | None, whole_article: bool) -> list[Exa
     """One JSON value or JSON Lines. Without `form`, the first row's fields decide."""
     examples: list[Example] = []
     for source, (where, row) in enumerate(_rows(path)):
-        with errors.naming(f"{path}, {where}"):
+        with errors.prefixed(f"{path}, {where}"):
             form = form or _form_of(_table("it", row))
             if form == "squad":
                 examples += _squad(source, row, whole_article)
@@ -82,7 +83,7 @@ def _hotpotqa(source: int, row: Row) -> Example:
                 raise JblendError(f"{name} has {len(columns[0])} titles and {len(columns[1])} of {second}")
             return list(zip(*columns, strict=True))
         if not all(isinstance(each, list) and len(each) == 2 for each in _list(row, name)):
-            raise errors.wrong(name, f"a list of [title, {second}]", given)
+            raise errors.invalid_value(name, f"a list of [title, {second}]", given)
         return given
 
     context = pairs("context", "sentences")
@@ -131,23 +132,23 @@ def _example(
 
 
 def _id(row: Row, otherwise: str) -> str:
-    return errors.text("the id", str(row.get("_id", row.get("id", otherwise))))
+    return errors.require_text("the id", str(row.get("_id", row.get("id", otherwise))))
 
 
 def _titled(title: Any, text: str) -> str:
-    return titled(errors.text("a title", title), text) if title else text
+    return titled(errors.require_text("a title", title), text) if title else text
 
 
 def _strings(name: str, value: Any) -> list[str]:
     """One string or number, a list of them, or a list of such lists, as some of CacheBlend's answers are."""
     rows = value if isinstance(value, list) else [value]
     flat = [each for row in rows for each in (row if isinstance(row, list) else [row])]
-    return [errors.text(f"each of {name}", str(each) if type(each) in (int, float) else each) for each in flat]
+    return [errors.require_text(f"each of {name}", str(each) if type(each) in (int, float) else each) for each in flat]
 
 
 def _table(name: str, value: Any) -> Row:
     if not isinstance(value, dict):
-        raise errors.wrong(name, "a JSON object", value)
+        raise errors.invalid_value(name, "a JSON object", value)
     return value
 
 
@@ -158,10 +159,10 @@ def _field(row: Any, name: str) -> Any:
 
 
 def _text(row: Any, name: str) -> str:
-    return errors.text(name, _field(row, name))
+    return errors.require_text(name, _field(row, name))
 
 
 def _list(row: Any, name: str) -> list[Any]:
     if not isinstance(value := _field(row, name), list):
-        raise errors.wrong(name, "a list", value)
+        raise errors.invalid_value(name, "a list", value)
     return value

@@ -10,18 +10,18 @@ from random import Random
 from typing import Any
 
 from jblend import errors
+from jblend.engine.input_processor import InputProcessor
 from jblend.errors import JblendError
 from jblend.evaluation.tasks.example import CHUNKS, Example
 from jblend.evaluation.tasks.generators import GENERATORS, generate
 from jblend.evaluation.tasks.readers import FORMS, read_examples
-from jblend.intake import Intake
-from jblend.prompt import Ids, Prompt, TokenPrompt
-from jblend.request import Sampling
+from jblend.messages.request import Sampling
+from jblend.text.prompt import Prompt, TokenIds, TokenPrompt
 
 ORDERS = ("given", "shuffled", "gold_first", "gold_last")
 SCORES = ("word_f1", "exact_match", "rouge_l", "string_match")
 MOST_EXAMPLES, MOST_CHUNKS = 100_000, 1_000
-Marked = tuple[Ids, bool]  # a chunk, and whether it is gold
+Marked = tuple[TokenIds, bool]  # a chunk, and whether it is gold
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,12 +53,12 @@ class Task:
             raise JblendError("give either a file or a generator")
         settle = lambda name, value: object.__setattr__(self, name, value)
         if self.file is not None:
-            errors.text("file", self.file)
+            errors.require_text("file", self.file)
         for name, allowed in (("form", FORMS), ("generator", GENERATORS), ("order", ORDERS), ("metric", SCORES)):
             if getattr(self, name) != getattr(Task, name):
-                errors.known(name, [errors.text(name, getattr(self, name))], allowed)
+                errors.require_known(name, [errors.require_text(name, getattr(self, name))], allowed)
         for name in ("name", "system", "question", "answer_start"):
-            errors.text(name, getattr(self, name))
+            errors.require_text(name, getattr(self, name))
         sizes = {
             "examples": MOST_EXAMPLES,
             "chunks": MOST_CHUNKS,
@@ -68,14 +68,19 @@ class Task:
         }
         for name, most in sizes.items():
             if getattr(self, name) is not None or name in ("facts", "sentences"):
-                errors.whole(name, getattr(self, name), 1, most)
-        errors.whole("seed", self.seed)
-        errors.flag("whole_article", self.whole_article)
-        settle("part", tuple(errors.finite("part", each, 0, 1) for each in errors.items("part", self.part, "numbers")))
+                errors.require_int(name, getattr(self, name), 1, most)
+        errors.require_int("seed", self.seed)
+        errors.require_bool("whole_article", self.whole_article)
+        settle(
+            "part",
+            tuple(
+                errors.require_finite("part", each, 0, 1) for each in errors.require_list("part", self.part, "numbers")
+            ),
+        )
         if len(self.part) != 2 or self.part[0] >= self.part[1]:
-            raise errors.wrong("part", "a start and a later end, such as [0.5, 1]", list(self.part))
+            raise errors.invalid_value("part", "a start and a later end, such as [0.5, 1]", list(self.part))
         if "{question}" not in self.question:
-            raise errors.wrong("question", "a text that holds {question}", self.question)
+            raise errors.invalid_value("question", "a text that holds {question}", self.question)
         foreign = ("form", "part", "whole_article") if self.generator else ("facts", "sentences")
         if unused := [name for name in foreign if getattr(self, name) != getattr(Task, name)]:
             raise JblendError(f"{unused[0]} has no meaning for a {'generator' if self.generator else 'file'}")
@@ -105,19 +110,19 @@ class Task:
         kept = {name: value for name, value in asdict(self).items() if name not in ("name", "file", "form", "examples")}
         return kept | {"data": data.hexdigest()[:16]}
 
-    def prompt(self, index: int, intake: Intake) -> TokenPrompt:
+    def prompt(self, index: int, processor: InputProcessor) -> TokenPrompt:
         example, random = self.chosen[index], Random(f"{self.seed} {index}")
         question = self.question.replace("{question}", example.question)
         text = Prompt(
             system=self.system or None, documents=example.documents, question=question, answer_start=self.answer_start
         )
-        prompt = intake.tokenize(text)
+        prompt = processor.tokenize(text)
         chunks = self._cut([(ids, at in example.gold) for at, ids in enumerate(prompt.chunks)])
         if self.file and (count := self.chunks or example.chunks):
             count = max(count, sum(gold for _, gold in chunks))
             kept = sorted(sorted(range(len(chunks)), key=lambda at: not chunks[at][1])[:count])
             chunks = [chunks[at] for at in kept]
-            for distractor in islice(self._distractors(example, random, intake), count - len(chunks)):
+            for distractor in islice(self._distractors(example, random, processor), count - len(chunks)):
                 chunks.insert(random.randint(0, len(chunks)), distractor)
             if self.chunks and len(chunks) < count:
                 raise JblendError(f"chunks is {count:,}, and the task's text makes only {len(chunks):,}")
@@ -142,11 +147,11 @@ class Task:
     def _sources(self) -> dict[str, int]:
         return {document: each.source for each in self.pool for document in each.documents}
 
-    def _distractors(self, example: Example, random: Random, intake: Intake) -> Iterator[Marked]:
+    def _distractors(self, example: Example, random: Random, processor: InputProcessor) -> Iterator[Marked]:
         documents = list(self._sources)
         for document in random.sample(documents, len(documents)):
             if self._sources[document] != example.source and document not in example.documents:
-                yield from self._cut([(intake.chunk(document), False)])
+                yield from self._cut([(processor.chunk(document), False)])
 
     def _cut(self, chunks: list[Marked]) -> list[Marked]:
         """Every `chunk_tokens` tokens of the joined documents, wherever in a sentence that falls."""

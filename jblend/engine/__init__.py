@@ -1,0 +1,5 @@
+"""The engine."""
+
+from jblend.engine.engine import Engine, Handle
+
+__all__ = ["Engine", "Handle"]

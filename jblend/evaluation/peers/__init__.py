@@ -1,1 +1,0 @@
-"""jblend beside other engines, and beside what the machine can do at all."""

@@ -1,1 +1,0 @@
-"""How faithful a blend is: sweeps, their rows, and reports."""

@@ -1,1 +1,0 @@
-"""Many requests at once: traffic, its replay on a real or a simulated engine, and the fit between the two."""

@@ -1,0 +1,1 @@
+"""Run the real scheduler over a simulated device, to predict latency and throughput under load."""

@@ -1,0 +1,1 @@
+"""Scripts for a checkout. They are not in the wheel."""
