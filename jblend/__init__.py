@@ -1,10 +1,24 @@
 """Cache each document's KV once, reuse it at any position, and recompute only what the question cares about."""
 
 from jblend import selectors
-from jblend.engine import Engine
+from jblend.engine import Engine, Handle, Inspection, Stats
 from jblend.errors import JblendError
-from jblend.messages.completion import Completion
+from jblend.messages.completion import Answer, Blend, Completion, Usage
 from jblend.messages.request import Sampling
-from jblend.text.prompt import Prompt
+from jblend.text.prompt import Prompt, TokenPrompt
 
-__all__ = ["Completion", "Engine", "JblendError", "Prompt", "Sampling", "selectors"]
+__all__ = [
+    "Answer",
+    "Blend",
+    "Completion",
+    "Engine",
+    "Handle",
+    "Inspection",
+    "JblendError",
+    "Prompt",
+    "Sampling",
+    "Stats",
+    "TokenPrompt",
+    "Usage",
+    "selectors",
+]

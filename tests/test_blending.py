@@ -107,7 +107,7 @@ def test_a_caller_may_name_the_positions(engine):
 @pytest.mark.parametrize("question", [7, 45])
 @pytest.mark.parametrize("ratio", [0, 0.15, 1])
 def test_the_default_uses_all_that_a_profile_has_learned(calibrated, agrees, ratio, question):
-    prompt, processor = tiny.prompt(17, chunks=(23, 70, 0, 3), question=question), calibrated._processor
+    prompt, processor = tiny.prompt(17, chunks=(23, 70, 0, 3), question=question), calibrated.input_processor
     scoring = {"given": np.zeros(96)} if ratio == 0 else {}
     agrees(
         calibrated, prompt, Calibrated(ratio), learned=tiny.learned(), features=processor.features(prompt), **scoring

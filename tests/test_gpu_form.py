@@ -15,7 +15,6 @@ from jblend.config.model import ModelConfig
 from jblend.config.settings import Settings
 from jblend.config.sizing import choose_limits
 from jblend.diagnostics import checking
-from jblend.engine.startup import start
 from jblend.host.files import read_json
 from jblend.messages.plan import Compute
 from jblend.model import loading
@@ -36,19 +35,15 @@ SMALL = {"preamble": tiny.PREAMBLE, "pages": 16, "max_sequences": 4, "max_batche
 pytestmark = pytest.mark.xdist_group("gpu form")
 
 
-def engine_of(started):
-    return Engine(started.processors[0], started.loop)
-
-
 @pytest.fixture(scope="module")
 def interpreted(folder, profile):
-    return start(folder, Settings.parse(SMALL | {"profile": profile}), emulate_gpu=True)
+    return Engine.from_settings(folder, Settings.parse(SMALL | {"profile": profile}), emulate_gpu=True)
 
 
 def like_llama(folder, **changes):
     """Llama-3.1-8B's vocabulary and context, a GPU's default sizes, and a model that a CPU runs at once."""
     (folder / "config.json").write_text(json.dumps(LLAMA | NARROW | changes))
-    return start(folder, Settings("float32", "native", pages=300, random_weights=True), emulate_gpu=True)
+    return Engine.from_settings(folder, Settings("float32", "native", pages=300, random_weights=True), emulate_gpu=True)
 
 
 @pytest.fixture(scope="module")
@@ -57,14 +52,14 @@ def llama(tmp_path_factory):
 
 
 def test_it_is_unrolled_bfloat16_triton_over_pages_of_64(interpreted):
-    model, pool = interpreted.runner.model, interpreted.runner.pool
+    model, pool = interpreted._runner.model, interpreted._runner.pool
     assert (model.unroll, model.kernels.name, pool.keys.dtype.name, pool.page_size) == (True, "triton", "bfloat16", 64)
 
 
 @pytest.mark.parametrize("name", BUILT_IN_SELECTORS)
 def test_every_selector_answers_as_on_a_cpu_in_float32(interpreted, calibrated, name):
     prompt, selector, sampling = tiny.prompt(7, chunks=(23, 70, 9)), selector_by_name(name, 0.3), Sampling(1)
-    engine = engine_of(interpreted)
+    engine = interpreted
     got, want = (each.generate(prompt, sampling, selector).blend for each in (engine, calibrated))
     assert error(got.scores, want.scores) < 0.1
     assert len(got.recomputed) == len(want.recomputed) and len({*got.recomputed} - {*want.recomputed}) <= 3
@@ -81,18 +76,18 @@ def test_every_selector_answers_as_on_a_cpu_in_float32(interpreted, calibrated, 
 
 def test_a_crowd_equals_its_solo_runs_and_the_check_sees_mixed_up_page_tables(interpreted, monkeypatch):
     assert not checking.check_crowd(interpreted, 3, 30).failed
-    sequences = interpreted.loop.backend.steps.sequences
+    sequences = interpreted._loop.backend.steps.sequences
     seat = sequences.seat
     monkeypatch.setattr(sequences, "seat", lambda requests, metadata, pages: seat(requests, metadata, pages[::-1]))
     assert checking.check_crowd(interpreted, 3, 30).failed
 
 
 def test_a_step_of_decodes_has_no_prefill_kernel_no_hidden_states_and_no_branch(interpreted, monkeypatch):
-    engine, calls, tilings = engine_of(interpreted), [], set()
-    get, attend = interpreted.runner.executables.get, triton.attend
+    engine, calls, tilings = interpreted, [], set()
+    get, attend = interpreted._runner.executables.get, triton.attend
     handles = [engine.submit(tiny.prompt(seed, ()), Sampling(3, temperature=seed, top_p=0.9)) for seed in range(4)]
     engine.step()
-    monkeypatch.setattr(interpreted.runner.executables, "get", lambda *a, **k: calls.append((a, k)) or get(*a, **k))
+    monkeypatch.setattr(interpreted._runner.executables, "get", lambda *a, **k: calls.append((a, k)) or get(*a, **k))
     engine.step()
     monkeypatch.setattr(triton, "attend", lambda *given: tilings.add(given[5].tiling.rows) or attend(*given))
     ops.step.clear_cache()
@@ -102,7 +97,7 @@ def test_a_step_of_decodes_has_no_prefill_kernel_no_hidden_states_and_no_branch(
         traced[program] = executables.jitted(program, host, static).trace(*shapes, executables.upload(host))
     engine.run()
     assert all(each.completion.finish_reason for each in handles) and list(traced) == [programs.decode, programs.sample]
-    assert tilings == {interpreted.runner.model.kernels.tuning.narrow.rows}
+    assert tilings == {interpreted._runner.model.kernels.tuning.narrow.rows}
     (hidden, states), _, _ = traced[programs.decode].out_info[0]
     assert hidden.ndim == 2 and states is None
     assert " conditional(" not in traced[programs.sample].lower().compile().as_text()
@@ -110,7 +105,7 @@ def test_a_step_of_decodes_has_no_prefill_kernel_no_hidden_states_and_no_branch(
 
 @pytest.mark.parametrize("penalty", [1.0, 1.2])
 def test_a_decode_step_of_64_uploads_under_32_kb(llama, monkeypatch, penalty):
-    engine, sizes, upload, put = engine_of(llama), [], executables.upload, jax.device_put
+    engine, sizes, upload, put = llama, [], executables.upload, jax.device_put
     for number in range(64):  # in each step, one of them starts a page
         prompt = Prompt.from_ids(range(number + 1), [], [])
         engine.submit(prompt, Sampling(3, ignore_eos=True, repetition_penalty=penalty))
@@ -124,7 +119,7 @@ def test_a_decode_step_of_64_uploads_under_32_kb(llama, monkeypatch, penalty):
 
 
 def test_the_host_waits_once_an_iteration_and_every_phase_has_its_time(interpreted, monkeypatch):
-    engine, waits = engine_of(interpreted), []
+    engine, waits = interpreted, []
     for name in ("device_get", "block_until_ready"):
         wait, here = getattr(jax, name), threading.current_thread()
         counted = lambda arrays, wait=wait, here=here: (waits.append(threading.current_thread() is here), wait(arrays))[
@@ -146,7 +141,7 @@ def test_the_host_waits_once_an_iteration_and_every_phase_has_its_time(interpret
 
 
 def test_the_server_warms_up_at_most_40_executables_and_then_compiles_none(tmp_path):
-    engine = engine_of(like_llama(tmp_path, vocab_size=300))
+    engine = like_llama(tmp_path, vocab_size=300)
     engine.warmup([selector_by_name("default", 0.5)])
     compiles, random = engine.stats.compiles, np.random.default_rng(0)
     assert compiles + 1 <= 40  # a profile with a correction adds one
@@ -179,7 +174,7 @@ def test_a_long_step_goes_as_two_calls_that_equal_one(llama, tmp_path):
         sizes = [sum(len(each.positions) for each in part) for part in (first, rest)]
         assert sum(sizes) == rows + 50 and sizes[0] in (0, *calls.steps.sizes)
         assert calls.steps.fit(sizes[1] + 10) - sizes[1] - 10 < 256
-    engine, prompt, sampling = engine_of(llama), tiny.prompt(60, (700, 600)), Sampling(2, logits=True)
+    engine, prompt, sampling = llama, tiny.prompt(60, (700, 600)), Sampling(2, logits=True)
     before = engine.stats.padding_tokens
     split = engine.generate(prompt, sampling, FullPrefill())
     assert engine.stats.padding_tokens - before < 64
@@ -190,11 +185,11 @@ def test_a_long_step_goes_as_two_calls_that_equal_one(llama, tmp_path):
 
 @pytest.mark.parametrize("tokens", [1, 64, 260, 1000])
 def test_a_cached_chunk_takes_less_than_a_page_more_than_its_tokens(llama, tokens):
-    engine, per_token = engine_of(llama), 4 * llama.runner.model.config.kv_numbers
-    before, held = engine.stats.chunk_cache_bytes, set(llama.loop.state.cache.held())
+    engine, per_token = llama, 4 * llama._runner.model.config.kv_numbers
+    before, held = engine.stats.chunk_cache_bytes, set(llama._loop.state.cache.held())
     engine.add_documents([range(tokens)])
-    (key,) = set(llama.loop.state.cache.held()) - held
-    nbytes = sum(each.nbytes for each in jax.tree.leaves(llama.loop.state.cache[key].blocks))
+    (key,) = set(llama._loop.state.cache.held()) - held
+    nbytes = sum(each.nbytes for each in jax.tree.leaves(llama._loop.state.cache[key].blocks))
     assert nbytes == engine.stats.chunk_cache_bytes - before and tokens <= nbytes / per_token < tokens + 64
 
 

@@ -1,6 +1,6 @@
 """Run the programs on the pool, with work padded to buckets."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,7 +21,6 @@ from jblend.model.batch import Batch, Run, pad_batch
 from jblend.model.pool import new_pool
 from jblend.model.weights import Model
 from jblend.ops.chunks import KV
-from jblend.ops.placing import placed
 from jblend.ops.quantizing import BY_TOKEN, StoredKV
 from jblend.profiles import Learned, even_heads
 
@@ -132,13 +131,6 @@ class Runner:
     def drift(self, runs: Sequence[Run], adapters: Adapters = (), size: int = 0) -> jax.Array:
         batch = self._pack(runs, adapters, self.calls.passes, size, self.width)
         return self._run(programs.drift, len(batch.ids), batch)
-
-    def read(self, pages: np.ndarray, positions: np.ndarray) -> Iterator[np.ndarray]:
-        """For each layer, the keys before RoPE and the values at these positions. It is for study, and compiles."""
-        batch = pad_batch([Run(positions, positions, pages, 0)], 1 << len(positions).bit_length(), 1, self.width, 0)
-        for layer in range(self.model.config.layers):
-            kv = np.asarray(placed(self.model, self.pool, batch, np.int32(layer)))
-            yield kv[:, : len(positions), :: self.model.parallel.kv_head_copies]
 
     def _run(self, program: Callable[..., Any], size: int, host: Any, *resident: Any, **static: Any) -> Any:
         """Call a program that takes the model and the pool, and keep the pool that it returns."""

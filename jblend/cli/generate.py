@@ -16,8 +16,7 @@ from typer import Argument, Option
 from jblend import Engine, JblendError, Prompt, Sampling, errors
 from jblend.cli import options
 from jblend.cli.terminal import show
-from jblend.engine import Handle
-from jblend.engine.feeding import in_order
+from jblend.engine import Handle, in_order
 from jblend.errors import EngineDeadError
 from jblend.host import files
 from jblend.messages.completion import as_record

@@ -10,12 +10,12 @@ class Buckets:
     sizes: tuple[int, ...]
 
     @staticmethod
-    def doubling(most: int) -> "Ladder":
+    def doubling(most: int) -> "Buckets":
         """For work that is cheap, or bound by memory, where padding costs little."""
         return Buckets((*(2**n for n in range(most.bit_length()) if 2**n < most), most))
 
     @staticmethod
-    def graded(least: int, most: int, rungs: int) -> "Ladder":
+    def graded(least: int, most: int, rungs: int) -> "Buckets":
         """For matrix products: doubling while they are bound by memory, then up to `rungs` in each doubling."""
         sizes, finest = [least], 32 if most <= 1024 else 128
         while (size := sizes[-1]) < most:
@@ -24,7 +24,7 @@ class Buckets:
         return Buckets((*sizes[:-1], most))
 
     @staticmethod
-    def listed(sizes: Iterable[int], most: int) -> "Ladder":
+    def listed(sizes: Iterable[int], most: int) -> "Buckets":
         return Buckets((*(size for size in sizes if size < most), most))
 
     def pieces(self, size: int) -> Iterator[range]:

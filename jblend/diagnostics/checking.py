@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jblend import ops
-from jblend.engine import Engine
-from jblend.engine.input_processor import InputProcessor
+from jblend.engine import Engine, InputProcessor
 from jblend.engine.startup import Started
 from jblend.messages.completion import Completion
 from jblend.messages.request import Sampling
@@ -42,7 +41,9 @@ def check(started: Started) -> Iterator[Finding]:
     prompt, limit = _prompt(processor), 2 * TOLERANCE[runner.model.norm.dtype.name]
 
     def run(selector: Selector) -> Sequence:
-        request = replace(processor.request(prompt, Sampling(1), selector, (prompt.ids[:SCORED],)), generates=False)
+        request = replace(
+            processor.make_request(prompt, Sampling(1), selector, (prompt.ids[:SCORED],)), generates=False
+        )
         return unless_failed(started.loop.finish([request], started.loop.clock.now()))[0]
 
     first_keys = lambda ended: next(runner.read(ended.last_pages, np.arange(*ended.span)))[0]

@@ -1,26 +1,29 @@
-"""Turn what a caller gave into a `Request`, refusing here whatever could never run."""
+"""Turn what a caller gave into a `Request`, and refuse here whatever could never run."""
 
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from random import Random as Dice
-from random import SystemRandom
+from functools import cached_property
+from random import Random, SystemRandom
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float
 
-from jblend import errors
+from jblend import errors, selectors
 from jblend.config.limits import Limits
 from jblend.config.model import ModelConfig
+from jblend.engine import request_checks
 from jblend.errors import JblendError
 from jblend.host.hashing import tagged_hash
+from jblend.messages.plan import Warmup
 from jblend.messages.request import DRIFT_LAYER, Adapter, Chunk, Request, Sampling
 from jblend.profiles import Learned, Profile
-from jblend.selectors import FullPrefill, Random, Selector
+from jblend.selectors import FullPrefill, Selector
 from jblend.selectors.features import features
-from jblend.selectors.named import DEFAULT_SELECTOR
+from jblend.selectors.named import BUILT_IN_SELECTORS, DEFAULT_SELECTOR
 from jblend.store.keys import DIGEST_OPENING, chunk_key, digest_key, digest_size
+from jblend.text.preamble import preamble_ids
 from jblend.text.prompt import Prompt, TokenIds, TokenPrompt, checked_document
 from jblend.text.tokenizer import Tokenizer
 
@@ -29,214 +32,261 @@ if TYPE_CHECKING:
     from jblend.store.documents import Document
     from jblend.store.tiers import Tiers
 
-LARGEST_OUTPUTS = 8 * 2**30
-
 
 @dataclass(frozen=True)
 class InputProcessor:
+    """Tokenizes prompts, gives their chunks keys, and checks that requests can run.
+
+    It never touches the scheduler, so other threads may use it while the engine steps.
+    The `with_` methods return a variant, whose requests can share a batch with any other's.
+    """
+
     config: ModelConfig
     limits: Limits
     tokenizer: Tokenizer | None
-    model_key: bytes
-    preamble: TokenIds
-    instruction: TokenIds
+    model_key: bytes  # stands for the weights, the config, the dtypes and any adapter in chunk keys
+    preamble: TokenIds  # each chunk is encoded behind these tokens
+    instruction: TokenIds  # the digest pass puts these between a chunk and its repetition
     profile: Profile
     tiers: "Tiers | None" = None
-    adapters: "Adapters | None" = None
-    seeds: Dice = field(default_factory=SystemRandom)  # for requests that have none
+    adapters: "Adapters | None" = None  # reads adapters by name
+    seed_source: Random = field(default_factory=SystemRandom)  # for requests that have no seed
     adapter: Adapter | None = None
-    studies: bool = False  # its requests are `inspected`
 
-    def with_adapter(self, name: str | os.PathLike[str] | None) -> "Intake":
-        """With an adapter it is another model: it has other keys, and what the profile learned does not hold."""
+    def with_adapter(self, name: str | os.PathLike[str] | None) -> "InputProcessor":
+        """Return the variant for a LoRA adapter. Its chunks have other keys, and it uses nothing that was learned."""
         if name is None:
             return self
         if self.adapters is None:
             raise JblendError("this engine has no slots for adapters; make it with max_adapters=1 or more")
         adapter = self.adapters.get(name)
         key = tagged_hash(model=self.model_key, adapter=adapter.key)
-        return replace(self.unlearned(), model_key=key, adapter=adapter)
+        return replace(self._without_learned(), model_key=key, adapter=adapter)
 
-    def unlearned(self) -> "Intake":
-        return replace(self, profile=replace(self.profile, learned=None))
+    def with_preamble(self, preamble: str | Sequence[int] | None) -> "InputProcessor":
+        """Return the variant for one of the `preambles` that `Engine.from_settings` was given."""
+        ids = preamble_ids(preamble, self.tokenizer)[: self.config.context - 1]
+        assert len(ids) <= self.limits.slots_in(self.limits.scratch_pages), "the engine has no room for this preamble"
+        return replace(self, preamble=ids)
 
-    def tokenize(self, prompt: Prompt | TokenPrompt) -> TokenPrompt:
-        if isinstance(prompt, TokenPrompt):
-            return prompt
-        if not isinstance(prompt, Prompt):
-            raise errors.invalid_value("the prompt", "a Prompt, such as Prompt(question=...)", prompt)
-        documents = [text for each in prompt.documents for text in self.texts(each, prompt.cache_salt)]
-        texts = (prompt.system or "", prompt.question, prompt.answer_start, *map(str.rstrip, documents))
-        tokenizer = self._tokenizer_for(*texts, *(turn["content"] for turn in prompt.history))
-        return tokenizer.lay_out(replace(prompt, documents=documents))
+    def with_profile(self, profile: Profile) -> "InputProcessor":
+        return replace(self, profile=profile)
 
-    def texts(self, document: str | Mapping[str, str], salt: str) -> Sequence[str]:
-        """An indexed document stands for all its chunks."""
-        if isinstance(document, str):
-            return [document]
-        self.link(found := self.indexed(document["id"]), salt)
-        return found.chunks
-
-    def indexed(self, name: str) -> "Document":
-        """Its record, with only the chunks that are named."""
-        if self.tiers is None or (records := self.tiers.documents) is None:
-            raise errors.UnknownDocument(f"the document {name[:200]!r} is named by id, and the engine has no `store`")
-        found, part = self.tiers.by_deadline(lambda: records.resolve(name))
-        return replace(found, chunks=found.chunks[part])
-
-    def link(self, found: "Document", salt: str) -> None:
-        """The record learns the keys that its chunks have here, so that removal finds them."""
-        assert self.tiers is not None and self.tiers.documents is not None
-        records = self.tiers.documents
-        self._tokenizer_for(*found.chunks)
-        if keys := {self.key(self.chunk(text), salt) for text in found.chunks} - found.keys:
-            self.tiers.later(lambda: records.link(found.id, keys))
-
-    def key(self, ids: TokenIds, salt: str) -> bytes:
-        return chunk_key(self.model_key, self.preamble[: self.config.context - len(ids)], ids, salt)
-
-    def chunk(self, document: str) -> TokenIds:
-        return self._tokenizer_for(document.rstrip()).chunk(document)
-
-    def detokenize(self, ids: Sequence[int]) -> str:
-        ids = errors.require_in_vocabulary(
-            "the list", errors.require_token_ids("the list", ids), self.config.vocabulary
-        )
-        return self._tokenizer_for().decode(ids)
-
-    def request(
+    def make_request(
         self,
         prompt: Prompt | TokenPrompt,
-        sampling: Sampling | None,
-        selector: Selector | None,
-        forced: tuple[TokenIds | None, ...] = (),
+        sampling: Sampling | None = None,
+        selector: Selector | None = None,
+        continuations: tuple[TokenIds | None, ...] = (),
     ) -> Request:
-        prompt, sampling = self.tokenize(prompt), Sampling() if sampling is None else sampling
-        selector = self.selector(selector)
+        """Tokenize and check a prompt, and say what its selector will need.
+
+        `continuations` are scored after the answer, over the same KV. None among them stands for the answer itself.
+        """
+        prompt = self.tokenize(prompt)
+        selector = _checked_selector(selector)
+        sampling = Sampling() if sampling is None else sampling
         if not isinstance(sampling, Sampling):
             raise errors.invalid_value("sampling", "a Sampling", sampling)
         if sampling.stop and self.tokenizer is None:
             raise JblendError("stop strings need text, and this model has no tokenizer.json")
-        if not prompt.ids:
-            raise JblendError("the prompt has no tokens")
-        errors.require_in_vocabulary("the prompt", prompt.ids, self.config.vocabulary)
-        lengths = [
-            len(errors.require_in_vocabulary("the continuation", ids or (), self.config.vocabulary)) for ids in forced
-        ]
-        longest = max(lengths, default=0)
-        room = self.limits.context + 1 - len(prompt.ids)
-        if room < max(longest, 1):
-            what = f"{len(prompt.ids):,} tokens" + (f" and {longest:,} to score" if longest else "")
-            raise JblendError(f"the prompt has {what}, over {self._context}; shorten it")
-        seed = self.seeds.getrandbits(64) if sampling.seed is None else sampling.seed
-        sampling = replace(sampling, seed=seed, max_tokens=min(sampling.max_tokens, room))
+
+        longest_answer = request_checks.room_after(prompt, continuations, self.config, self.limits)
+        seed = self.seed_source.getrandbits(64) if sampling.seed is None else sampling.seed
+        sampling = replace(sampling, seed=seed, max_tokens=min(sampling.max_tokens, longest_answer))
+
         selector._check(prompt)
-        layers, chunks = self.layers(selector), self._chunks(prompt, selector)
-        learned = self.learned(selector) if chunks else None
-        known = self.features(prompt) if learned else None
+        layers = self.probed_layers(selector)
+        chunks = self._chunks(prompt, selector)
+        learned = self._learned_for(selector) if chunks else None
         request = Request(
-            prompt, sampling, selector, layers, chunks, self.drifts(selector), learned, known,
-            continuations=forced, adapter=self.adapter, inspected=self.studies,
-        )  # fmt: skip
-        self._check_outputs(request)
-        if (pages := request.peak_pages(self.limits)) > self.limits.pages:
-            answers = "an answer" if request.branches == 1 else f"{request.branches} answers"
-            raise JblendError(
-                f"a prompt of {len(prompt.ids):,} tokens and {answers} of up to {max(sampling.max_tokens, longest):,} "
-                f"need {pages:,} pages, and the pool has {self.limits.pages:,}; shorten them or raise the `pages` "
-                "setting"
-            )
+            prompt=prompt,
+            sampling=sampling,
+            selector=selector,
+            layers=layers,
+            chunks=chunks,
+            features=self.features(prompt) if learned else None,
+            drifts=self.needs_drift(selector),
+            learned=learned,
+            continuations=continuations,
+            adapter=self.adapter,
+        )
+        request_checks.check_outputs(request, self.config, self.limits)
+        request_checks.check_pages(request, self.limits)
         return request
 
-    def documents(self, documents: Sequence[Any], selector: Selector | None, salt: str) -> list[Request]:
-        """A request for each document that only fills the cache."""
-        requests, salt, selector = [], errors.require_text("cache_salt", salt), self.selector(selector)
-        if not self.ranks_tokens(selector) and not isinstance(selector, FullPrefill):
-            selector = Random(0)  # one that asks for no digests
+    def scoring_request(self, prompt: Prompt | TokenPrompt, ids: Sequence[int], selector: Selector | None) -> Request:
+        """Make a request that generates nothing, and scores the continuation `ids`."""
+        continuation = errors.require_token_ids("the continuation", ids)
+        request = self.make_request(prompt, Sampling(1), selector, (continuation,))
+        return replace(request, generates=False)
+
+    def document_requests(self, documents: Sequence[Any], selector: Selector | None, salt: str) -> list[Request]:
+        """Make a request for each chunk of these documents, which only fills the chunk cache."""
+        salt = errors.require_text("cache_salt", salt)
+        selector = _checked_selector(selector)
+        if not self._needs_digest(selector) and not isinstance(selector, FullPrefill):
+            selector = selectors.Random(0)  # it asks for nothing but the KV
+        requests = []
         for index, document in enumerate(errors.require_list("documents", documents, "strings or lists of token ids")):
             with errors.prefixed(f"document {index}"):
-                chunks = [document]
-                if isinstance(document, str | Mapping):
-                    chunks = list(map(self.chunk, self.texts(checked_document("it", document), salt)))
-                for ids in chunks:
+                for ids in self._chunk_ids(document, salt):
                     prompt = Prompt.from_ids((), [ids], (), cache_salt=salt)
-                    if prompt.ids and (request := self.request(prompt, Sampling(1), selector)).chunks:
-                        requests.append(replace(request, encode_only=True))
-        return requests
+                    if prompt.ids:
+                        requests.append(self.make_request(prompt, Sampling(1), selector))
+        return [replace(request, encode_only=True) for request in requests if request.chunks]
 
-    def selector(self, selector: Any) -> Selector:
-        if selector is None:
-            return DEFAULT_SELECTOR
-        if not isinstance(selector, Selector):
-            raise errors.invalid_value("the selector", "a Selector, such as selectors.QCFuse(0.15)", selector)
-        errors.require_finite("ratio", selector.ratio)  # a subclass may have replaced __post_init__
-        return selector
+    def warmup_for(self, given: Sequence[Selector] | None, max_tokens: int | None) -> Warmup:
+        """Say which executables requests with these selectors can need. None stands for all built-in ones."""
+        listed = BUILT_IN_SELECTORS.values() if given is None else errors.require_list("selectors", given, "selectors")
+        blending = [selector for selector in map(_checked_selector, listed) if not isinstance(selector, FullPrefill)]
+        tokens = self.limits.max_batched_tokens
+        if max_tokens is not None:
+            tokens = errors.require_int("max_tokens", max_tokens, 1)
+        # A request with an adapter probes the critical layers, which may not be the learned ones.
+        variants = [self, self._without_learned()] if self.adapters else [self]
+        probed = {variant.probed_layers(selector) for variant in variants for selector in blending}
+        return Warmup(
+            tokens=tokens,
+            blends=bool(blending),
+            probes=sorted(probed - {()}),
+            digests=any(map(self._needs_digest, blending)),
+            drifts=any(map(self.needs_drift, blending)),
+            learned=self._learned if any(map(self._learned_for, blending)) else None,
+        )
 
-    def layers(self, selector: Selector) -> tuple[int, ...]:
-        learned = self.learned(selector)
-        return selector.needs()._layers(learned.layers if learned else self.profile.critical_layers, self.config.layers)
+    def tokenize(self, prompt: Prompt | TokenPrompt) -> TokenPrompt:
+        """Lay the prompt out by the chat template, with indexed documents replaced by their chunks."""
+        if isinstance(prompt, TokenPrompt):
+            return prompt
+        if not isinstance(prompt, Prompt):
+            raise errors.invalid_value("the prompt", "a Prompt, such as Prompt(question=...)", prompt)
+        documents = [text for document in prompt.documents for text in self._chunk_texts(document, prompt.cache_salt)]
+        texts = [prompt.system or "", prompt.question, prompt.answer_start, *map(str.rstrip, documents)]
+        texts += [turn["content"] for turn in prompt.history]
+        return self._tokenizer_for(*texts).lay_out(replace(prompt, documents=documents))
 
-    def learned(self, selector: Selector) -> Learned | None:
-        return self.profile.learned if selector.needs().calibrated else None
+    def tokenize_document(self, document: str) -> TokenIds:
+        """Return the ids that a document has as a chunk of any prompt."""
+        return self._tokenizer_for(document.rstrip()).chunk(document)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        checked = errors.require_token_ids("the list", ids)
+        errors.require_in_vocabulary("the list", checked, self.config.vocabulary)
+        return self._tokenizer_for().decode(checked)
+
+    def find_indexed(self, name: str) -> "Document":
+        """Look up an indexed document in the store. If `name` is that of one chunk, the record has only that one."""
+        records = self.tiers.documents if self.tiers else None
+        if self.tiers is None or records is None:
+            raise errors.UnknownDocument(f"the document {name[:200]!r} is named by id, and the engine has no `store`")
+        document, named_chunks = self.tiers.by_deadline(lambda: records.resolve(name))
+        return replace(document, chunks=document.chunks[named_chunks])
+
+    def link_indexed(self, document: "Document", salt: str) -> None:
+        """Add the keys that a document's chunks have here to its record, so that removing it finds their KV."""
+        assert self.tiers is not None and self.tiers.documents is not None
+        records = self.tiers.documents
+        self._tokenizer_for(*document.chunks)
+        new_keys = {self.chunk_key(self.tokenize_document(text), salt) for text in document.chunks} - document.keys
+        if new_keys:
+            self.tiers.later(lambda: records.link(document.id, new_keys))
+
+    def chunk_key(self, ids: TokenIds, salt: str) -> bytes:
+        """Return the key of a chunk's KV. A long chunk is encoded behind only as much of the preamble as fits."""
+        return chunk_key(self.model_key, self.preamble[: self.config.context - len(ids)], ids, salt)
 
     def features(self, prompt: TokenPrompt) -> Float[np.ndarray, "chunk_tokens features"]:
-        decode, first = self._tokenizer_for().decode, len(prompt.prefix)
-        starts = (start for start, _ in prompt.chunk_spans)
-        continues = [at > first and not decode(prompt.ids[at - 1 : at]).endswith("\n") for at in starts]
-        return features(prompt, continues, self.config.vocabulary)
+        """Compute the features of each chunk token, which a profile's correction and staleness are weights on."""
+        tokenizer = self._tokenizer_for()
+        starts_mid_line = []
+        for start, _ in prompt.chunk_spans:
+            follows_a_chunk = start > len(prompt.prefix)
+            starts_mid_line.append(follows_a_chunk and not tokenizer.decode([prompt.ids[start - 1]]).endswith("\n"))
+        return features(prompt, starts_mid_line, self.config.vocabulary)
 
-    def ranks_tokens(self, selector: Selector) -> bool:
-        """Whether the selector needs the digest pass."""
-        return selector.ratio > 0 and bool(self.layers(selector)) and 0 < selector.needs().digest < 1
+    def probed_layers(self, selector: Selector) -> tuple[int, ...]:
+        """Return the layers at which the selector wants the question's attention."""
+        learned = self._learned_for(selector)
+        critical_layers = learned.layers if learned else self.profile.critical_layers
+        return selector.needs()._layers(critical_layers, self.config.layers)
 
-    def drifts(self, selector: Selector) -> bool:
+    def needs_drift(self, selector: Selector) -> bool:
+        """Say whether the selector needs CacheBlend's pass, which measures how far cached KV is from fresh KV."""
         if selector.needs().drift and self.config.layers <= DRIFT_LAYER:
             raise JblendError(f"drift is measured at layer {DRIFT_LAYER}, which this model does not have")
         return selector.ratio > 0 and selector.needs().drift
 
-    def _check_outputs(self, request: Request) -> None:
-        sampling, config = request.sampling, self.config
-        if request.branches > self.limits.max_sequences:
-            raise JblendError(
-                f"{request.branches:,} samples or beams run at once, and max_sequences is {self.limits.max_sequences}"
-            )
-        if sampling.prompt_logprobs and request.chunks:
-            raise JblendError(
-                "a blend does not compute the positions that it reuses, so they have no log-probabilities; for "
-                "prompt_logprobs use selectors.FullPrefill()"
-            )
-        for layer in sampling.hidden_layers:
-            errors.require_int("a hidden layer", layer, most=config.layers - 1)
-        numbers = sampling.logits * config.vocabulary + len(sampling.hidden_layers) * config.hidden
-        if (size := 4 * numbers * sampling.max_tokens * request.branches) > LARGEST_OUTPUTS:
-            raise JblendError(
-                f"its logits and hidden states could take {size / 2**30:,.1f} GiB, over the limit of "
-                f"{LARGEST_OUTPUTS // 2**30}; lower max_tokens"
-            )
+    def _needs_digest(self, selector: Selector) -> bool:
+        """Say whether the selector probes only part of each chunk, so that the chunk's tokens must be ranked."""
+        return selector.ratio > 0 and bool(self.probed_layers(selector)) and 0 < selector.needs().digest < 1
+
+    @cached_property
+    def _learned(self) -> Learned | None:
+        """What the profile has learned, if it was learned behind this preamble."""
+        return self.profile.for_preamble(self.preamble).learned
+
+    def _learned_for(self, selector: Selector) -> Learned | None:
+        return self._learned if selector.needs().calibrated else None
+
+    def _without_learned(self) -> "InputProcessor":
+        return self.with_profile(replace(self.profile, learned=None))
 
     def _chunks(self, prompt: TokenPrompt, selector: Selector) -> tuple[Chunk, ...]:
+        """Describe the chunks whose cached KV the request will reuse."""
         if isinstance(selector, FullPrefill):
             return ()
-        share, ranks, chunks = selector.needs().digest, self.ranks_tokens(selector), []
+        digest_share = selector.needs().digest
+        needs_digest = self._needs_digest(selector)
+        salt = prompt.cache_salt
+        chunks = []
         for ids, (start, _) in zip(prompt.chunks, prompt.chunk_spans, strict=True):
-            if ids:
-                behind = min(len(self.preamble), self.config.context - len(ids))
-                key, digest, ranking = self.key(ids, prompt.cache_salt), digest_size(len(ids), share), None
-                if ranks and len(ids) > DIGEST_OPENING:
-                    ranking = digest_key(self.model_key, self.instruction, ids, prompt.cache_salt)
-                chunks.append(Chunk(start, ids, key, self.preamble, behind, digest, ranking, self.adapter))
+            if not ids:
+                continue
+            needs_ranking = needs_digest and len(ids) > DIGEST_OPENING
+            chunk = Chunk(
+                start=start,
+                ids=ids,
+                key=self.chunk_key(ids, salt),
+                preamble=self.preamble,
+                preamble_length=min(len(self.preamble), self.config.context - len(ids)),
+                digest=digest_size(len(ids), digest_share),
+                digest_key=digest_key(self.model_key, self.instruction, ids, salt) if needs_ranking else None,
+                adapter=self.adapter,
+            )
+            chunks.append(chunk)
         return tuple(chunks)
 
+    def _chunk_texts(self, document: str | Mapping[str, str], salt: str) -> Sequence[str]:
+        """Return a document's chunks: a text is one, and an indexed document has those that indexing cut."""
+        if isinstance(document, str):
+            return [document]
+        record = self.find_indexed(document["id"])
+        self.link_indexed(record, salt)
+        return record.chunks
+
+    def _chunk_ids(self, document: Any, salt: str) -> list[Any]:
+        """Return the ids of each of a document's chunks. What is neither a text nor an id is taken for ids."""
+        if not isinstance(document, str | Mapping):
+            return [document]
+        texts = self._chunk_texts(checked_document("it", document), salt)
+        return [self.tokenize_document(text) for text in texts]
+
     def _tokenizer_for(self, *texts: str) -> Tokenizer:
-        """Refuses at once what cannot fit, since tokenizing takes a second for every few megabytes."""
+        """Return the tokenizer, unless the texts cannot fit: tokenizing takes a second for every few megabytes."""
         if self.tokenizer is None:
             raise JblendError("this model has no tokenizer.json, so it takes only Prompt.from_ids")
-        if (size := sum(map(len, texts))) > self.limits.context * self.tokenizer.longest_token:
-            raise JblendError(f"the prompt has {size:,} characters, far over {self._context} tokens")
+        characters = sum(map(len, texts))
+        if characters > self.limits.context * self.tokenizer.longest_token:
+            limit = request_checks.describe_context(self.config, self.limits)
+            raise JblendError(f"the prompt has {characters:,} characters, far over {limit} tokens")
         return self.tokenizer
 
-    @property
-    def _context(self) -> str:
-        """The limit on a sequence's length, for a message."""
-        name = "the model's context" if self.limits.context == self.config.context else "the max_model_len"
-        return f"{name} of {self.limits.context:,}"
+
+def _checked_selector(selector: Any) -> Selector:
+    if selector is None:
+        return DEFAULT_SELECTOR
+    if not isinstance(selector, Selector):
+        raise errors.invalid_value("the selector", "a Selector, such as selectors.QCFuse(0.15)", selector)
+    errors.require_finite("ratio", selector.ratio)  # a subclass may have replaced __post_init__
+    return selector

@@ -1,4 +1,4 @@
-"""Load a model, and put together the parts that an engine, a sweep or a calibration drives."""
+"""Load a model, and put an engine's parts together."""
 
 import logging
 import os
@@ -9,6 +9,7 @@ from random import Random, SystemRandom
 from typing import TYPE_CHECKING, NamedTuple
 
 from jblend import errors
+from jblend.config.model import ModelConfig
 from jblend.config.settings import Settings
 from jblend.config.sizing import choose_limits
 from jblend.engine.input_processor import InputProcessor
@@ -18,33 +19,45 @@ from jblend.profiles import Profile, load_profile, shipped_profile
 from jblend.scheduler.loop import Loop
 from jblend.store.keys import model_key
 from jblend.text.preamble import REPEAT, preamble_ids
+from jblend.text.prompt import TokenIds
 
 if TYPE_CHECKING:
     from jblend.backends.runner import Runner
+    from jblend.model.weights import Model
     from jblend.store.folder import Folder
 
 log = logging.getLogger(__name__)
 
+# How many seconds a request waits for a stored chunk before it encodes the chunk instead.
+CPU_STORE_DEADLINE = 10
+GPU_STORE_DEADLINE = 2
 
-class Started(NamedTuple):
-    processors: list[InputProcessor]  # one for each preamble
+
+class EngineParts(NamedTuple):
+    """What an `Engine` is made of. A simulated engine has no runner and no weights."""
+
+    input_processor: InputProcessor
     loop: Loop
-    runner: "Runner"
-    profile: Profile
-    weights: bytes  # their hash
+    runner: "Runner | None" = None
+    weights_hash: bytes = b""
+
+
+class EngineInfo(NamedTuple):
+    """What an engine has loaded. Its config, limits, tokenizer and profile are on its `InputProcessor`."""
+
+    model: "Model"  # as `ops.load` returns one
+    weights_hash: bytes
+    description: str  # one line: layers, dtype, device, kernels and pages
 
 
 def start(
     model: str | os.PathLike[str],
     settings: Settings,
-    preambles: Sequence[str | Sequence[int] | None] = (),
-    emulate_gpu: bool = False,
-) -> Started:
-    """`preambles` stand in for that of the settings, and share the weights, the pool and the chunk cache.
-
-    With `emulate_gpu` a CPU runs the engine in a GPU's form, with interpreted kernels. That is slow, and is for checks.
-    """
-    # Imported here, so that `import jblend` does not load jax.
+    preambles: Sequence[str | Sequence[int] | None],
+    emulate_gpu: bool,
+) -> EngineParts:
+    """Load the model and allocate its KV pool. `Engine.from_settings` describes the arguments."""
+    # These load jax, which `import jblend` must not.
     from jax.numpy import finfo
 
     from jblend.backends.bank import Bank
@@ -55,53 +68,87 @@ def start(
     from jblend.model.checkpoint import Checkpoint
     from jblend.model.loading import free_memory, materialize, on_cpu
 
-    folder = _folder(settings)  # before the model takes its time
-    kept = folder.dtype if folder else settings.store_dtype
+    # What is quick to check goes before the weights, which take their time.
+    folder = _open_store(settings)
+    cache_dtype = folder.dtype if folder else settings.store_dtype
     checkpoint = Checkpoint.open(model, settings.max_model_len)
-    config, tokenizer = checkpoint.config, checkpoint.tokenizer
-    behind = [preamble_ids(each, tokenizer)[: config.context - 1] for each in preambles or [settings.preamble]]
-    instruction = tokenizer.plain(REPEAT)[: config.context // 3] if tokenizer else ()
-    errors.require_in_vocabulary("the preamble", sum(behind, instruction), config.vocabulary)
+    tokenizer = checkpoint.tokenizer
+    context = checkpoint.config.context
+    preamble_tokens = [preamble_ids(given, tokenizer)[: context - 1] for given in preambles or [settings.preamble]]
+    instruction = tokenizer.plain(REPEAT)[: context // 3] if tokenizer else ()
+    errors.require_in_vocabulary("the preamble", sum(preamble_tokens, instruction), checkpoint.config.vocabulary)
+
     executables = Executables(settings.compilation_cache)
-    loaded, weights = materialize(checkpoint, settings, emulate_gpu)
-    config, parallel, dtype = loaded.config, loaded.parallel, loaded.norm.dtype
-    if settings.profile is None:
-        same = config == checkpoint.config  # other windows make it another model
-        profile = shipped_profile(config, weights if same else b"")
-    else:
-        profile = load_profile(Path(settings.profile).expanduser(), config, weights)
-        if profile.learned and not any(profile.for_preamble(each).learned for each in behind):
-            log.warning(
-                "%s was learned behind another preamble, so only its critical layers are used", settings.profile
-            )
+    loaded, weights_hash = materialize(checkpoint, settings, emulate_gpu)
+    config = loaded.config
+    parallel = loaded.parallel
+    dtype = loaded.norm.dtype
+    profile = _choose_profile(settings, config, checkpoint.config, weights_hash, preamble_tokens)
     bank = Bank(loaded, settings.max_adapters, settings.max_adapter_rank, executables)
-    adapters = Adapters(config, settings.max_adapters, settings.max_adapter_rank, float(finfo(dtype).max))
-    pooled = replace(config, kv_heads=config.kv_heads * parallel.kv_head_copies)
-    free = None if on_cpu() and not emulate_gpu else free_memory(parallel)
-    limits = choose_limits(pooled, dtype.itemsize, free, settings, max(map(len, behind)), len(instruction))
-    key, runner = model_key(weights, config, dtype.name, kept), Runner(bank, limits, executables)
-    backend, tiers, loader = DeviceBackend(runner, behind[0], instruction, kept), None, None
-    if limits.tiered and parallel.spans_hosts:
-        raise JblendError("an engine over several hosts has no store or host cache, since they would not load in step")
+
+    # The pool and the chunk cache share the memory that the weights and the bank have left.
+    pool_config = replace(config, kv_heads=config.kv_heads * parallel.kv_head_copies)
+    free_bytes = None if on_cpu() and not emulate_gpu else free_memory(parallel)
+    longest_preamble = max(map(len, preamble_tokens))
+    limits = choose_limits(pool_config, dtype.itemsize, free_bytes, settings, longest_preamble, len(instruction))
+    runner = Runner(bank, limits, executables)
+    backend = DeviceBackend(runner, preamble_tokens[0], instruction, cache_dtype)
+    key = model_key(weights_hash, config, dtype.name, cache_dtype)
+
+    tiers = None
+    loader = None
     if limits.tiered:
         from jblend.scheduler.loading import Loader
         from jblend.store.tiers import Tiers
 
-        deadline = settings.store_deadline or (10 if on_cpu() else 2)
-        loader = Loader(tiers := Tiers(folder, settings.host_cache_bytes, deadline, backend.chunks, key))
-    seeds = Random(parallel.least_of_hosts(SystemRandom().getrandbits(62)))  # hosts must draw alike
-    shared = tiers, adapters if settings.max_adapters else None, seeds
-    processors = [
-        InputProcessor(config, limits, tokenizer, key, ids, instruction, profile.for_preamble(ids), *shared)
-        for ids in behind
-    ]
+        if parallel.spans_hosts:
+            raise JblendError(
+                "an engine over several hosts has no store or host cache, since they would not load in step"
+            )
+        deadline = settings.store_deadline or (CPU_STORE_DEADLINE if on_cpu() else GPU_STORE_DEADLINE)
+        tiers = Tiers(folder, settings.host_cache_bytes, deadline, backend.chunks, key)
+        loader = Loader(tiers)
+
+    adapters = None
+    if settings.max_adapters:
+        adapters = Adapters(config, settings.max_adapters, settings.max_adapter_rank, float(finfo(dtype).max))
+
+    input_processor = InputProcessor(
+        config=config,
+        limits=limits,
+        tokenizer=tokenizer,
+        model_key=key,
+        preamble=preamble_tokens[0],
+        instruction=instruction,
+        profile=profile,
+        tiers=tiers,
+        adapters=adapters,
+        seed_source=Random(parallel.least_of_hosts(SystemRandom().getrandbits(62))),  # all hosts must sample alike
+    )
     loop = Loop(limits, backend, WallClock(), tokenizer, checkpoint.eos, settings.trace, loader, parallel.spans_hosts)
-    return Started(processors, loop, runner, profile, weights)
+    return EngineParts(input_processor, loop, runner, weights_hash)
 
 
-def _folder(settings: Settings) -> "Folder | None":
+def _open_store(settings: Settings) -> "Folder | None":
     if settings.store is None:
         return None
     from jblend.store.folder import Folder  # an engine without a store needs none of its libraries
 
     return Folder.open(settings.store, settings.store_dtype, settings.store_bytes)
+
+
+def _choose_profile(
+    settings: Settings,
+    config: ModelConfig,
+    checkpoint_config: ModelConfig,
+    weights_hash: bytes,
+    preambles: Sequence[TokenIds],
+) -> Profile:
+    """Return the profile that the settings name, or else the one that ships for this model."""
+    if settings.profile is None:
+        # With other windows it is another model, and what was learned for these weights does not hold.
+        return shipped_profile(config, weights_hash if config == checkpoint_config else b"")
+    profile = load_profile(Path(settings.profile).expanduser(), config, weights_hash)
+    if profile.learned and not any(profile.for_preamble(preamble).learned for preamble in preambles):
+        log.warning("%s was learned behind another preamble, so only its critical layers are used", settings.profile)
+    return profile

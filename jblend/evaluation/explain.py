@@ -38,10 +38,10 @@ def explain(started: Started, model: str, prompt: Prompt, sampling: Sampling, se
         raise JblendError("the prompt has no documents, so there is no blend to explain")
     everywhere = np.arange(len(tokens.ids))
     (full,) = unless_failed(
-        loop.finish([processor.request(tokens, sampling, FullPrefill(), (None,))], loop.clock.now())
+        loop.finish([processor.make_request(tokens, sampling, FullPrefill(), (None,))], loop.clock.now())
     )
     true = list(started.runner.read(full.last_pages, everywhere))
-    request = processor.request(tokens, sampling, selector, (tuple(full.answer),))
+    request = processor.make_request(tokens, sampling, selector, (tuple(full.answer),))
     (blended,) = unless_failed(loop.finish([request], loop.clock.now()))
     layers = zip(true, started.runner.read(blended.last_pages, everywhere), strict=True)
     error = np.stack([kv_error(*each) for each in layers], 1)

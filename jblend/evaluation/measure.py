@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jblend.engine.input_processor import InputProcessor
+from jblend.engine import InputProcessor
 from jblend.errors import EngineDeadError, JblendError
 from jblend.evaluation import metrics
 from jblend.evaluation.methods import Method, Preamble
@@ -63,7 +63,9 @@ class Bench:
         requests: dict[int, Request] = {}
         for at, method in enumerate(methods):
             try:
-                requests[at] = self._processors[method.preamble].request(prompt, task.sampling, method.selector, forced)
+                requests[at] = self._processors[method.preamble].make_request(
+                    prompt, task.sampling, method.selector, forced
+                )
             except JblendError as error:
                 outcomes[at] = str(error)
         for batch in [[at] for at in requests] if timed else [list(requests)]:

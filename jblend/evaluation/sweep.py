@@ -65,7 +65,7 @@ def _run(
     bench = Bench({None: processors[0]} | dict(zip(preambles, processors, strict=True)), loop)
     for method in sweep.methods:
         with errors.prefixed(method.label):
-            processors[0].layers(method.selector), processors[0].drifts(method.selector)
+            processors[0].probed_layers(method.selector), processors[0].needs_drift(method.selector)
     loaded = {"model": processors[0].model_key.hex()[:16], "profile": started.profile.fingerprint}
     check(settings := {name: each | loaded for name, each in _settings(sweep).items()})
     tasks, began, failed = {each.name: each for each in sweep.tasks}, perf_counter(), 0

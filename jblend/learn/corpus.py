@@ -8,8 +8,7 @@ from itertools import chain, count
 from pathlib import Path
 from random import Random
 
-from jblend.engine import Engine
-from jblend.engine.input_processor import InputProcessor
+from jblend.engine import Engine, InputProcessor
 from jblend.errors import JblendError
 from jblend.evaluation.tasks.task import Task
 from jblend.host import files
@@ -86,7 +85,7 @@ def scenes(passages: list[Passage], engine: Engine, processor: InputProcessor) -
         else:
             chosen = random.sample(passages, min(PASSAGES_IN_A_PROMPT, len(passages)))
         room = min(LONGEST_CONTEXT, processor.limits.context // 3)
-        while len(chosen) > 1 and sum(len(processor.chunk(each.text)) for each in chosen) > room:
+        while len(chosen) > 1 and sum(len(processor.tokenize_document(each.text)) for each in chosen) > room:
             chosen.pop()
         subjects = [each for each in chosen if each.questions] or chosen
         subjects = (random.sample(subjects, len(subjects)) * QUESTIONS_ON_A_PROMPT)[:QUESTIONS_ON_A_PROMPT]

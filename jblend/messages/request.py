@@ -115,7 +115,7 @@ class Request:
     continuations: tuple[TokenIds | None, ...] = ()
     encode_only: bool = False
     adapter: Adapter | None = None
-    inspected: bool = False  # its KV is read once it ends, so it keeps the pages that its windows have passed
+    inspected: bool = False  # it keeps all its pages, even once it has ended, until its KV has been read
 
     @cached_property
     def chunk_keys(self) -> frozenset[bytes]:

@@ -37,7 +37,7 @@ class TensorParallel:
     kv_head_copies: int = 1
 
     @staticmethod
-    def of(config: ModelConfig, count: int) -> "Split":
+    def of(config: ModelConfig, count: int) -> "TensorParallel":
         kv_head_copies, found = config.kv_copies(count), jax.devices()
         if count > len(found):
             raise JblendError(f"tensor_parallel is {count}, and JAX has {len(found)} {found[0].platform} device(s)")

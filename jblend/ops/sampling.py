@@ -45,7 +45,7 @@ class SamplingParams:
     searches: Bool[Array | np.ndarray, " outputs"]
 
     @staticmethod
-    def from_words(words: Int[Array | np.ndarray, "outputs words"]) -> "Draws":
+    def from_words(words: Int[Array | np.ndarray, "outputs words"]) -> "SamplingParams":
         """From records of `DRAW_SETTINGS`, viewed as int32."""
         fields = {}
         for name, (dtype, offset, *_) in (DRAW_SETTINGS.fields or {}).items():

@@ -1,7 +1,7 @@
 """Plan, prepare, run, commit: the same loop over a real back end and clock, or simulated ones."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -9,12 +9,12 @@ from jblend.config.limits import Limits
 from jblend.errors import EngineDeadError, JblendError
 from jblend.host.clock import Clock
 from jblend.host.interrupts import uninterrupted
-from jblend.messages.plan import Backend, Plan, PlanResult
+from jblend.messages.plan import Backend, PageTable, Plan, PlanResult
 from jblend.messages.request import Request
 from jblend.scheduler import planner
 from jblend.scheduler.commit import commit, prepare
 from jblend.scheduler.selection import can_select, choose, consult
-from jblend.scheduler.sequence import Sequence
+from jblend.scheduler.sequence import NOTHING, Sequence
 from jblend.scheduler.state import State
 from jblend.scheduler.trace import Trace
 from jblend.text.tokenizer import TextStream, Tokenizer
@@ -42,6 +42,7 @@ class Loop:
         self.state, self.backend, self.clock = State(limits), backend, clock
         self.trace = Trace(trace)
         self.failure: str | None = None
+        self.observers: list[Callable[[Plan, PlanResult], None]] = []  # called after the back end has run a plan
         self._tokenizer, self._eos = tokenizer, eos
         self._ids = itertools.count()
         self._busy = False
@@ -128,6 +129,20 @@ class Loop:
             self.cancel(sequences)
 
     @contextmanager
+    def finish_and_retain(self, request: Request) -> Iterator[tuple[Sequence, PageTable]]:
+        """Run an `inspected` request to its end, and keep its pages from everyone else until the block ends."""
+        sequence = self.sequence(request, self.clock.now())
+        try:
+            self.submit(sequence)
+            while not sequence.finish_reason:
+                self.step()
+            yield sequence, self.state.retained.get(sequence.id, NOTHING)
+        finally:
+            with uninterrupted():
+                self.cancel([sequence])
+                self.state.release_retained(sequence)
+
+    @contextmanager
     def using_the_backend(self) -> Iterator[None]:
         self._refuse_if_failed()
         try:
@@ -159,6 +174,8 @@ class Loop:
         with self.using_the_backend():
             result = self.backend.run(plan)
         self._running = None
+        for observer in self.observers:
+            observer(plan, result)
         if self.loader:
             self.loader.save(state, plan, result)
         self._commit(plan, result, now)

@@ -51,7 +51,7 @@ class Sequence:
         "frontier",
         "group_id",
         "id",
-        "last_pages",
+
         "logprobs",
         "offer",
         "pages",
@@ -126,7 +126,6 @@ class Sequence:
         self.pending = NOTHING  # ascending positions still to compute: until the selection is made, only the prefix's
         self.decoding = False  # nothing is left but the token at `frontier`, which `pending` does not list
 
-        self.last_pages: PageTable = NOTHING  # once it has ended, they hold its KV until the engine's next step
         self._stream, self._read = stream, size
         self.logprobs: list[float] = []
         self.details: list[RowDetail] = []
@@ -181,6 +180,8 @@ class Sequence:
         final = (
             len(self.request.prompt.ids) - 1 if self.request.continuations else self.frontier
         )  # the rest is overwritten
+        if self.request.inspected:  # inspection writes to the question's slots, so their pages cannot be shared
+            final = min(final, self.span[1], len(self.request.prompt.ids) - 1)
         return min(self.span[0], final) if self.request.chunks else final
 
     @property

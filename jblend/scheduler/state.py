@@ -24,6 +24,7 @@ class State:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.trunks: set[int] = set()  # the open requests that have branches
+        self.retained: dict[int, PageTable] = {}  # the pages of ended requests that are being inspected
         self.starved: int | None = None
         self.counts: Counter[str] = Counter()
 
@@ -49,6 +50,9 @@ class State:
         for branch in [each for each in sequence.branches if each.id in self.open]:
             branch.finish_reason = branch.finish_reason or sequence.finish_reason
             self.release(branch)
+        if sequence.finish_reason and sequence.request.inspected:
+            self.retained[sequence.id] = sequence.pages
+            self.pool.share(self.held(sequence.pages))
         self.vacate(sequence)
         if sequence.finish_reason:
             del self.open[sequence.id]
@@ -65,9 +69,13 @@ class State:
         self.pool.release(self.held(sequence.pages))
         self.note_peaks(peak_pages_cached=len(self.pool.cached))
         self.unpin(sequence)
-        sequence.last_pages, sequence.pages, sequence.pending = sequence.pages, NOTHING, NOTHING
+        sequence.pages, sequence.pending = NOTHING, NOTHING
         sequence.room, sequence.placed, sequence.published, sequence.decoding = 0, 0, 0, False
         sequence.drift, sequence.shown, sequence.offer = [], 0, None
+
+    def release_retained(self, sequence: Sequence) -> None:
+        """Free the pages that an ended request kept for its inspection."""
+        self.pool.release(self.held(self.retained.pop(sequence.id, NOTHING)))
 
     def held(self, pages: PageTable) -> list[int]:
         return pages[pages < self.limits.pages].tolist()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from jblend import errors
-from jblend.engine.input_processor import InputProcessor
+from jblend.engine import InputProcessor
 from jblend.errors import JblendError
 from jblend.messages.request import Request, Sampling
 from jblend.selectors import FullPrefill, Selector
@@ -79,7 +79,7 @@ class Reader:
         if isinstance(selector := self._selector(body), FullPrefill):
             raise JblendError("full prefill caches no documents; name the selector that will blend them")
         with self._documents(processor, body, 0) as documents:
-            requests = processor.documents(documents, selector, body.cache_salt)
+            requests = processor.document_requests(documents, selector, body.cache_salt)
             for each in requests:
                 self._check_length("a document", each.prompt)
             return requests
@@ -126,7 +126,7 @@ class Reader:
             prompt_logprobs=scores,
             **body.model_dump(include=same | {"ignore_eos", "n"}),
         )
-        return processor.request(prompt, sampling, self._selector(body))
+        return processor.make_request(prompt, sampling, self._selector(body))
 
     def _selector(self, body: DocumentsBody) -> Selector:
         return selector_by_name(
@@ -150,7 +150,7 @@ class Reader:
                     texts += indexed[-1].chunks
         yield texts
         for found in indexed:
-            processor.link(found, body.cache_salt)
+            processor.link_indexed(found, body.cache_salt)
 
     def _check_size(self, *texts: str) -> None:
         """Before tokenizing, which takes a second for every few megabytes."""
@@ -193,7 +193,7 @@ def _indexed(processor: InputProcessor, given: Document) -> Record:
         raise JblendError("it must have a text, or only the id of an indexed document")
     name = errors.require_text("its id", str(given.id))
     try:
-        return processor.indexed(name)
+        return processor.find_indexed(name)
     except errors.UnknownDocument:
         raise JblendError(f"this server has no indexed document {name[:200]!r}") from None
     except JblendError as error:

@@ -29,7 +29,7 @@ RATES = ("flops", "bandwidth", "attention_flops", "attention_bandwidth", "storag
 
 def fit_engine(engine: Engine, workload: Workload, repeats: int) -> tuple[Machine, float]:
     """Time a spread of batches, and fit. Also returns the mean error of the fit, as a share of the time measured."""
-    backend, processor = engine._loop.backend, engine._processor
+    backend, processor = engine._loop.backend, engine.input_processor
     assert isinstance(backend, DeviceBackend)
     norm = backend.runner.model.norm
     device, *others = norm.devices()

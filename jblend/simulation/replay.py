@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jblend import errors
-from jblend.engine import Engine, Handle
-from jblend.engine.feeding import in_order
+from jblend.engine import Engine, Handle, in_order
 from jblend.errors import JblendError
 from jblend.messages.completion import Completion
 from jblend.messages.request import Sampling

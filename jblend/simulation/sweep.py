@@ -12,13 +12,11 @@ from jblend import errors
 from jblend.config.model import ModelConfig
 from jblend.config.settings import Settings
 from jblend.config.sizing import choose_limits
-from jblend.engine import Engine
-from jblend.engine.input_processor import InputProcessor
+from jblend.engine import Engine, InputProcessor
 from jblend.errors import JblendError
 from jblend.host import files
 from jblend.host.clock import SimulatedClock
 from jblend.profiles import shipped_profile
-from jblend.scheduler.loop import Loop
 from jblend.selectors import FullPrefill, Selector
 from jblend.selectors.named import selector_by_name
 from jblend.simulation.backend import SimulatedBackend
@@ -59,7 +57,7 @@ def simulated_engine(config: ModelConfig, machine: Machine, settings: Settings) 
         SimulatedClock(),
     )
     backend = SimulatedBackend(config, limits, machine, clock, len(instruction))
-    return Engine(processor, Loop(limits, backend, clock, None, frozenset(), settings.trace))
+    return Engine.from_backend(backend, processor, clock, settings.trace)
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def preamble_ids(preamble: str | Sequence[int] | None, tokenizer: Tokenizer | No
     if tokenizer is None:
         raise JblendError('the neutral preamble is text, and this model has no tokenizer; pass "none" or token ids')
 
-    def for_preamble(system: str | None) -> TokenIds:
+    def behind(system: str | None) -> TokenIds:
         laid_out = tokenizer.lay_out(Prompt(system=system, documents=NEUTRAL_PASSAGES, question=""), NEUTRAL_DATE)
         return laid_out.ids[: laid_out.chunk_spans[-1][1]]
 

@@ -21,8 +21,7 @@ import numpy as np
 from jblend.config.model import ModelConfig
 from jblend.config.settings import Settings
 from jblend.diagnostics import speed
-from jblend.engine import Engine, Handle
-from jblend.engine.feeding import in_order
+from jblend.engine import Engine, Handle, in_order
 from jblend.engine.startup import start
 from jblend.messages.plan import Plan, PlanResult
 from jblend.messages.request import Sampling

@@ -93,7 +93,9 @@ def bits(setup: Setup) -> Iterator[str]:
     (task,), kls = read_sweep({"models": [setup.model], "tasks": [asked]}).tasks, []
     wide, narrow = (setup.engine(dtype, store_dtype=dtype) for dtype in ("float16", "int8"))
     for index in range(len(task.chosen)):
-        answer = wide.generate(prompt := task.prompt(index, wide._processor), task.sampling, FullPrefill()).token_ids
+        answer = wide.generate(
+            prompt := task.prompt(index, wide.input_processor), task.sampling, FullPrefill()
+        ).token_ids
         exact = wide.score(prompt, answer, FullPrefill())
         kls.append([metrics.kl(exact, each.score(prompt, answer)) for each in (wide, narrow)])
     wide.flush()
@@ -117,8 +119,8 @@ def indexing(setup: Setup) -> Iterator[str]:
         return {"speed": done.tokens / done.seconds}
 
     def prefill() -> speed.Timing:
-        chunks, started = list(map(engine._processor.chunk, fresh())), perf_counter()
-        engine.generate([Prompt.from_ids(engine._processor.preamble, (), ids) for ids in chunks], Sampling(1))
+        chunks, started = list(map(engine.input_processor.tokenize_document, fresh())), perf_counter()
+        engine.generate([Prompt.from_ids(engine.input_processor.preamble, (), ids) for ids in chunks], Sampling(1))
         return {"speed": sum(map(len, chunks)) / (perf_counter() - started)}
 
     timed = speed.alternate({"index": index, "prefill": prefill}, setup.repeats)
@@ -173,7 +175,9 @@ def _first_token(engine: Engine, selector: Selector | None, before: Callable[[To
 
 def _forget(engine: Engine, prompt: TokenPrompt, selector: Selector | None) -> None:
     assert engine._loop.loader is not None
-    engine._loop.loader.forget(engine._loop.state, engine._processor.request(prompt, Sampling(1), selector).keys)
+    engine._loop.loader.forget(
+        engine._loop.state, engine.input_processor.make_request(prompt, Sampling(1), selector).keys
+    )
 
 
 def _files(folder: Path) -> Iterator[Path]:

@@ -47,8 +47,8 @@ def test_kl_goes_from_full_prefill_to_the_blend_and_averages_over_tokens():
 
 
 def test_the_share_of_compute_counts_the_probe_and_the_drift_pass():
-    prompt, processor = tiny.prompt(0, chunks=(40, 48)), simulated()._processor  # 100 tokens
-    share = lambda selector, at: metrics.compute_share(CONFIG, processor.request(prompt, None, selector), at)
+    prompt, processor = tiny.prompt(0, chunks=(40, 48)), simulated().input_processor  # 100 tokens
+    share = lambda selector, at: metrics.compute_share(CONFIG, processor.make_request(prompt, None, selector), at)
     layer, projection, head = 48 * (160 + 96 + 3 * 64), 48 * 160, 96
     cost = lambda positions: sum(layer + 2 * head * (at + 1) for at in positions)
     full, question = 3 * cost(range(100)), range(93, 100)

@@ -74,11 +74,11 @@ def results(row):
 def test_a_row_holds_the_controls_and_the_figures_of_the_reference(config, whole, engine, reference):
     task = read_sweep(config).tasks[0]
     for index, row in enumerate(whole[0]):
-        prompt, found = task.prompt(index, engine._processor), results(row)
+        prompt, found = task.prompt(index, engine.input_processor), results(row)
         assert len(found) == 10 and {name for name, _ in found} >= {"full prefill", "no recompute", "random"}
         full, gold = (
             engine.generate(prompt, task.sampling, ProphetKV(1)),
-            engine._processor.chunk(row["answers"][0])[:-2],
+            engine.input_processor.tokenize_document(row["answers"][0])[:-2],
         )
         exact = reference.blend(prompt, full.token_ids, 1).logprobs
         for name, ratio in (("prophetkv", 0.3), ("no recompute", 0)):
@@ -99,7 +99,7 @@ def test_a_row_holds_the_controls_and_the_figures_of_the_reference(config, whole
 
 def test_each_chunk_is_encoded_once_behind_each_preamble(config, whole, engine):
     task = read_sweep(config).tasks[0]
-    chunks = {ids for index in range(6) for ids in task.prompt(index, engine._processor).chunks}
+    chunks = {ids for index in range(6) for ids in task.prompt(index, engine.input_processor).chunks}
     assert whole[2]["chunk_misses"] == 2 * len(chunks) < 2 * 6 * 3
 
 

@@ -94,15 +94,15 @@ def test_parts_share_no_article_and_more_examples_keep_the_first(tmp_path, engin
     late = Task(file=file, part=[0.5, 1], system="")
     assert replace(late, examples=5).chosen == late.chosen[:5] != replace(late, examples=5, seed=1).chosen
     for index, example in enumerate(late.chosen):
-        names = [engine.detokenize(ids)[:2] for ids in late.prompt(index, engine._processor).chunks]
+        names = [engine.detokenize(ids)[:2] for ids in late.prompt(index, engine.input_processor).chunks]
         assert len(set(names)) == 6 and min(names) >= "e"
         assert [name for name in names if name[0] == example.id[0]] == [example.id]
 
 
 def test_chunk_size_count_and_order_are_settings(tmp_path, engine):
     task = Task(file=squad(tmp_path / "squad.json"), whole_article=True)
-    chunks = lambda **settings: replace(task, **settings).prompt(0, engine._processor).chunks
-    whole, gold = chunks(), engine._processor.chunk(f"{task.chosen[0].id} is here.")
+    chunks = lambda **settings: replace(task, **settings).prompt(0, engine.input_processor).chunks
+    whole, gold = chunks(), engine.input_processor.tokenize_document(f"{task.chosen[0].id} is here.")
     assert list(map(len, cut := chunks(chunk_tokens=10))) == [10, 10, 10, 9] and [*chain(*cut)] == [*chain(*whole)]
     assert chunks(chunks=1) == (gold,) and len(chunks(chunks=1, chunk_tokens=1)) == len(gold)
     assert chunks(chunks=9, order="gold_first")[0] == gold == chunks(chunks=9, order="gold_last")[8]
@@ -114,7 +114,7 @@ def test_chunk_size_count_and_order_are_settings(tmp_path, engine):
 @pytest.mark.parametrize("size", [10, 5000])
 def test_cutting_a_generators_documents_drops_nothing(engine, size):
     task = Task(generator="needles", examples=1, chunks=3, sentences=1, facts=1)
-    whole, cut = (each.prompt(0, engine._processor) for each in (task, replace(task, chunk_tokens=size)))
+    whole, cut = (each.prompt(0, engine.input_processor) for each in (task, replace(task, chunk_tokens=size)))
     assert len(whole.chunks) == 3 != len(cut.chunks) and cut.ids == whole.ids
 
 

@@ -62,7 +62,7 @@ def test_plain_text_gets_the_models_own_questions_and_a_part_is_held_out(tmp_pat
     (path := tmp_path / "text.md").write_bytes("\r\n\r\n".join(["# Title", *passages(12)]).encode("utf-16"))
     learning, held_out = corpus.split(corpus.read_passages([path], (0, 1)))
     assert [each.text for each in learning + held_out] == passages(12) and len(held_out) == 3
-    prompts = next(corpus.scenes(learning, engine, engine._processor))
+    prompts = next(corpus.scenes(learning, engine, engine.input_processor))
     assert len({each.chunks for each in prompts}) == 1 and all(
         "?" in engine.detokenize(each.question) for each in prompts
     )

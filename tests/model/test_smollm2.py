@@ -79,7 +79,7 @@ def test_the_default_blend_follows_the_question_to_its_document_and_answers_from
 
 def test_the_shipped_profile_brings_the_default_closer_to_full_prefill(smol):
     """Calibration read none of these documents."""
-    assert smol._processor.profile.learned and smol._processor.profile.critical_layers == (21, 22, 23)
+    assert smol.input_processor.profile.learned and smol.input_processor.profile.critical_layers == (21, 22, 23)
     prompt = replace(PROMPT, documents=PROMPT.documents[2:5])
     answer = smol.generate(prompt, Sampling(12), FullPrefill()).token_ids
     full, ours, plain = (smol.score(prompt, answer, each) for each in (FullPrefill(), None, QCFuse(0.15, 1.0)))

@@ -101,7 +101,7 @@ class World:
     def answer_and_score(self, work, forced):
         """One request that goes back over its prompt's KV equals three of their own."""
         engine, (prompt, _, selector) = self.engine, work
-        (ended,) = engine._loop.finish([engine._processor.request(*work, (forced, None))], engine.now)
+        (ended,) = engine._loop.finish([engine.input_processor.make_request(*work, (forced, None))], engine.now)
         assert essence(completion(ended)) == essence(self.roomy.generate(*work))
         for ids, parts in zip((forced, ended.answer), ended.distributions, strict=True):
             assert (np.concatenate(parts) == self.roomy.score(prompt, ids, selector)).all()

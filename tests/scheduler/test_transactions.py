@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 
 from jblend import JblendError
-from jblend.engine.feeding import in_order
+from jblend.engine import in_order
 from jblend.errors import EngineDeadError
 from jblend.scheduler import loop, planner
 from jblend.selectors import FullPrefill, ProphetKV, QCFuse, Selector

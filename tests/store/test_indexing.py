@@ -110,23 +110,21 @@ def test_index_then_ask_by_id_then_remove(new_engine, engine, corpus, tmp_path, 
     assert done.bytes == sum(path.stat().st_size for path in chunk_files(store)) == pytest.approx(guess.bytes, rel=0.2)
     assert (indexer.index(corpus, chunk_tokens=64).done, indexer.stats.store_writes) == (done.encoded, done.encoded)
 
-    sampling_metadata, passages = new_engine(store=store, host_cache_bytes="1MB"), dict(indexer.passages())
+    other, passages = new_engine(store=store, host_cache_bytes="1MB"), dict(indexer.passages())
     texts = [passages["long.txt#2"], "Inline.", ROWS[0][1], "Shut."]
-    got = sampling_metadata.generate(
+    got = other.generate(
         Prompt(documents=[{"id": "long.txt#2"}, "Inline.", {"id": "a"}, {"id": 7}], question="?"), FEW, QCFUSE
     )
     assert_same(got, engine.generate(Prompt(documents=texts, question="?"), FEW, QCFUSE))
     assert got.usage.encoded == len("Inline.\n\n")
-    whole = sampling_metadata.tokenize(Prompt(documents=[{"id": "long.txt"}], question="?")).chunks
+    whole = other.tokenize(Prompt(documents=[{"id": "long.txt"}], question="?")).chunks
     assert len(whole) > 3 and max(map(len, whole)) <= 64
 
-    encoded = lambda *documents: (
-        sampling_metadata.generate(Prompt(documents=documents, question="?"), FEW).usage.encoded
-    )
+    encoded = lambda *documents: other.generate(Prompt(documents=documents, question="?"), FEW).usage.encoded
     assert encoded({"id": "deep/notes.md"}) == 0
     with pytest.raises(JblendError, match="no document 'b'"):
-        sampling_metadata.remove_documents(["a", "b"])
-    sampling_metadata.remove_documents(["a", "7"])
+        other.remove_documents(["a", "b"])
+    other.remove_documents(["a", "7"])
     assert (encoded(ROWS[0][1]) > 0, encoded({"id": "copy.txt"})) == (True, 0)
     for id in ("a", "long.txt#99"):
         with pytest.raises(JblendError, match=r"no document|has only"):
@@ -134,7 +132,7 @@ def test_index_then_ask_by_id_then_remove(new_engine, engine, corpus, tmp_path, 
     monkeypatch.setattr("jblend.store.tiers.REMOVALS_EVERY", 0)
     indexer.remove_documents(["deep/notes.md"])  # as another process would
     for _ in range(3):
-        sampling_metadata.step(), sampling_metadata.flush()
+        other.step(), other.flush()
     assert encoded(passages["deep/notes.md"]) > 0
 
 

@@ -25,7 +25,7 @@ LONG = Sampling(60, ignore_eos=True)
 
 
 def keys(engine, prompt=PROMPT):
-    return [engine._processor.key(ids, "") for ids in prompt.chunks]
+    return [engine.input_processor.chunk_key(ids, "") for ids in prompt.chunks]
 
 
 def step_until(engine, done):
@@ -204,7 +204,7 @@ def test_each_tier_keeps_its_limit_and_new_orders_store_nothing(new_engine, tmp_
     engine = new_engine(store=tmp_path, store_bytes=60_000, host_cache_bytes=30_000, chunk_cache_bytes=15_000)
     for at in (0, 1, 2, 3, 0, 4, 5):
         engine.add_documents([documents[at]])
-    stored = [(tmp_path / chunk_name(engine._processor.key(ids, ""))).exists() for ids in documents]
+    stored = [(tmp_path / chunk_name(engine.input_processor.chunk_key(ids, ""))).exists() for ids in documents]
     assert stored == [True, False, False, True, True, True]
     assert (engine.stats.host_cache_bytes, engine.stats.chunk_cache_bytes) == (2 * 12_288, 12_288)
     for seed in range(10):

@@ -24,7 +24,7 @@ from jblend.errors import JblendError
 from jblend.host import files
 from jblend.messages.request import Request
 from jblend.scheduler.loop import Loop
-from jblend.scheduler.results import unless_failed
+from jblend.scheduler.results import completion, unless_failed
 from jblend.scheduler.sequence import Sequence
 from jblend.selectors import QCFuse
 from jblend.store.documents import Documents, Unreadable
@@ -85,7 +85,7 @@ class Indexer:
         self._read = 0.0  # the share of the input
 
     def run(self, paths: Paths) -> Indexed:
-        self._processor.chunk("")  # refuses a model without a tokenizer
+        self._processor.tokenize_document("")  # refuses a model without a tokenizer
         started, before = perf_counter(), self._tiers.counts
         requests = self._unfinished(self._documents(sources.find(paths, self._folder.place.root)))
         if self._options.dry_run:
@@ -156,7 +156,7 @@ class Indexer:
             same = old is not None and old.source == source
             texts = old.chunks if old and same else split(found.text, self._most, self._tokens, found.markdown)
             with errors.prefixed(found.where):
-                requests = processor.documents(texts, self._selector, self._options.cache_salt)
+                requests = processor.document_requests(texts, self._selector, self._options.cache_salt)
             chunks = [each.chunks[0] for each in requests]
             keys = {each.key for each in chunks}
             if not self._options.dry_run and not (old and same and keys <= old.keys):
@@ -212,8 +212,9 @@ class Indexer:
             with self._tiers.diverted() as saves:
                 (ended,) = unless_failed(loop.finish([request], loop.clock.now()))
         self._forget(request)
+        times = completion(ended).blend.times
         kv = self._tiers.transfers.download(saves[-1].kv, len(request.prompt.ids))
-        return len(self._tiers.serialize(saves[-1], kv)), ended.times["encode"] + ended.times["digest"]
+        return len(self._tiers.serialize(saves[-1], kv)), times.get("encode", 0) + times.get("digest", 0)
 
     def _forget(self, request: Request) -> None:
         """A chunk that is found in memory would not be written."""

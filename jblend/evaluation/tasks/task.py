@@ -10,7 +10,7 @@ from random import Random
 from typing import Any
 
 from jblend import errors
-from jblend.engine.input_processor import InputProcessor
+from jblend.engine import InputProcessor
 from jblend.errors import JblendError
 from jblend.evaluation.tasks.example import CHUNKS, Example
 from jblend.evaluation.tasks.generators import GENERATORS, generate
@@ -151,7 +151,7 @@ class Task:
         documents = list(self._sources)
         for document in random.sample(documents, len(documents)):
             if self._sources[document] != example.source and document not in example.documents:
-                yield from self._cut([(processor.chunk(document), False)])
+                yield from self._cut([(processor.tokenize_document(document), False)])
 
     def _cut(self, chunks: list[Marked]) -> list[Marked]:
         """Every `chunk_tokens` tokens of the joined documents, wherever in a sentence that falls."""
