@@ -1,4 +1,7 @@
-"""The error that users see, and the checks on plain values that raise it."""
+"""The error that users see, and the checks on plain values that raise it.
+
+A `require_` function takes the name to use in its message, then the value, which it returns as a plain Python type.
+"""
 
 import difflib
 import math
@@ -8,61 +11,64 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import MISSING, fields
 from numbers import Integral, Real
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-Built = TypeVar("Built")
+Dataclass = TypeVar("Dataclass")
 
 
 class JblendError(Exception):
-    """The base of every error that a user can cause."""
+    """The base of every error that a user can cause. Its message names the thing, its value and the way out."""
 
 
 class EngineDeadError(JblendError):
-    """A back end has lost a buffer, so that no plan can be trusted again."""
+    """The back end has lost a device buffer, so the engine cannot run any more requests."""
 
 
 class UnknownDocument(JblendError):
-    """There is no document of that id, which is no fault of the store's."""
+    """No indexed document has that id. This is the caller's mistake, and not a failure of the store."""
 
 
 def invalid_value(name: str, expected: str, value: object) -> JblendError:
+    """Return the error "NAME must be EXPECTED, not VALUE", for the caller to raise. A long value is shortened."""
     return JblendError(f"{name} must be {expected}, not {reprlib.repr(value)}")
-
-
-def require_known(what: str, names: Iterable[str], allowed: Iterable[str]) -> None:
-    choices = list(allowed)
-    for name in names:
-        if name not in choices:
-            close = difflib.get_close_matches(str(name)[:100], choices, 1)
-            hint = f"did you mean {close[0]}?" if close else f"the choices are {', '.join(choices)}"
-            raise JblendError(f"unknown {what} {reprlib.repr(name)}; {hint}")
-
-
-def build(kind: type[Built], name: str, given: Any) -> Built:
-    """The dataclass `kind` from a table in a user's file. It checks its own values."""
-    with prefixed(name):
-        if not isinstance(given, Mapping):
-            raise invalid_value("it", "a table of names and values", given)
-        wanted = [each for each in fields(cast(Any, kind)) if each.init]
-        require_known("field", given, (each.name for each in wanted))
-        for each in wanted:
-            if each.name not in given and each.default is MISSING and each.default_factory is MISSING:
-                raise JblendError(f"{each.name} is missing")
-        return kind(**given)
 
 
 @contextmanager
 def prefixed(where: object) -> Iterator[None]:
-    """An error inside the block says where it arose."""
+    """Put "WHERE: " before the message of a `JblendError` that the block raises. A subclass becomes the base class."""
     try:
         yield
     except JblendError as error:
         raise JblendError(f"{where}: {error}") from error.__cause__
 
 
+def build(kind: type[Dataclass], name: str, given: Any) -> Dataclass:
+    """Make the dataclass `kind` from a user's table. Refuses unknown and missing fields; `kind` checks the values."""
+    with prefixed(name):
+        if not isinstance(given, Mapping):
+            raise invalid_value("it", "a table of names and values", given)
+        init_fields = [field for field in fields(cast(Any, kind)) if field.init]
+        require_known("field", given, (field.name for field in init_fields))
+        for field in init_fields:
+            if field.name not in given and field.default is MISSING and field.default_factory is MISSING:
+                raise JblendError(f"{field.name} is missing")
+        return kind(**given)
+
+
+def require_known(what: str, names: Iterable[str], allowed: Iterable[str]) -> None:
+    """Refuse the first of `names` that is not allowed, and suggest the nearest one that is."""
+    choices = list(allowed)
+    for name in names:
+        if name not in choices:
+            nearest = difflib.get_close_matches(str(name)[:100], choices, n=1)
+            hint = f"did you mean {nearest[0]}?" if nearest else f"the choices are {', '.join(choices)}"
+            raise JblendError(f"unknown {what} {reprlib.repr(name)}; {hint}")
+
+
 def require_int(name: str, value: Any, least: int = 0, most: float = math.inf) -> int:
+    """Return a whole number from `least` to `most`, both included. True and 1.0 are refused."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise invalid_value(name, f"a whole number of at least {least}", value)
     if int(value) > most:
@@ -71,6 +77,7 @@ def require_int(name: str, value: Any, least: int = 0, most: float = math.inf) -
 
 
 def require_finite(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+    """Return a number from `least` to `most`, both included. True, NaN and infinity are refused."""
     if isinstance(value, bool) or not isinstance(value, Real) or not _is_finite(value):
         raise invalid_value(name, "a finite number", value)
     if not least <= float(value) <= most:
@@ -78,26 +85,29 @@ def require_finite(name: str, value: Any, least: float = -math.inf, most: float 
     return float(value)
 
 
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:  # an int that is too large for a float
+        return False
+
+
 def require_positive(name: str, value: Any) -> float:
+    """Return a finite number above 0."""
     if require_finite(name, value) <= 0:
         raise invalid_value(name, "above 0", value)
     return float(value)
 
 
-def _is_finite(value: Any) -> bool:
-    try:
-        return math.isfinite(value)
-    except OverflowError:
-        return False
-
-
 def require_bool(name: str, value: Any) -> bool:
+    """Return True or False. 0 and 1 are refused."""
     if not isinstance(value, bool | np.bool_):
         raise invalid_value(name, "True or False", value)
     return bool(value)
 
 
 def require_text(name: str, value: Any) -> str:
+    """Return a string that can be encoded as UTF-8."""
     if not isinstance(value, str):
         raise invalid_value(name, "a string", value)
     try:
@@ -107,16 +117,11 @@ def require_text(name: str, value: Any) -> str:
     return value
 
 
-def parse_shard(given: str | None) -> tuple[int, int]:
-    """Shard 0 is shard n, so that counting from 0 or from 1 covers everything."""
-    found = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", "1/1" if given is None else require_text("shard", given))
-    if not found or not int(found[1]) <= int(found[2]) > 0:
-        raise invalid_value("shard", "i/n with i from 1 to n, such as 2/4", given)
-    return int(found[1]) or int(found[2]), int(found[2])
-
-
 def require_list(name: str, value: Any, of: str) -> tuple[Any, ...]:
-    """A string, a mapping or a set is iterable too, but is never what the caller meant."""
+    """Return the items of an iterable or an array, unchecked. `of` says in the message what they should be.
+
+    A string, a mapping or a set is refused: it is iterable too, but is never what the caller meant.
+    """
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, str | bytes | Mapping | Set) or not isinstance(value, Iterable):
@@ -125,14 +130,31 @@ def require_list(name: str, value: Any, of: str) -> tuple[Any, ...]:
 
 
 def require_token_ids(name: str, value: Any) -> tuple[int, ...]:
+    """Return a list of whole numbers of at least 0. Prompts are long, so plain ints skip the slow `require_int`."""
     ids = require_list(name, value, "token ids")
-    return tuple(
-        each if type(each) is int and each >= 0 else require_int(f"a token id in {name}", each) for each in ids
-    )
+    return tuple(id if type(id) is int and id >= 0 else require_int(f"a token id in {name}", id) for id in ids)
 
 
 def require_in_vocabulary(name: str, ids: tuple[int, ...], size: int) -> tuple[int, ...]:
-    """The device would clamp a bad id silently."""
+    """Return token ids that are all below the vocabulary's `size`. The device would silently clamp a larger one."""
     if ids and max(ids) >= size:
         raise JblendError(f"{name} holds the token id {max(ids):,}, outside the model's vocabulary of {size:,}")
     return ids
+
+
+class Shard(NamedTuple):
+    """One part of a job that several processes share."""
+
+    number: int  # from 1 to `total`
+    total: int
+
+
+def parse_shard(given: str | None) -> Shard:
+    """Read "i/n", or None for the whole job. Shard 0 is shard n, so counting from 0 or from 1 covers everything."""
+    text = "1/1" if given is None else require_text("shard", given)
+    match = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text)
+    if match:
+        number, total = map(int, match.groups())
+        if total > 0 and number <= total:
+            return Shard(number or total, total)
+    raise invalid_value("shard", "i/n with i from 1 to n, such as 2/4", given)
