@@ -1,4 +1,4 @@
-"""Size ladders. Work is padded up to a rung, so that a few executables serve every size."""
+"""Size buckets. Work is padded up to the next bucket, so that a few compiled executables serve every size."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
@@ -7,34 +7,44 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Buckets:
+    """The ascending sizes that one executable is compiled for. Each constructor makes `most` the last of them."""
+
     sizes: tuple[int, ...]
 
     @staticmethod
     def doubling(most: int) -> "Buckets":
-        """For work that is cheap, or bound by memory, where padding costs little."""
-        return Buckets((*(2**n for n in range(most.bit_length()) if 2**n < most), most))
+        """Return the powers of two. They suit work that is cheap or bound by memory, where padding costs little."""
+        return Buckets.listed((2**exponent for exponent in range(most.bit_length())), most)
 
     @staticmethod
     def graded(least: int, most: int, rungs: int) -> "Buckets":
-        """For matrix products: doubling while they are bound by memory, then up to `rungs` in each doubling."""
-        sizes, finest = [least], 32 if most <= 1024 else 128
-        while (size := sizes[-1]) < most:
-            stride = min(size, finest // 2) if size < 2 * finest else max(finest, 2 ** (size.bit_length() - 1) // rungs)
-            sizes.append(size + stride)
-        return Buckets((*sizes[:-1], most))
+        """Return buckets for matrix products: doubling while bound by memory, then up to `rungs` in each doubling."""
+        base_stride = 32 if most <= 1024 else 128
+        sizes = []
+        size = least
+        while size < most:
+            sizes.append(size)
+            if size < 2 * base_stride:
+                size += min(size, base_stride // 2)
+            else:
+                last_power_of_two = 2 ** (size.bit_length() - 1)
+                size += max(base_stride, last_power_of_two // rungs)
+        return Buckets((*sizes, most))
 
     @staticmethod
     def listed(sizes: Iterable[int], most: int) -> "Buckets":
+        """Return those of the ascending `sizes` that are below `most`, and then `most`."""
         return Buckets((*(size for size in sizes if size < most), most))
 
     def pieces(self, size: int) -> Iterator[range]:
-        """Cut work of any size into pieces that fit."""
-        most = self.sizes[-1]
-        return (range(start, min(start + most, size)) for start in range(0, size, most))
+        """Cut `range(size)` into ranges that fit in the largest bucket."""
+        largest = self.sizes[-1]
+        return (range(start, min(start + largest, size)) for start in range(0, size, largest))
 
     def fit(self, size: int) -> int:
+        """Return the smallest bucket that holds `size`. There must be one."""
         return self.sizes[bisect_left(self.sizes, size)]
 
     def up_to(self, size: int) -> tuple[int, ...]:
-        """Every rung that work of at most `size` can land on."""
+        """Return every bucket that work of at most `size` can be padded to."""
         return self.sizes[: bisect_left(self.sizes, size) + 1]

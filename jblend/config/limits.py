@@ -5,18 +5,21 @@ from functools import cached_property
 
 from jblend.config.model import Window
 
-# The digest pass holds a piece twice, and its scratch pages are set aside for good.
+# In tokens. The digest pass holds a piece of a chunk twice, and its scratch pages are set aside for good.
 LONGEST_DIGEST_PIECE = 2048
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The sizes that the scheduler plans within and the back end compiles for."""
+    """An engine's sizes, once `choose_limits` has filled in what the settings left open.
+
+    A page holds the KV of `page_size` positions for one group of layers; see `ModelConfig.groups`.
+    """
 
     context: int  # the most tokens of a sequence: `max_model_len`, or else the model's context
     model_context: int  # how chunks are encoded follows this one, so that `max_model_len` changes no key
-    cpu: bool
-    pages: int  # for requests; the scratch pages come after them
+    cpu: bool  # the engine runs in a CPU's form, and not in a GPU's
+    pages: int  # for requests; the scratch pages come after them in the pool
     scratch_pages: int  # for whichever chunk is being encoded
     page_size: int
     max_sequences: int
@@ -24,45 +27,56 @@ class Limits:
     chunk_cache_bytes: int
     policy: str
     prefix_cache: bool
-    tiered: bool  # a chunk that the device lacks may yet come from a lower tier
+    tiered: bool  # a chunk that the device lacks may yet come from host memory or the store
     max_adapters: int
     windows: tuple[Window, ...]  # for each group of layers
 
     @cached_property
     def groups(self) -> int:
-        """A page table has so many entries, side by side, for each `page_size` positions."""
+        """The number of layer groups. A page table has so many entries, side by side, for each `page_size` tokens."""
         return len(self.windows)
 
     @property
     def slides(self) -> bool:
-        return any(each.size for each in self.windows)
+        """Whether any layer has a sliding window."""
+        return any(window.size for window in self.windows)
 
     @property
     def max_outputs(self) -> int:
-        """The rows of one step that can yield logits: one a sequence, or many when scoring."""
+        """How many rows of one step can yield logits: one a sequence, or many when scoring."""
         return min(max(self.max_sequences, 32), self.max_batched_tokens)
 
     @property
     def short_prefix(self) -> int:
-        """About as many tokens as can be computed in the time that it takes to read the weights."""
+        """The longest prefix that gets no prefill step of its own: it takes about as long as reading the weights."""
         return self.max_batched_tokens // 16
 
     def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size) * self.groups
+        """Return how many pages hold the KV of so many tokens, in all layers."""
+        return pages_per_group(tokens, self.page_size) * self.groups
 
     def slots_in(self, pages: int) -> int:
+        """Return how many tokens' KV so many pages can hold, in all layers."""
         return pages // self.groups * self.page_size
 
     def peak_pages(self, at_once: int, slots: int, branches: int = 1) -> int:
-        """The most that a request holds: `at_once` tokens to start with, and later what its layers see of `slots`.
+        """Return the most pages that a request ever holds.
 
-        Its branches share the pages before the last of those tokens.
+        It starts with `at_once` tokens in all layers. Then each of its samples or beams grows to `slots` tokens,
+        of which a windowed layer keeps only what it sees. They share the pages before that of the last starting token.
         """
-        count = lambda tokens: -(-tokens // self.page_size)
         shared = (at_once - 1) // self.page_size
-        whole = shared + branches * (count(slots) - shared)
-        seen = (
-            min(whole, branches * (count(sinks) + count(size - 1) + 1)) if size else whole
-            for size, sinks in self.windows
-        )
-        return max(self.pages_for(at_once), sum(seen))
+        unwindowed = shared + branches * (pages_per_group(slots, self.page_size) - shared)
+        at_end = 0
+        for size, sinks in self.windows:
+            if size:  # a window need not start where a page does, hence the one page more
+                visible = pages_per_group(sinks, self.page_size) + pages_per_group(size - 1, self.page_size) + 1
+                at_end += min(unwindowed, branches * visible)
+            else:
+                at_end += unwindowed
+        return max(self.pages_for(at_once), at_end)
+
+
+def pages_per_group(tokens: int, page_size: int) -> int:
+    """Return how many pages hold so many tokens in one group of layers: the quotient, rounded up."""
+    return -(-tokens // page_size)
