@@ -8,8 +8,10 @@ from jblend.errors import JblendError
 from jblend.text.prompt import Prompt, TokenIds
 from jblend.text.tokenizer import Tokenizer
 
+# The digest pass runs a chunk, this instruction, and the chunk again.
 REPEAT = "Repeat the text above exactly, word for word.\n\n"
 
+# A chunk encoded alone would make attention sinks of its first tokens. So it is encoded behind this "neutral" prompt.
 NEUTRAL_SYSTEM = "You are a helpful assistant. Answer the question using the documents."
 NEUTRAL_DATE = datetime(2025, 1, 1)  # some chat headers print the date, which would change every key daily
 # Whole paragraphs with dates and figures, as retrieved text has. Behind them, KV is closer to that of a real prompt
@@ -38,18 +40,20 @@ NEUTRAL_PASSAGES = (
 
 
 def preamble_ids(preamble: str | Sequence[int] | None, tokenizer: Tokenizer | None) -> TokenIds:
-    """The tokens that the `preamble` setting stands for. The default is neutral wherever there is a tokenizer."""
+    """Return the tokens that the `preamble` setting stands for. None is "neutral" wherever there is a tokenizer."""
     if preamble is not None and not isinstance(preamble, str):
         return tuple(preamble)
     if preamble == "none" or (preamble is None and tokenizer is None):
         return ()
     if tokenizer is None:
         raise JblendError('the neutral preamble is text, and this model has no tokenizer; pass "none" or token ids')
-
-    def behind(system: str | None) -> TokenIds:
-        laid_out = tokenizer.lay_out(Prompt(system=system, documents=NEUTRAL_PASSAGES, question=""), NEUTRAL_DATE)
-        return laid_out.ids[: laid_out.chunk_spans[-1][1]]
-
     with suppress(JblendError):  # some templates refuse a system turn
-        return behind(NEUTRAL_SYSTEM)
-    return behind(None)
+        return _neutral_ids(tokenizer, NEUTRAL_SYSTEM)
+    return _neutral_ids(tokenizer, system=None)
+
+
+def _neutral_ids(tokenizer: Tokenizer, system: str | None) -> TokenIds:
+    """Return the chat header and the neutral passages, up to where one more document would start."""
+    prompt = tokenizer.lay_out(Prompt(system=system, documents=NEUTRAL_PASSAGES, question=""), NEUTRAL_DATE)
+    _, passages_end = prompt.chunk_spans[-1]
+    return prompt.ids[:passages_end]

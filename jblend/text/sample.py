@@ -13,5 +13,5 @@ QUESTIONS = (
 
 
 def documents() -> list[str]:
-    """Ten of about 200 tokens, each a title line and a paragraph."""
+    """Return ten documents of about 200 tokens, each a title line and a paragraph."""
     return Path(__file__).with_name("orrowmere.txt").read_text(encoding="utf-8").strip().split("\n\n")
