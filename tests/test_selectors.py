@@ -35,7 +35,7 @@ def test_the_best_scores_are_chosen_with_ties_by_position(scores, ratio):
 
 
 @given(st.lists(st.lists(st.integers(90, 94), max_size=8), min_size=1, max_size=5).filter(any), st.integers(0, 2000))
-def test_traits_place_each_token_and_mark_what_only_earlier_chunks_hold(chunks, prefix):
+def test_features_place_each_token_and_mark_what_only_earlier_chunks_hold(chunks, prefix):
     continues = [index % 2 == 1 for index in range(len(chunks))]
     found = features(Prompt.from_ids([1] * prefix, chunks, [2]), continues, 100)
     tokens = [(index, offset, id) for index, chunk in enumerate(chunks) for offset, id in enumerate(chunk)]

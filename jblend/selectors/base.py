@@ -1,9 +1,10 @@
-"""What every selector shares: what it may ask for, what it is shown, the budget and the top-k."""
+"""What every selector shares: the work that it can ask for, the evidence that it scores, and the top-k."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int, Real
@@ -15,12 +16,16 @@ from jblend.text.prompt import TokenPrompt
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
-    """The work that must be done before a selector can score.
+    """The work that the engine must do before a selector can score. `Selector.needs` returns one.
 
-    `attention` names the layers at which the question's attention is wanted: "critical" (the model's profile), "all",
-    "last", or their numbers. `digest` is the share of each chunk that the probe sees on its way there. `drift` asks for
-    CacheBlend's pass, which also replaces every chunk token's KV at layer 1 by the fresh one. `calibrated` asks for
-    what the profile has learned: corrected KV, `staleness`, and for "critical" its own layers and weighted heads.
+    Attributes:
+        attention: Ask for `evidence.attention` at these layers: "critical" (those of the model's profile), "all",
+            "last", or their numbers from 0. The engine then runs the question over the cached KV, which is the probe.
+        digest: The share of each chunk, from 0 to 1, that the probe sees on its way to those layers.
+        drift: Ask for `evidence.key_drift` and `evidence.value_drift`. The engine then runs CacheBlend's pass, which
+            also replaces every chunk token's KV at layer 1 by the fresh one.
+        calibrated: Ask for what the profile has learned: corrected KV, `evidence.staleness`, and for "critical" its
+            own layers and weighted heads.
     """
 
     attention: str | Sequence[int] | None = None
@@ -30,20 +35,19 @@ class Needs:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "digest", errors.require_finite("digest", self.digest, 0, 1))
-        errors.require_bool("drift", self.drift), errors.require_bool("calibrated", self.calibrated)
-        if self.attention is None or (
-            isinstance(self.attention, str) and self.attention in ("critical", "all", "last")
-        ):
+        errors.require_bool("drift", self.drift)
+        errors.require_bool("calibrated", self.calibrated)
+        is_named = isinstance(self.attention, str) and self.attention in ("critical", "all", "last")
+        if self.attention is None or is_named:
             return
-        layers = tuple(
-            errors.require_int("a layer", each) for each in errors.require_list("layers", self.attention, "numbers")
-        )
+        layers = errors.require_list("layers", self.attention, "numbers")
+        layers = tuple(errors.require_int("a layer", layer) for layer in layers)
         if not layers or len(set(layers)) < len(layers):
             raise errors.invalid_value("layers", "one or more different layers", self.attention)
         object.__setattr__(self, "attention", layers)
 
     def _layers(self, critical: tuple[int, ...], count: int) -> tuple[int, ...]:
-        """The ascending layers to probe in a model of `count` layers."""
+        """Return the ascending layers to probe in a model of `count` layers. Refuses one that it does not have."""
         if isinstance(self.attention, str):
             return tuple(sorted({"critical": critical, "all": range(count), "last": [count - 1]}[self.attention]))
         layers = tuple(sorted(self.attention or ()))
@@ -54,24 +58,30 @@ class Needs:
 
 @dataclass(frozen=True)
 class Evidence:
-    """What is known about a prompt's chunk tokens, in the order of the prompt."""
+    """What a selector scores by. Each array has one entry for each chunk token, in the order of the prompt.
+
+    `token_ids`, `positions`, `chunk` and `offset_in_chunk` are always there. `Needs` asks for the others.
+    """
 
     token_ids: Int[np.ndarray, " chunk_tokens"]
-    _spans: Sequence[tuple[int, int]]
+    _spans: Sequence[tuple[int, int]]  # the (start, stop) positions of each chunk
     _attention: Float[np.ndarray, " chunk_tokens"] | None = None
-    _drift: Float[np.ndarray, "2 chunk_tokens"] | None = None
+    _drift: Float[np.ndarray, "2 chunk_tokens"] | None = None  # of keys, then of values
     _staleness: Float[np.ndarray, " chunk_tokens"] | None = None
 
     @cached_property
     def positions(self) -> Int[np.ndarray, " chunk_tokens"]:
+        """Each token's position in the whole prompt."""
         return np.arange(self._spans[0][0], self._spans[-1][1])
 
     @cached_property
     def chunk(self) -> Int[np.ndarray, " chunk_tokens"]:
+        """The index of each token's chunk."""
         return np.repeat(np.arange(len(self._spans)), [stop - start for start, stop in self._spans])
 
     @cached_property
     def offset_in_chunk(self) -> Int[np.ndarray, " chunk_tokens"]:
+        """Each token's position in its own chunk, from 0."""
         return np.concatenate([np.arange(stop - start) for start, stop in self._spans])
 
     @property
@@ -93,6 +103,7 @@ class Evidence:
 
     @property
     def value_drift(self) -> Float[np.ndarray, " chunk_tokens"]:
+        """The squared distance between each token's cached and fresh values at layer 1."""
         return self._drifts()[1]
 
     def _drifts(self) -> Float[np.ndarray, "2 chunk_tokens"]:
@@ -103,20 +114,37 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Selector(ABC):
-    """Scores chunk tokens; the best `ratio` of them are recomputed. A subclass is a frozen dataclass with `score`."""
+    """The base of all selectors. A selector scores chunk tokens, and the engine recomputes those that score highest.
+
+    A subclass is a frozen dataclass that defines `score`, and `needs` if it wants more than ids and positions.
+
+    Args:
+        ratio: The share of chunk tokens to recompute, rounded down, but at least one token if it is above 0.
+            At 0 all cached KV is reused, and at 1 the result is that of full prefill.
+
+    Example:
+        @dataclass(frozen=True)
+        class EarlyAttention(Selector):
+            def needs(self):
+                return Needs(attention="critical")
+
+            def score(self, evidence):
+                return evidence.attention / (1 + evidence.offset_in_chunk)
+    """
 
     ratio: float = 0.15
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ratio", errors.require_finite("ratio", self.ratio))
-        self.needs()
+        self.needs()  # so that bad arguments are refused now, and not at the first request
 
     def needs(self) -> Needs:
+        """Return the work that must be done before `score`. By default, none."""
         return Needs()
 
     @abstractmethod
     def score(self, evidence: Evidence) -> Real[np.ndarray, " chunk_tokens"]:
-        """A number for each chunk token: the higher, the sooner it is recomputed."""
+        """Return a number for each chunk token, and no NaN. The highest are recomputed; ties go to the earlier."""
 
     def _budget(self, tokens: int) -> int:
         return budget(tokens, self.ratio)
@@ -126,23 +154,30 @@ class Selector(ABC):
 
 
 def budget(tokens: int, ratio: float) -> int:
-    """How many of `tokens` to recompute. Any positive ratio buys at least one."""
+    """Return how many of so many chunk tokens to recompute. Any positive ratio buys at least one."""
     return min(tokens, max(1, int(tokens * min(ratio, 1)))) if ratio > 0 else 0
 
 
-def select(
-    selector: Selector, evidence: Evidence
-) -> tuple[Int[np.ndarray, " selected"], Float[np.ndarray, " chunk_tokens"]]:
-    """The ascending indices of the best chunk tokens, ties going to the earlier, and the scores of all."""
+class Selection(NamedTuple):
+    """The chunk tokens that a selector chose, and the scores of all."""
+
+    indices: Int[np.ndarray, " selected"]  # ascending; among the chunk tokens, and not in the prompt
+    scores: Float[np.ndarray, " chunk_tokens"]
+
+
+def select(selector: Selector, evidence: Evidence) -> Selection:
+    """Run a selector, and take the top-k of its scores. Ties go to the earlier token."""
     count = len(evidence.token_ids)
     scores = np.array(selector.score(evidence), np.float64)
     if scores.shape != (count,):
         raise JblendError(f"it returned scores of shape {scores.shape} for {count} chunk tokens")
     if np.isnan(scores).any():
         raise JblendError("its scores hold NaN")
-    if not (most := selector._budget(count)):
-        return np.zeros(0, int), scores
-    lowest = np.partition(scores, count - most)[count - most]
-    chosen = scores > lowest
-    chosen[np.flatnonzero(scores == lowest)[: most - chosen.sum()]] = True
-    return np.flatnonzero(chosen), scores
+    k = selector._budget(count)
+    if not k:
+        return Selection(np.zeros(0, int), scores)
+    kth_score = np.partition(scores, count - k)[count - k]
+    chosen = scores > kth_score
+    tied = np.flatnonzero(scores == kth_score)
+    chosen[tied[: k - chosen.sum()]] = True
+    return Selection(np.flatnonzero(chosen), scores)

@@ -11,7 +11,14 @@ from jblend.selectors.base import Evidence, Needs, Selector
 
 @dataclass(frozen=True)
 class CacheBlend(Selector):
-    """Recompute the tokens whose values, or with `by="keys"` whose keys, are furthest from fresh ones at layer 1."""
+    """Recompute the tokens whose cached KV is furthest from fresh KV at layer 1. From CacheBlend (EuroSys 2025).
+
+    It runs layer 0 on every chunk token to measure that, and keeps the fresh KV of layer 1. The question plays no part.
+
+    Args:
+        ratio: The share of chunk tokens to recompute.
+        by: "values" or "keys": which of the two the squared distance is taken of.
+    """
 
     by: str = "values"
 

@@ -10,7 +10,13 @@ from jblend.selectors.base import Evidence, Selector
 
 @dataclass(frozen=True)
 class EPIC(Selector):
-    """Recompute the start of each chunk, where a chunk encoded alone grows an attention sink."""
+    """Recompute the first tokens of each chunk. From EPIC (arXiv 2410.15332).
+
+    That is where a chunk encoded alone grows an attention sink. It needs no pass through the model to choose.
+
+    Args:
+        ratio: The share of chunk tokens to recompute.
+    """
 
     def score(self, evidence: Evidence) -> Int[np.ndarray, " chunk_tokens"]:
         return -evidence.offset_in_chunk

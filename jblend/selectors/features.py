@@ -1,6 +1,6 @@
-"""What can be said of a chunk token from the prompt's ids alone. A profile's learned numbers are weights on these.
+"""The features of a chunk token, which follow from the prompt alone. A profile's learned arrays are weights on them.
 
-They are part of the profile's format: to change one, raise its version.
+Their values and their order are part of the profile's format: to change one, raise its version.
 """
 
 from collections.abc import Sequence
@@ -10,34 +10,68 @@ from jaxtyping import Bool, Float, Int
 
 from jblend.text.prompt import TokenPrompt
 
-STARTS = (24, 100, 300, 900)  # tokens before the chunk; a start between two is a mix of both
-FADES = (2, 12, 64)  # in so many tokens from the chunk's start, a trait falls to 1/e
-FEATURE_COUNT = len(STARTS) + 3 * len(FADES) + 1 + 4
+FEATURE_COUNT = 18
+START_KNOTS = (24, 100, 300, 900)  # positions in the prompt at which a chunk may start
+DECAY_LENGTHS = (2, 12, 64)  # so many tokens into its chunk, a decay has fallen to 1/e
+MIN_DECAY_EXPONENT = -30
+RARITY_LOG_RANGE = 5  # ids in the first e**-5 of the vocabulary have a rarity of 0
 
 
 def features(
     prompt: TokenPrompt, continues: Sequence[bool], vocabulary: int
 ) -> Float[np.ndarray, "chunk_tokens features"]:
-    """`continues` says for each chunk whether the one before it stops short of a line's end."""
+    """Compute each chunk token's features. `continues` says for each chunk whether the one before ends in mid-line."""
     starts, stops = np.array(prompt.chunk_spans).T
     ids = np.array(prompt.ids[starts[0] : stops[-1]])
-    each = lambda values: np.repeat(values, stops - starts, -1)
-    start, joined = each(starts - starts[0]), each(np.array(continues))
-    depth = each([np.interp(np.log1p(starts), np.log1p(STARTS), one) for one in np.eye(len(STARTS))])
-    early = np.exp(np.outer(-1 / np.array(FADES), np.arange(len(ids)) - start).clip(-30))
-    # A vocabulary that was built by merging lists its common tokens first.
-    rare = (1 + np.log((ids + 1) / vocabulary) / 5).clip(0)
-    word, pair = _last_seen_before(ids, start), _last_seen_before(ids * vocabulary + np.roll(ids, 1), start)
-    first = depth[0]
-    columns = [*depth, *(early * first), *(early * (1 - first)), *(early * joined), joined]
-    return np.stack([*columns, rare * first, rare * (1 - first), rare * word, rare * pair], 1, dtype=np.float32)
+    chunk_of_token = np.repeat(np.arange(len(starts)), stops - starts)
+    chunk_start = (starts - starts[0])[chunk_of_token]  # as an index into `ids`
+    mid_line = np.array(continues)[chunk_of_token]
+
+    # Where the token's chunk starts in the prompt, as weights on the two nearest knots, linear in the logarithm.
+    knot_weights = [np.interp(np.log1p(starts), np.log1p(START_KNOTS), one_hot) for one_hot in np.eye(len(START_KNOTS))]
+    near_24, near_100, near_300, near_900 = np.array(knot_weights)[:, chunk_of_token]
+    later = 1 - near_24
+
+    # How near the token is to its chunk's start: exp(-offset / length).
+    offset_in_chunk = np.arange(len(ids)) - chunk_start
+    exponents = np.outer(-1 / np.array(DECAY_LENGTHS), offset_in_chunk)
+    decay_2, decay_12, decay_64 = np.exp(exponents.clip(MIN_DECAY_EXPONENT))
+
+    # From 0 to 1. A vocabulary that was built by merging lists its common tokens first.
+    rarity = (1 + np.log((ids + 1) / vocabulary) / RARITY_LOG_RANGE).clip(0)
+    bigrams = ids * vocabulary + np.roll(ids, 1)  # each token with the one before it, as one number
+
+    columns = [
+        near_24,  # 0: the chunk starts by position 24, so it opens the prompt; falls to 0 at 100
+        near_100,  # 1: it starts near position 100
+        near_300,  # 2: it starts near position 300
+        near_900,  # 3: it starts near position 900, or later. These four sum to 1.
+        decay_2 * near_24,  # 4: among the first 2 or so tokens of a chunk that opens the prompt
+        decay_12 * near_24,  # 5: among its first 12 or so
+        decay_64 * near_24,  # 6: among its first 64 or so
+        decay_2 * later,  # 7: among the first 2 or so tokens of a later chunk
+        decay_12 * later,  # 8: among its first 12 or so
+        decay_64 * later,  # 9: among its first 64 or so
+        decay_2 * mid_line,  # 10: among the first 2 or so tokens of a chunk that continues a line
+        decay_12 * mid_line,  # 11: among its first 12 or so
+        decay_64 * mid_line,  # 12: among its first 64 or so
+        mid_line,  # 13: anywhere in a chunk that continues a line
+        rarity * near_24,  # 14: a rare token in a chunk that opens the prompt
+        rarity * later,  # 15: a rare token in a later chunk
+        rarity * _seen_only_in_earlier_chunks(ids, chunk_start),  # 16: a rare token that an earlier chunk has
+        rarity * _seen_only_in_earlier_chunks(bigrams, chunk_start),  # 17: the same, with the token before it too
+    ]
+    return np.stack(columns, axis=1, dtype=np.float32)
 
 
-def _last_seen_before(
-    items: Int[np.ndarray, " chunk_tokens"], start: Int[np.ndarray, " chunk_tokens"]
+def _seen_only_in_earlier_chunks(
+    items: Int[np.ndarray, " chunk_tokens"], chunk_start: Int[np.ndarray, " chunk_tokens"]
 ) -> Bool[np.ndarray, " chunk_tokens"]:
-    """Whether an item is new to its chunk but stands in an earlier one, which its cached KV cannot know."""
-    item, index = np.divmod(np.sort(items * len(items) + np.arange(len(items))), len(items))
-    found = np.zeros(len(items), bool)
-    found[index[1:]] = (item[1:] == item[:-1]) & (index[:-1] < start[index[1:]])
-    return found
+    """Say whether each item is new to its chunk but stands in an earlier one, which its cached KV cannot know."""
+    count = len(items)
+    # Sort by item and then by index, so that each occurrence follows the previous one of the same item.
+    sorted_items, indices = np.divmod(np.sort(items * count + np.arange(count)), count)
+    is_repeat = sorted_items[1:] == sorted_items[:-1]
+    seen = np.zeros(count, bool)
+    seen[indices[1:]] = is_repeat & (indices[:-1] < chunk_start[indices[1:]])
+    return seen

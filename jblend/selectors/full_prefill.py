@@ -10,7 +10,10 @@ from jblend.selectors.base import Evidence, Selector
 
 @dataclass(frozen=True)
 class FullPrefill(Selector):
-    """Compute every token, and neither read nor fill the chunk cache."""
+    """Compute every token, and neither read nor fill the chunk cache. It takes no arguments.
+
+    This is ordinary prefill, which every other selector approximates. The prefix cache still applies.
+    """
 
     ratio: float = field(default=1.0, init=False, repr=False)
 

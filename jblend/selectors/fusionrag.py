@@ -10,7 +10,13 @@ from jblend.selectors.base import Evidence, Needs, Selector
 
 @dataclass(frozen=True)
 class FusionRAG(Selector):
-    """Recompute what the question attends to at the last layer, which it reaches without seeing any chunk."""
+    """Recompute what the question attends to at the last layer. From FusionRAG (arXiv 2601.12904).
+
+    The question reaches that layer without seeing any chunk. The paper's encoding behind related chunks is left out.
+
+    Args:
+        ratio: The share of chunk tokens to recompute.
+    """
 
     def needs(self) -> Needs:
         return Needs(attention="last", digest=0.0)

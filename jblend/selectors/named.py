@@ -22,14 +22,17 @@ BUILT_IN_SELECTORS: dict[str, Selector] = {
 
 
 def selector_by_name(given: Any, ratio: float | None = None) -> Selector:
-    """From a name, or a table of `name` and the selector's fields. Full prefill has no use for `ratio`."""
+    """Make a selector from a name, or from a table of `name` and the selector's fields.
+
+    `ratio` is used where the table has none, and full prefill ignores it.
+    """
     options = dict(given) if isinstance(given, Mapping) else {"name": given}
     name = errors.require_text("the selector's name", options.pop("name", "default")).lower()
     errors.require_known("selector", [name], BUILT_IN_SELECTORS)
-    allowed = [each.name for each in fields(BUILT_IN_SELECTORS[name]) if each.init]
+    allowed = [field.name for field in fields(BUILT_IN_SELECTORS[name]) if field.init]
     errors.require_known(f"field of the selector {name}", options, allowed)
     if ratio is not None and "ratio" in allowed:
         options.setdefault("ratio", ratio)
-    if "ratio" in options:  # as 15 for 15%, which would quietly recompute everything
+    if "ratio" in options:  # refuse 15 for 15%, which would quietly recompute everything
         errors.require_finite("ratio", options["ratio"], 0, 1)
     return replace(BUILT_IN_SELECTORS[name], **options)

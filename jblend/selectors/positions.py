@@ -14,14 +14,19 @@ from jblend.text.prompt import TokenPrompt
 
 @dataclass(frozen=True)
 class Positions(Selector):
-    """Recompute just these positions of the prompt, counted as in `blend.recomputed`."""
+    """Recompute just the positions that the caller names.
+
+    Args:
+        positions: Positions in the whole prompt, as in `completion.blend.recomputed`. Each must be a chunk token's.
+    """
 
     ratio: float = field(default=1.0, init=False, repr=False)
     positions: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        given = errors.require_list("positions", self.positions, "whole numbers")
-        object.__setattr__(self, "positions", tuple(sorted({errors.require_int("a position", each) for each in given})))
+        positions = errors.require_list("positions", self.positions, "whole numbers")
+        distinct = {errors.require_int("a position", position) for position in positions}
+        object.__setattr__(self, "positions", tuple(sorted(distinct)))
 
     def score(self, evidence: Evidence) -> Bool[np.ndarray, " chunk_tokens"]:
         return np.isin(evidence.positions, self.positions)
@@ -30,7 +35,9 @@ class Positions(Selector):
         return len(self.positions)
 
     def _check(self, prompt: TokenPrompt) -> None:
-        start, stop = len(prompt.prefix), len(prompt.ids) - len(prompt.question)
-        if outside := [each for each in self.positions if not start <= each < stop]:
+        start = len(prompt.prefix)
+        stop = len(prompt.ids) - len(prompt.question)
+        outside = [position for position in self.positions if not start <= position < stop]
+        if outside:
             where = f"those are {start:,} to {stop - 1:,}" if stop > start else "this prompt has none"
             raise JblendError(f"position {outside[0]:,} is not that of a chunk token; {where}")

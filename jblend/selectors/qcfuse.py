@@ -12,9 +12,15 @@ from jblend.selectors.base import Evidence, Needs, Selector
 
 @dataclass(frozen=True)
 class QCFuse(Selector):
-    """Recompute what the question attends to at a few critical layers, probing through a digest of each chunk.
+    """Recompute what the question attends to at a few critical layers. From QCFuse (arXiv 2606.05875).
 
-    `digest=1.0` probes the whole cache, and needs no digest. Without `layers`, the model's profile names them.
+    The question runs only up to the deepest of them. On its way it sees a digest of each chunk: the few tokens that
+    stand in for it. The method as published also has the setting `preamble="none"`.
+
+    Args:
+        ratio: The share of chunk tokens to recompute.
+        digest: The share of each chunk in its digest, from 0 to 1. At 1 the whole cache is probed, and none is built.
+        layers: The critical layers, counted from 0. By default, those of the model's profile.
     """
 
     digest: float = 0.1

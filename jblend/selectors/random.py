@@ -1,4 +1,4 @@
-"""The control."""
+"""The random baseline."""
 
 import zlib
 from dataclasses import dataclass
@@ -12,7 +12,12 @@ from jblend.selectors.base import Evidence, Selector
 
 @dataclass(frozen=True)
 class Random(Selector):
-    """Recompute tokens at random. The draw follows from `seed` and the chunks, so it repeats only with both."""
+    """Recompute tokens at random, as the control that other selectors are measured against.
+
+    Args:
+        ratio: The share of chunk tokens to recompute.
+        seed: The draw follows from this and the chunks' tokens, so it repeats only when both do.
+    """
 
     seed: int = 0
 
@@ -21,5 +26,5 @@ class Random(Selector):
         super().__post_init__()
 
     def score(self, evidence: Evidence) -> Float[np.ndarray, " chunk_tokens"]:
-        chunks = zlib.crc32(evidence.token_ids.astype("<u4").tobytes())
-        return np.random.default_rng([chunks, self.seed]).random(len(evidence.token_ids))
+        chunks_hash = zlib.crc32(evidence.token_ids.astype("<u4").tobytes())
+        return np.random.default_rng([chunks_hash, self.seed]).random(len(evidence.token_ids))
