@@ -1,4 +1,4 @@
-"""What is known about a model: its critical layers, and what `jblend calibrate` learned. Ours lie beside this file."""
+"""A model's critical layers, and what `jblend calibrate` learned. The shipped profiles lie beside this file."""
 
 from jblend.profiles.files import load_profile as load_profile
 from jblend.profiles.files import save_profile as save_profile

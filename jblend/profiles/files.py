@@ -17,41 +17,46 @@ from jblend.profiles.profile import Learned, Profile
 from jblend.selectors import Needs
 from jblend.selectors.features import FEATURE_COUNT
 
-MATCHED = ("layers", "hidden", "intermediate", "heads", "kv_heads", "vocabulary", "rope_theta", "rope_type")
+# A profile's `matches` table holds these, to say which model it is for.
+MATCHED_FIELDS = ("layers", "hidden", "intermediate", "heads", "kv_heads", "vocabulary", "rope_theta", "rope_type")
 
 
 def shipped_profile(config: ModelConfig, weights: bytes = b"") -> Profile:
-    """The one that matches the config, whatever the model is called; without one, all layers are critical.
+    """Return the shipped profile that matches the config, whatever the model is called, or else one of all layers.
 
-    Another model of the same config, such as a fine-tune, gets the layers but not what was learned.
+    `weights` is their hash. Another model of the same config, such as a fine-tune, gets nothing that was learned.
     """
     for path in sorted(Path(__file__).parent.glob("*.json")):
-        if not _mismatch(table := files.read_config(path), config):
-            same = table.get("learned", {}).get("weights") == weights.hex()
-            return _profile(path, table | ({} if same else {"learned": None}), config)
-    return Profile(tuple(range(config.layers)))
+        table = files.read_config(path)
+        if not _describe_mismatch(table, config):
+            same_weights = table.get("learned", {}).get("weights") == weights.hex()
+            return _parse_profile(path, table if same_weights else table | {"learned": None}, config)
+    return Profile(critical_layers=tuple(range(config.layers)))
 
 
 def load_profile(path: Path, config: ModelConfig, weights: bytes) -> Profile:
+    """Read a user's profile. Refuses one for another config, or one learned on weights with another hash."""
     table = files.read_config(path)
     with errors.prefixed(path):
         if not isinstance(table.get("matches"), dict) or not isinstance(table.get("learned") or {}, dict):
             raise JblendError("it is not a profile; `jblend calibrate` writes one")
-        if mismatch := _mismatch(table, config):
+        mismatch = _describe_mismatch(table, config)
+        if mismatch:
             raise JblendError(f"it is for another model: {mismatch}")
         if table.get("learned") and table["learned"].get("weights") != weights.hex():
             raise JblendError("it was learned on other weights; calibrate this model")
-        return _profile(path, table, config)
+        return _parse_profile(path, table, config)
 
 
 def save_profile(path: Path, profile: Profile, config: ModelConfig, weights: bytes, notes: dict[str, Any]) -> None:
-    shape = _shape(config)
-    table = {"version": 1} | notes | {"matches": {name: shape[name] for name in MATCHED}}
-    table["critical_layers"] = profile.critical_layers
-    if learned := profile.learned:
+    """Write a profile for this config and hash of `weights`. `notes` are further fields, for people to read."""
+    table = {"version": 1, **notes, "matches": _matched_values(config), "critical_layers": profile.critical_layers}
+    learned = profile.learned
+    if learned:
         data = save({"heads": learned.heads, "staleness": learned.staleness, "correction": learned.correction})
-        with files.reporting_errors("write", arrays := path.with_suffix(".safetensors")):
-            arrays.write_bytes(data)
+        arrays_path = path.with_suffix(".safetensors")
+        with files.reporting_errors("write", arrays_path):
+            arrays_path.write_bytes(data)
         hashes = {"weights": weights.hex(), "preamble": learned.preamble, "arrays": hashlib.sha256(data).hexdigest()}
         table["learned"] = {"layers": learned.layers} | hashes
     with files.writing(path) as file:
@@ -59,45 +64,57 @@ def save_profile(path: Path, profile: Profile, config: ModelConfig, weights: byt
         file.write("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def _shape(config: ModelConfig) -> dict[str, Any]:
-    return vars(config) | {"rope_theta": config.rope.theta, "rope_type": config.rope.kind}
+def _matched_values(config: ModelConfig) -> dict[str, Any]:
+    values = vars(config) | {"rope_theta": config.rope.theta, "rope_type": config.rope.kind}
+    return {name: values[name] for name in MATCHED_FIELDS}
 
 
-def _mismatch(table: dict[str, Any], config: ModelConfig) -> str | None:
-    shape = _shape(config)
-    errors.require_known("field of matches", table["matches"], MATCHED)
-    differing = (name for name, value in table["matches"].items() if shape[name] != value)
-    return next((f"its {name} is {table['matches'][name]!r}, not {shape[name]!r}" for name in differing), None)
+def _describe_mismatch(table: dict[str, Any], config: ModelConfig) -> str | None:
+    """Name the first field in which a profile's model differs from this one, or return None."""
+    errors.require_known("field of matches", table["matches"], MATCHED_FIELDS)
+    actual = _matched_values(config)
+    for name, value in table["matches"].items():
+        if actual[name] != value:
+            return f"its {name} is {value!r}, not {actual[name]!r}"
+    return None
 
 
-def _profile(path: Path, table: dict[str, Any], config: ModelConfig) -> Profile:
-    critical = _layers("critical_layers", table.get("critical_layers"), config)
-    if not (learned := table.get("learned")):
-        return Profile(critical)
-    layers, beside = _layers("the learned layers", learned.get("layers"), config), path.with_suffix(".safetensors")
-    with files.reporting_errors("read", beside):
-        data = beside.read_bytes()
-    if hashlib.sha256(data).hexdigest() != learned.get("arrays"):
-        raise JblendError(f"{beside.name} is damaged, or belongs to another profile")
+def _parse_profile(path: Path, table: dict[str, Any], config: ModelConfig) -> Profile:
+    critical_layers = _checked_layers("critical_layers", table.get("critical_layers"), config)
+    if not table.get("learned"):
+        return Profile(critical_layers)
+    return Profile(critical_layers, _read_learned(path.with_suffix(".safetensors"), table["learned"], config))
+
+
+def _read_learned(path: Path, table: dict[str, Any], config: ModelConfig) -> Learned:
+    """Read the arrays at `path`, and check them against the profile's `learned` table and the model."""
+    layers = _checked_layers("the learned layers", table.get("layers"), config)
+    with files.reporting_errors("read", path):
+        data = path.read_bytes()
+    if hashlib.sha256(data).hexdigest() != table.get("arrays"):
+        raise JblendError(f"{path.name} is damaged, or belongs to another profile")
+    try:
+        arrays = load(data)
+    except SafetensorError as error:
+        raise JblendError(f"cannot read {path.name}: {error}") from None
+
     shapes = {
         "heads": (2, len(layers), config.heads),
         "staleness": (FEATURE_COUNT,),
         "correction": (config.layers, FEATURE_COUNT, 2, config.kv_heads, config.head_dim),
     }
-    try:
-        arrays = load(data)
-    except SafetensorError as error:
-        raise JblendError(f"cannot read {beside.name}: {error}") from None
     for name, shape in shapes.items():
         if name not in arrays or arrays[name].shape != shape or not np.isfinite(arrays[name]).all():
-            raise JblendError(f"{beside.name} must hold {name} as finite numbers of shape {shape}")
+            raise JblendError(f"{path.name} must hold {name} as finite numbers of shape {shape}")
     if list(layers) != sorted(layers) or (arrays["heads"] < 0).any():
         raise JblendError("the learned layers must ascend, and no head's weight may be negative")
-    preamble = errors.require_text("the learned preamble", learned.get("preamble"))
-    return Profile(critical, Learned(preamble, layers, **{name: arrays[name] for name in shapes}))
+    preamble = errors.require_text("the learned preamble", table.get("preamble"))
+    return Learned(preamble, layers, **{name: arrays[name] for name in shapes})
 
 
-def _layers(name: str, given: Any, config: ModelConfig) -> tuple[int, ...]:
+def _checked_layers(name: str, value: Any, config: ModelConfig) -> tuple[int, ...]:
+    """Return one or more different layers of this model, in the order given."""
     with errors.prefixed(name):
-        Needs(attention=(layers := errors.require_list("it", given, "numbers")))._layers((), config.layers)
+        layers = errors.require_list("it", value, "numbers")
+        Needs(attention=layers)._layers((), config.layers)  # only for its checks
     return layers

@@ -1,4 +1,4 @@
-"""A profile in memory."""
+"""A model's profile: its critical layers, and what calibration has learned about it."""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -14,38 +14,44 @@ ENDING_TOKENS = 2  # the prompt's last tokens look where the answer will, so the
 
 @dataclass(frozen=True, eq=False)
 class Learned:
-    """It holds for one model's weights and one preamble. `heads` weighs the whole question, then its ending."""
+    """What `jblend calibrate` learned. It holds only for one model's weights and one preamble."""
 
-    preamble: str  # a hash
-    layers: tuple[int, ...]
-    heads: Float[np.ndarray, "2 picked heads"]
-    staleness: Float[np.ndarray, " features"]  # as logarithms
-    correction: Float[np.ndarray, "layers features 2 kv_heads head_dim"]  # of keys before RoPE, and of values
+    preamble: str  # its `preamble_hash`
+    layers: tuple[int, ...]  # to probe, ascending
+    heads: Float[np.ndarray, "2 probed_layers heads"]  # weights for the whole question, then for its `ENDING_TOKENS`
+    staleness: Float[np.ndarray, " features"]  # a token's staleness is exp(its features @ this)
+    # A token's features @ this is added to its cached keys (before RoPE) and values.
+    correction: Float[np.ndarray, "layers features 2 kv_heads head_dim"]
 
 
 @dataclass(frozen=True)
 class Profile:
-    critical_layers: tuple[int, ...]
+    """What selectors know about a model."""
+
+    critical_layers: tuple[int, ...]  # where the question's attention best shows what to recompute; best first
     learned: Learned | None = None
 
     def for_preamble(self, preamble: TokenIds) -> "Profile":
-        """Without what was learned behind another preamble."""
+        """Return this profile, but without what it has learned if that was behind another preamble."""
         fits = self.learned is not None and self.learned.preamble == preamble_hash(preamble)
         return self if fits else replace(self, learned=None)
 
     @property
     def fingerprint(self) -> str:
+        """A short hash of the layers and the learned arrays, which tells profiles apart."""
         digest = hashlib.sha256(ids_to_bytes(self.critical_layers))
-        if learned := self.learned:
-            for part in (np.array(learned.layers, "<u4"), learned.heads, learned.staleness, learned.correction):
-                digest.update(part.tobytes())
+        learned = self.learned
+        if learned:
+            for array in (np.array(learned.layers, "<u4"), learned.heads, learned.staleness, learned.correction):
+                digest.update(array.tobytes())
         return digest.hexdigest()[:16]
 
 
 def even_heads(picked: int, heads: int) -> Float[np.ndarray, "2 picked heads"]:
-    """The weights of the published methods: every head alike, and nothing more for the ending."""
+    """Return the published methods' `Learned.heads` for `picked` layers: all alike, and nothing more for the ending."""
     return np.stack([np.ones((picked, heads), np.float32), np.zeros((picked, heads), np.float32)])
 
 
 def preamble_hash(preamble: TokenIds) -> str:
+    """Return the hash by which a profile names the preamble that it was learned behind."""
     return hashlib.sha256(ids_to_bytes(preamble)).hexdigest()
