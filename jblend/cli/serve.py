@@ -1,6 +1,7 @@
-"""`jblend serve`."""
+"""`jblend serve`: start the OpenAI-compatible server."""
 
 import os
+import re
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -10,9 +11,9 @@ from typer import Argument, Option
 from jblend import JblendError, errors
 from jblend.cli import options
 from jblend.cli.terminal import quiet, show
-from jblend.server.options import read_options
 
-KEY = "JBLEND_API_KEY"
+API_KEY_VARIABLE = "JBLEND_API_KEY"
+API_KEY_HELP = f"Clients must send it. {API_KEY_VARIABLE} keeps it out of `ps`."
 
 
 def serve(
@@ -21,7 +22,7 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     store: options.Store = None,
     config: Annotated[Path | None, Option(help="TOML or JSON: limits, adapters and the engine's settings.")] = None,
-    api_key: Annotated[str | None, Option(help=f"Clients must send it. {KEY} keeps it out of `ps`.")] = None,
+    api_key: Annotated[str | None, Option(help=API_KEY_HELP)] = None,
     adapter: Annotated[
         list[str] | None, Option(metavar="NAME=PATH", help="A LoRA adapter, which requests choose as their model.")
     ] = None,
@@ -31,21 +32,37 @@ def serve(
     setting: options.Settings = None,
 ) -> None:
     """Serve the OpenAI API, with documents that blend."""
-    if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if not find_spec(name)]:
-        raise JblendError(f"the server needs {missing[0]}; install jblend with its extra, as pip install '.[server]'")
-    from jblend.server import running
+    for package in ("fastapi", "uvicorn", "prometheus_client"):
+        if not find_spec(package):
+            raise JblendError(f"the server needs {package}; install jblend with its extra, as pip install '.[server]'")
+    from jblend.server.launcher import run_server
+    from jblend.server.options import read_options
 
-    key = os.environ.get(KEY) if api_key is None else api_key
-    if key is not None and not (key and all("!" <= each <= "~" for each in key)):
+    if api_key is None:
+        api_key = os.environ.get(API_KEY_VARIABLE)
+    if api_key is not None and not re.fullmatch("[!-~]+", api_key):
         raise JblendError("the API key must be one or more ASCII characters, with no spaces")
-    adapters: dict[str, str] = {}
-    for each in adapter or ():
-        name, _, path = each.partition("=")
-        if not name or not path or name in adapters:
-            raise errors.invalid_value("--adapter", "NAME=PATH, with a name of its own", each)
-        adapters[name] = path
-    engine = {name: value for name, value in (("dtype", dtype), ("store", store)) if value is not None}
-    given = {"adapters": adapters, "separator": separator, "engine": engine | options.settings(setting)}
-    chosen = read_options(model, config, given | {"warmup": None if warmup else ()})
+    settings = {name: value for name, value in (("dtype", dtype), ("store", store)) if value is not None}
+    overrides = {
+        "adapters": _parse_adapters(adapter or []),
+        "separator": separator,
+        "engine": settings | options.settings(setting),
+        "warmup": None if warmup else [],
+    }
+    server_options = read_options(model, config, overrides)
+
+    def announce(url: str) -> None:
+        show(f"serving {server_options.name} at {url}/v1")
+
     with quiet("jblend.backends.chunks"):
-        running.serve(model, chosen, host, port, key, lambda url: show(f"serving {chosen.name} at {url}/v1"))
+        run_server(model, server_options, host, port, api_key, on_listening=announce)
+
+
+def _parse_adapters(assignments: list[str]) -> dict[str, str]:
+    paths_by_name: dict[str, str] = {}
+    for assignment in assignments:
+        name, _, path = assignment.partition("=")
+        if not name or not path or name in paths_by_name:
+            raise errors.invalid_value("--adapter", "NAME=PATH, with a name of its own", assignment)
+        paths_by_name[name] = path
+    return paths_by_name

@@ -1,1 +1,4 @@
-"""An OpenAI-compatible endpoint over one engine. It needs the `server` extra."""
+"""An OpenAI-compatible HTTP server over one engine. It needs the `server` extra.
+
+`launcher` starts it. A request passes through `middleware`, `routes`, `preprocessor`, `async_engine` and `responses`.
+"""

@@ -1,47 +1,51 @@
-"""The server's and the engine's figures, for Prometheus."""
+"""The server's and the engine's metrics, for Prometheus."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jblend.server.worker import Worker
+from jblend.server.async_engine import AsyncEngine
 
-SECONDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200)
-# The statistics that can fall. All the others count up.
-LEVELS = (
+LATENCY_BUCKETS_SECONDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200)
+# The fields of `engine.stats` that start so are gauges. All the others are counters.
+GAUGE_PREFIXES = (
     "mean_", "largest_", "running", "waiting", "pages_", "peak_", "tokens_held", "fragmented_tokens", "prefix_hit_rate",
     "chunk_cache_bytes", "host_cache_bytes", "padding_waste",
 )  # fmt: skip
 
 
 class Metrics(Collector):
-    """It reads the statistics that the worker left after its last step, so a scrape never waits for the engine."""
+    """The registry behind `/metrics`. The engine's figures come from a snapshot, so a scrape never waits for a step."""
 
-    def __init__(self, worker: Worker) -> None:
-        self._worker, self.registry = worker, CollectorRegistry()
-        timer = lambda name, text: Histogram(name, text, namespace="jblend", registry=self.registry, buckets=SECONDS)
+    def __init__(self, async_engine: AsyncEngine) -> None:
+        self._async_engine = async_engine
+        self.registry = CollectorRegistry()
         self._responses = Counter(
-            "http_responses", "By route and status.", ["route", "status"], "jblend", registry=self.registry
+            "http_responses", "By route and status.", ["route", "status"], namespace="jblend", registry=self.registry
         )
-        self._first = timer("first_token_seconds", "From arrival, for requests that were answered.")
-        self._whole = timer("request_seconds", "From arrival to the last token.")
-        ProcessCollector(registry=self.registry)
+        histogram = partial(Histogram, namespace="jblend", registry=self.registry, buckets=LATENCY_BUCKETS_SECONDS)
+        self._ttft = histogram("first_token_seconds", "From arrival, for requests that were answered.")
+        self._latency = histogram("request_seconds", "From arrival to the last token.")
+        ProcessCollector(registry=self.registry)  # it registers itself
         self.registry.register(self)
-        worker.on_end = self._time
+        async_engine.record_latencies = self._record_latencies
 
-    def count(self, route: str, status: int) -> None:
+    def count_response(self, route: str, status: int) -> None:
         self._responses.labels(route, status).inc()
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("jblend_open_requests", "The places taken in the queue.", self._worker.taken)
-        for name, value in asdict(self._worker.stats).items():
-            family = GaugeMetricFamily if name.startswith(LEVELS) else CounterMetricFamily
+        """Yield the length of the queue, and each field of `engine.stats`. The registry calls this at each scrape."""
+        open_choices = self._async_engine.open_choices
+        yield GaugeMetricFamily("jblend_open_requests", "The places taken in the queue.", open_choices)
+        for name, value in asdict(self._async_engine.stats).items():
+            family = GaugeMetricFamily if name.startswith(GAUGE_PREFIXES) else CounterMetricFamily
             yield family(f"jblend_{name}", f"engine.stats.{name}", value)
 
-    def _time(self, first: float | None, whole: float) -> None:
-        if first is not None:
-            self._first.observe(first)
-        self._whole.observe(whole)
+    def _record_latencies(self, ttft: float | None, latency: float) -> None:
+        if ttft is not None:
+            self._ttft.observe(ttft)
+        self._latency.observe(latency)

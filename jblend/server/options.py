@@ -1,84 +1,86 @@
-"""What the operator of a server chooses."""
+"""A server's options, from its config file and the command line."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, SkipValidation, model_validator
 
 from jblend import errors
 from jblend.config.settings import Settings, byte_count
 from jblend.errors import JblendError
 from jblend.host import files
+from jblend.host.schema import Schema
 from jblend.selectors.named import selector_by_name
 
-MOST_DOCUMENTS = 4096  # checking more would hold up other clients
-MOST_SLOTS = 8  # for adapters, unless the engine's settings say otherwise
+MAX_DOCUMENTS = 4096  # in one request: validating more would hold up other clients
+MAX_DEFAULT_ADAPTER_SLOTS = 8  # the engine's `max_adapters` may ask for more
+BodyBytes = Annotated[int, Field(ge=1), BeforeValidator(lambda size: byte_count("max_body_bytes", size))]
 
 
-@dataclass(frozen=True)
-class Options:
-    """docs/serving.md describes them."""
+class ServerOptions(Schema):
+    """The fields of a server's config file. docs/serving.md describes them."""
 
-    name: str
+    name: str  # what requests give as `model`
     selector: str = "default"
-    ratio: float = 0.15
-    separator: str | None = None
-    warmup: Sequence[str] | None = None
-    max_requests: int = 256
-    max_body_bytes: int = 4 * 2**20
-    max_documents: int = 256
-    max_prompt_tokens: int | None = None
-    max_answer_tokens: int | None = None
-    drain_seconds: float = 30
-    adapters: Mapping[str, str] = field(default_factory=dict)
-    engine: Mapping[str, Any] = field(default_factory=dict)
+    ratio: float = Field(0.15, ge=0, le=1)
+    separator: str | None = None  # a text that marks off documents inside a prompt
+    warmup: list[str] | None = None  # read it through `warmup_selectors`
+    max_requests: int = Field(256, ge=1)  # running and waiting; each choice counts as one
+    max_body_bytes: BodyBytes = 4 * 2**20
+    max_documents: int = Field(256, ge=1, le=MAX_DOCUMENTS)
+    max_prompt_tokens: int | None = Field(None, ge=1)
+    max_answer_tokens: int | None = Field(None, ge=1)
+    drain_seconds: float = Field(30, ge=0)
+    adapters: SkipValidation[dict[str, str]] = Field(default_factory=dict)  # paths, which need not be valid Unicode
+    engine: dict[str, Any] = Field(default_factory=dict)  # `engine_settings` checks these
 
-    def __post_init__(self) -> None:
-        for name in ("name", "separator"):
-            if (value := getattr(self, name)) is not None and not errors.require_text(name, value).strip():
-                raise errors.invalid_value(name, "more than white space", value)
-        for name in ("max_requests", "max_prompt_tokens", "max_answer_tokens"):
-            if (value := getattr(self, name)) is not None:
-                errors.require_int(name, value, 1)
-        errors.require_int("max_documents", self.max_documents, 1, MOST_DOCUMENTS)
-        if not all(name and where for name, where in self.adapters.items()):
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        for field, text in (("name", self.name), ("separator", self.separator)):
+            if text is not None and not text.strip():
+                raise errors.invalid_value(field, "more than white space", text)
+        if not all(name and path for name, path in self.adapters.items()):
             raise JblendError("an adapter needs a name and a path")
-        warmup = (
-            [self.selector] if self.warmup is None else errors.require_list("warmup", self.warmup, "selectors' names")
-        )
-        for each in (self.selector, *warmup):
-            selector_by_name(
-                errors.require_text("a selector's name", each), errors.require_finite("ratio", self.ratio, 0, 1)
-            )
-        object.__setattr__(self, "warmup", tuple(warmup))
-        object.__setattr__(self, "max_body_bytes", byte_count("max_body_bytes", self.max_body_bytes))
-        errors.require_int("max_body_bytes", self.max_body_bytes, 1)
-        errors.require_finite("drain_seconds", self.drain_seconds, 0)
+        for selector in (self.selector, *self.warmup_selectors):
+            selector_by_name(selector, self.ratio)  # raises if there is none of that name
         if self.name in self.adapters:
             raise JblendError(f"the model and an adapter are both called {self.name!r}")
+        return self
 
     @property
-    def settings(self) -> Settings:
-        return Settings.parse({"max_adapters": min(len(self.adapters), MOST_SLOTS), **self.engine})
+    def warmup_selectors(self) -> list[str]:
+        """The names of the selectors to compile for, before the first request."""
+        return [self.selector] if self.warmup is None else self.warmup
+
+    def engine_settings(self) -> Settings:
+        """Check the `[engine]` table. By default each adapter gets a slot, up to a limit."""
+        return Settings.parse({"max_adapters": min(len(self.adapters), MAX_DEFAULT_ADAPTER_SLOTS), **self.engine})
 
 
-def read_options(model: str, path: Path | None, given: Mapping[str, Any]) -> Options:
-    """`given` is from the command line, and wins. Paths in the file start from its folder."""
-    table = {name: value for name, value in (files.read_config(path) if path else {}).items() if value is not None}
-    for name in ("adapters", "engine"):
-        if not isinstance(written := table.setdefault(name, {}), Mapping):
-            raise errors.invalid_value(f"{path}: {name}", "a table", written)
-    if misplaced := [each.name for each in fields(Settings) if each.name in table]:
-        raise JblendError(f"{path}: {misplaced[0]} is a setting of the engine, so it goes under [engine]")
-    if path:
-        for name, where in table["adapters"].items():
-            if os.path.exists(
-                found := files.beside(path.parent, errors.require_text(f"{path}: the adapter {name}", where))
-            ):
-                table["adapters"][name] = str(found)
-        table["engine"] = files.settings_beside(path.parent, table["engine"])
-    for name, value in given.items():
+def read_options(model: str, config_path: Path | None, overrides: Mapping[str, Any]) -> ServerOptions:
+    """Read the config file, if any, and apply the command line's `overrides`: tables merge, and None is skipped."""
+    table = {"name": model, "adapters": {}, "engine": {}} | (_read_config(config_path) if config_path else {})
+    for name, value in overrides.items():
         if value is not None:
             table[name] = table[name] | value if isinstance(value, Mapping) else value
-    return errors.build(Options, str(path or "the options"), {"name": model} | table)
+    return ServerOptions.parse(config_path or "the options", table)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    """Return the file's table, with its paths made to start from the file's folder."""
+    table = {name: value for name, value in files.read_config(path).items() if value is not None}
+    for name in ("adapters", "engine"):
+        if not isinstance(table.setdefault(name, {}), Mapping):
+            raise errors.invalid_value(f"{path}: {name}", "a table", table[name])
+    for setting in fields(Settings):
+        if setting.name in table:
+            raise JblendError(f"{path}: {setting.name} is a setting of the engine, so it goes under [engine]")
+    for name, location in table["adapters"].items():
+        folder = files.beside(path.parent, errors.require_text(f"{path}: the adapter {name}", location))
+        if os.path.exists(folder):  # otherwise it may be a hub name
+            table["adapters"][name] = str(folder)
+    table["engine"] = files.settings_beside(path.parent, table["engine"])
+    return table

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP routes. The names and docstrings of their functions are published in the OpenAPI document."""
 
 import asyncio
 import time
@@ -11,110 +11,126 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.requests import Request as HTTPRequest
 from starlette.types import ASGIApp
 
 from jblend.errors import JblendError
 from jblend.messages.request import Request
-from jblend.server.bodies import ChatBody, CompletionBody, DocumentsBody, invalid
-from jblend.server.gate import Gate
-from jblend.server.jobs import Job
+from jblend.server.api_error import SHUTTING_DOWN, APIError, from_validation_errors
+from jblend.server.async_engine import AsyncEngine
 from jblend.server.metrics import Metrics
-from jblend.server.options import Options
-from jblend.server.reading import Reader
-from jblend.server.refusal import STOPPING, Refusal
-from jblend.server.replies import ChatReply, CompletionReply, Json, Reply
-from jblend.server.worker import Worker
+from jblend.server.middleware import GuardMiddleware
+from jblend.server.options import ServerOptions
+from jblend.server.preprocessor import Preprocessor
+from jblend.server.protocol import ChatBody, CompletionBody, DocumentsBody
+from jblend.server.request_state import RequestState
+from jblend.server.responses import ChatResponseWriter, CompletionResponseWriter, Json, ResponseWriter
 
 Body = TypeVar("Body", bound=DocumentsBody)
+NO_BUFFERING_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # for proxies in front of a stream
 
 
-def application(worker: Worker, reader: Reader, options: Options, key: str | None) -> ASGIApp:
-    refused: Any = {status: {"description": "An error, in OpenAI's form."} for status in ("4XX", "5XX")}
-    # FastAPI's pages of docs would load scripts from other hosts.
-    app = FastAPI(title="jblend", version=version("jblend"), docs_url=None, redoc_url=None, responses=refused)
-    metrics, started = Metrics(worker), int(time.time())
-    for kind in (Refusal, JblendError, RequestValidationError, HTTPException):
-        app.add_exception_handler(kind, _refuse)
+def build_app(
+    async_engine: AsyncEngine, preprocessor: Preprocessor, options: ServerOptions, api_key: str | None
+) -> ASGIApp:
+    """Return the FastAPI app with all its routes, wrapped in its middleware."""
+    error_docs: Any = {status: {"description": "An error, in OpenAI's form."} for status in ("4XX", "5XX")}
+    # FastAPI's pages of docs are off, since they would load scripts from other hosts.
+    app = FastAPI(title="jblend", version=version("jblend"), docs_url=None, redoc_url=None, responses=error_docs)
+    for error_class in (APIError, JblendError, RequestValidationError, HTTPException):
+        app.add_exception_handler(error_class, _error_response)
+    metrics = Metrics(async_engine)
+    started_at = int(time.time())
 
-    async def begin(read: Callable[[Body], list[Request]], body: Body, size: int, streams: bool) -> Job:
-        """The job does not outlive this request's task. Tokenizing holds up neither the engine nor other clients."""
-        job, task = worker.admit(size, streams), asyncio.current_task()
+    async def submit(
+        make_requests: Callable[[Body], list[Request]], body: Body, num_choices: int, stream: bool
+    ) -> RequestState:
+        """Admit a request, tokenize it in a thread, and add it to the engine. It is aborted when this task ends."""
+        state = async_engine.admit(num_choices, stream)
+        task = asyncio.current_task()
         assert task is not None
-        task.add_done_callback(lambda _: worker.cancel(job))
-        worker.start(job, await asyncio.to_thread(read, body))
-        return job
+        task.add_done_callback(lambda _: async_engine.abort(state))
+        async_engine.add_request(state, await asyncio.to_thread(make_requests, body))
+        return state
 
-    def card(name: str) -> Json:
-        parent = None if name == options.name else options.name
-        extra = {"parent": parent, "max_model_len": reader.model(name).limits.context}
-        return {"id": name, "object": "model", "created": started, "owned_by": "jblend"} | extra
+    def model_card(name: str) -> Json:
+        parent = None if name == options.name else options.name  # an adapter's is the base model
+        extensions = {"parent": parent, "max_model_len": preprocessor.processor_for(name).limits.context}
+        return {"id": name, "object": "model", "created": started_at, "owned_by": "jblend"} | extensions
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
-        job = await begin(reader.chat, body, body.n, body.stream)
-        return await _respond(job, ChatReply(job, body, body.model or options.name, reader.tokenizer))
+        state = await submit(preprocessor.chat_requests, body, body.n, body.stream)
+        writer = ChatResponseWriter(state, body, body.model or options.name, preprocessor.tokenizer)
+        return await _respond(writer, body.stream)
 
     @app.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
-        job = await begin(reader.completions, body, len(body.prompts) * body.n, body.stream)
-        return await _respond(job, CompletionReply(job, body, body.model or options.name, reader.tokenizer))
+        state = await submit(preprocessor.completion_requests, body, len(body.prompts) * body.n, body.stream)
+        writer = CompletionResponseWriter(state, body, body.model or options.name, preprocessor.tokenizer)
+        return await _respond(writer, body.stream)
 
     @app.post("/v1/documents")
     async def documents(body: DocumentsBody) -> Json:
         """Encode documents ahead of the requests that will use them."""
-        job = await begin(reader.documents, body, 1, False)
-        async for _ in job.deltas():
+        # However many documents it has, it counts as one toward `max_requests`.
+        state = await submit(preprocessor.document_requests, body, num_choices=1, stream=False)
+        async for _ in state.deltas():  # there are none: this only waits for the end
             pass
         return {
             "object": "documents",
             "model": body.model or options.name,
-            "chunks": len(job.usages),
-            "tokens": sum(each.prompt_tokens for each in job.usages),
-            "encoded": sum(each.encoded for each in job.usages),
+            "chunks": len(state.usages),
+            "tokens": sum(usage.prompt_tokens for usage in state.usages),
+            "encoded": sum(usage.encoded for usage in state.usages),
         }
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": list(map(card, reader.models))}
+        return {"object": "list", "data": [model_card(name) for name in preprocessor.processors_by_model]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        return card(name)
+        return model_card(name)
 
     @app.get("/health")
     async def health() -> Json:
-        if failure := worker.failure:
-            raise Refusal(503, failure)
+        """Answer 503 if the engine has failed or hung, so that the server needs a restart."""
+        failure = async_engine.failure
+        if failure:
+            raise APIError(503, failure)
         return {"status": "ok"}
 
     @app.get("/ready")
     async def ready() -> Json:
-        if worker.failure or worker.draining or not worker.warm:
-            raise Refusal(503, worker.failure or (STOPPING if worker.draining else "the server is warming up"))
+        """Answer 503 when `/health` does, and also during warm-up and shutdown."""
+        await health()
+        if async_engine.draining or not async_engine.warmed_up:
+            raise APIError(503, SHUTTING_DOWN if async_engine.draining else "the server is warming up")
         return {"status": "ok"}
 
     @app.get("/metrics", response_class=Response)
     async def prometheus() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    return Gate(app, key, options.max_body_bytes, metrics.count)
+    return GuardMiddleware(app, api_key, options.max_body_bytes, metrics.count_response)
 
 
-async def _respond(job: Job, reply: Reply) -> Response:
-    if job.streams:
-        unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(reply.events(), headers=unbuffered, media_type="text/event-stream")
-    deltas = [each async for each in job.deltas()]
-    return Response(await reply.whole(deltas), media_type="application/json")
+async def _respond(writer: ResponseWriter, stream: bool) -> Response:
+    if stream:
+        return StreamingResponse(writer.stream_events(), headers=NO_BUFFERING_HEADERS, media_type="text/event-stream")
+    return Response(await writer.full_response(), media_type="application/json")
 
 
-async def _refuse(request: Any, error: Exception) -> Response:
+async def _error_response(request: HTTPRequest, error: Exception) -> Response:
+    """Put an error from a route or from FastAPI in OpenAI's form. A `JblendError` is the client's fault, so a 400."""
+    if isinstance(error, APIError):
+        return error.to_response()
     if isinstance(error, RequestValidationError):
-        return invalid(error.errors(), error.body).response
+        return from_validation_errors(error.errors(), error.body).to_response()
     if isinstance(error, HTTPException):
-        response = Refusal(
-            error.status_code, f"{request.method} {request.scope['path'][:200]}: {error.detail}"
-        ).response
+        message = f"{request.method} {request.scope['path'][:200]}: {error.detail}"
+        response = APIError(error.status_code, message).to_response()
         response.headers.update(error.headers or {})
         return response
-    return (error if isinstance(error, Refusal) else Refusal(400, str(error))).response
+    return APIError(400, str(error)).to_response()

@@ -5,10 +5,11 @@ import signal
 import socket
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from jblend.server.worker import Worker
+from jblend.server.async_engine import AsyncEngine
 from scripts.benchmarks.server_process import events, launched
 from tests.server.conftest import CHAT, COMPLETIONS, ENGINE, FERRY, is_idle, neighbour, until, user
 
@@ -59,10 +60,12 @@ def test_a_life_of_warm_up_a_full_queue_clients_that_leave_and_a_drain(faulty, t
 
 
 def test_the_statistics_include_the_warm_up_once_it_is_ready():
-    worker = Worker(None, iter(["before the warm-up", "after it"]).__next__, 1)
-    worker.drain(0)
-    worker.run()
-    assert worker.warm and worker.stats == "after it"
+    engine = SimpleNamespace(stats="before the warm-up")
+    async_engine = AsyncEngine(engine, max_requests=1)
+    engine.stats = "after it"
+    async_engine.drain(0)
+    async_engine.run_engine_loop()
+    assert async_engine.warmed_up and async_engine.stats == "after it"
 
 
 @pytest.mark.parametrize("state", ["slow", "cold"])
@@ -118,7 +121,7 @@ def test_a_damaged_store_is_the_servers_fault_and_a_refused_request_writes_nothi
     ("config", "arguments", "cause"),
     [
         ("max_request = 1", [], "did you mean max_requests"),
-        ("max_requests = 0", [], "max_requests must be a whole number of at least 1"),
+        ("max_requests = 0", [], "max_requests must be greater than or equal to 1, not 0"),
         ("warmup = true", [], "warmup must be a list"),
         ("selector = 'mine.py:Mine'", [], "unknown selector"),
         ("store = 'kv'", [], "goes under [engine]"),
