@@ -1,4 +1,4 @@
-"""`jblend ask`."""
+"""`jblend ask`: answer questions over documents."""
 
 import json
 from pathlib import Path
@@ -9,6 +9,7 @@ from typer import Argument, Option
 from jblend import Engine, JblendError, Prompt, Sampling
 from jblend.cli import options
 from jblend.cli.terminal import show
+from jblend.engine import Handle
 from jblend.host.files import read_text
 from jblend.messages.completion import as_record
 from jblend.selectors.named import selector_by_name
@@ -32,24 +33,33 @@ def ask(
     as_json: options.Json = False,
 ) -> None:
     """Answer a question over text files, or indexed documents."""
-    method = selector_by_name(selector, ratio)
+    token_selector = selector_by_name(selector, ratio)
     sampling = Sampling(max_tokens, temperature=temperature, seed=seed)
-    documents: list[Any] = [*map(read_text, files or []), *({"id": id} for id in ids or [])]
-    prompts = [Prompt(system=system, documents=documents, question=each) for each in question]
-    settings = {"dtype": dtype, "store": store, "max_adapters": int(adapter is not None)} | options.settings(setting)
-    engine = Engine.from_pretrained(model, **settings)
+    documents: list[Any] = [read_text(path) for path in files or []]
+    documents += [{"id": id} for id in ids or []]
+    prompts = [Prompt(system=system, documents=documents, question=text) for text in question]
+    settings: dict[str, Any] = {"dtype": dtype, "store": store, "max_adapters": 0 if adapter is None else 1}
+    engine = Engine.from_pretrained(model, **(settings | options.settings(setting)))
     for prompt in prompts:
-        handle, shown = engine.submit(prompt, sampling, method, adapter=adapter), 0
-        # Printing starts once decoding has compiled, so that no progress line lands inside the answer.
-        while (done := handle.completion) is None:
-            started = bool(handle.text)
-            engine.step()
-            if started and not as_json:
-                show(handle.text[shown:], end="")
-                shown = len(handle.text)
-        if done.error:
-            raise JblendError(done.error)
+        handle = engine.submit(prompt, sampling, token_selector, adapter=adapter)
+        characters_printed = _run_to_end(engine, handle, print_text=not as_json)
+        completion = handle.result()
+        if completion.error:
+            raise JblendError(completion.error)
         if as_json:
-            show(json.dumps({"version": 1, "question": prompt.question} | as_record(done, scores=True)))
+            show(json.dumps({"version": 1, "question": prompt.question} | as_record(completion, scores=True)))
         else:
-            show(done.text[shown:])
+            show(completion.text[characters_printed:])
+
+
+def _run_to_end(engine: Engine, handle: Handle, print_text: bool) -> int:
+    """Step until the request ends, maybe printing its text as it comes. Return how many characters were printed."""
+    characters_printed = 0
+    while not handle.finished:
+        # Printing starts a step late, once decoding has compiled, so that no progress line lands inside the answer.
+        had_text = bool(handle.text)
+        engine.step()
+        if had_text and print_text:
+            show(handle.text[characters_printed:], end="")
+            characters_printed = len(handle.text)
+    return characters_printed

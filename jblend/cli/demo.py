@@ -1,4 +1,4 @@
-"""`jblend demo`."""
+"""`jblend demo`: full prefill and blending, side by side."""
 
 import logging
 import random
@@ -25,32 +25,40 @@ def demo(
 ) -> None:
     """Answer over sample documents by full prefill and by blending, and compare."""
     methods = {"full prefill": selectors.FullPrefill(), f"blend, ratio {ratio:g}": selector_by_name("default", ratio)}
-    engine, documents = Engine.from_pretrained(model, dtype=dtype, prefix_cache=False), sample.documents()
-    prompt = lambda: Prompt(system=sample.SYSTEM, documents=documents, question=question)
+    engine = Engine.from_pretrained(model, dtype=dtype, prefix_cache=False)
+    documents = sample.documents()
     engine.add_documents(documents)
-    for name, method in methods.items():
+    warmup_prompt = Prompt(system=sample.SYSTEM, documents=documents, question=question)
+    for name, selector in methods.items():
         log.info("warming up: %s", name)
-        engine.generate(prompt(), Sampling(2, ignore_eos=True), method)
+        engine.generate(warmup_prompt, Sampling(max_tokens=2, ignore_eos=True), selector)
 
     random.Random(0).shuffle(documents)
+    prompt = Prompt(system=sample.SYSTEM, documents=documents, question=question)
     log.info("answering, with the documents in a new order")
-    exact, blend = (engine.generate(prompt(), Sampling(48, stop="\n"), method) for method in methods.values())
-    assert exact.ttft and blend.ttft
+    sampling = Sampling(max_tokens=48, stop="\n")
+    exact, blended = (engine.generate(prompt, sampling, selector) for selector in methods.values())
+    assert exact.ttft and blended.ttft
 
     show(f"{model}: {engine}", f"\nRecomputed words, by document, for: {question}\n")
-    show(_recomputed_words(engine, prompt(), blend), "")
+    show(_recomputed_words(engine, prompt, blended), "")
     answers = Table("", "first token", "tokens computed", "answer", box=None, pad_edge=False)
-    for name, done in zip(methods, (exact, blend), strict=True):
-        computed = f"{done.usage.computed + done.usage.recomputed:,} of {done.usage.prompt_tokens:,}"
-        answers.add_row(name, f"{done.ttft:.3f} s", computed, printable(done.text.strip()))
-    show(answers, f"\nBlending reached the first token {exact.ttft / blend.ttft:.1f} times as fast.")
+    for name, completion in zip(methods, (exact, blended), strict=True):
+        usage = completion.usage
+        computed = f"{usage.computed + usage.recomputed:,} of {usage.prompt_tokens:,}"
+        answers.add_row(name, f"{completion.ttft:.3f} s", computed, printable(completion.text.strip()))
+    show(answers, f"\nBlending reached the first token {exact.ttft / blended.ttft:.1f} times as fast.")
 
 
-def _recomputed_words(engine: Engine, prompt: Prompt, done: Completion) -> Table:
-    ids, chosen = engine.tokenize(prompt).ids, set(done.blend.recomputed)
+def _recomputed_words(engine: Engine, prompt: Prompt, completion: Completion) -> Table:
+    """Return a table with each document's title, and the runs of its tokens that the blend recomputed."""
+    ids = engine.tokenize(prompt).ids
+    recomputed = set(completion.blend.recomputed)
     table = Table("document", "tokens", "words", box=None, pad_edge=False)
-    for document, span in zip(map(str, prompt.documents), done.blend.chunks, strict=True):
-        runs = [[ids[at] for at in run] for picked, run in groupby(range(*span), chosen.__contains__) if picked]
-        words = filter(None, (" ".join(engine.detokenize(run).split()) for run in runs))
-        table.add_row(document.splitlines()[0], f"{sum(map(len, runs))} of {span[1] - span[0]}", " | ".join(words))
+    for document, (start, stop) in zip(prompt.documents, completion.blend.chunks, strict=True):
+        groups = groupby(range(start, stop), key=lambda position: position in recomputed)
+        runs = [[ids[position] for position in positions] for is_recomputed, positions in groups if is_recomputed]
+        phrases = [" ".join(engine.detokenize(run).split()) for run in runs]
+        title = str(document).splitlines()[0]
+        table.add_row(title, f"{sum(map(len, runs))} of {stop - start}", " | ".join(filter(None, phrases)))
     return table

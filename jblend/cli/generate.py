@@ -1,4 +1,4 @@
-"""`jblend generate`."""
+"""`jblend generate`: offline batch inference, from JSON Lines to JSON Lines."""
 
 import json
 import logging
@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import fields
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,8 +24,10 @@ from jblend.selectors.named import selector_by_name
 
 log = logging.getLogger(__name__)
 
-PROMPT, SAMPLING = ([each.name for each in fields(kind)] for kind in (Prompt, Sampling))
-TRACED = 10_000  # iterations, unless the `trace` setting says otherwise
+PROMPT_FIELDS = [field.name for field in fields(Prompt)]
+SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
+LINE_FIELDS = ("id", *PROMPT_FIELDS, *SAMPLING_FIELDS, "selector", "ratio", "adapter")
+DEFAULT_TRACED_ITERATIONS = 10_000
 
 
 def generate(
@@ -43,54 +45,71 @@ def generate(
     trace: Annotated[Path | None, Option(help="Write the last iterations: .jsonl, or .json for Perfetto.")] = None,
 ) -> None:
     """Answer a file of requests as one batch, a JSON line each, in their order."""
-    selector_by_name(selector, ratio), Sampling(max_tokens)  # a bad option is not every line's fault
-    defaults, lines = {"selector": selector, "ratio": ratio, "max_tokens": max_tokens}, files.read_lines(file)
-    if not (first := list(islice(lines, 1))):
+    # Check the options now, or every line would be blamed for a bad one.
+    selector_by_name(selector, ratio)
+    Sampling(max_tokens)
+    defaults = {"selector": selector, "ratio": ratio, "max_tokens": max_tokens}
+    lines = files.read_lines(file)
+    first_line = next(lines, None)
+    if first_line is None:
         raise JblendError(f"{file} holds no requests")
-    paths = [os.path.realpath(each) for each in (output, trace) if each]
-    for path in paths:
-        if os.path.exists(path) or not os.access(os.path.dirname(path), os.W_OK) or paths.count(path) > 1:
-            raise JblendError(f"{path} must be a new file of its own, in a folder that can be written to")
+    _check_new_files(output, trace)
     settings: dict[str, Any] = {"dtype": dtype, "store": store} | options.settings(setting)
     if trace:
-        settings["trace"] = settings.get("trace") or TRACED
+        settings["trace"] = settings.get("trace") or DEFAULT_TRACED_ITERATIONS
     engine = Engine.from_pretrained(model, **settings)
-    count = failed = 0
+
+    finished = 0
+    failed = 0
     with ExitStack() as stack:
-        if trace:
+        if trace:  # it is written however the block ends
             stack.callback(engine.trace.write_jsonl if trace.suffix == ".jsonl" else engine.trace.write_perfetto, trace)
-        out = stack.enter_context(files.writing(output, "x")) if output else None
-        for count, (head, done) in enumerate(in_order(engine, _submit(engine, chain(first, lines), defaults)), 1):
-            record = {"error": str(done)} if isinstance(done, JblendError) else as_record(done, scores=False)
-            line = json.dumps({"version": 1} | head | record)
-            print(line, file=out, flush=True) if out else show(line)
+        output_file = stack.enter_context(files.writing(output, "x")) if output else None
+        for label, outcome in in_order(engine, _submit_lines(engine, chain([first_line], lines), defaults)):
+            record = {"error": str(outcome)} if isinstance(outcome, JblendError) else as_record(outcome, scores=False)
+            line = json.dumps({"version": 1} | label | record)
+            if output_file:
+                print(line, file=output_file, flush=True)
+            else:
+                show(line)
+            finished += 1
             if record["error"]:
                 failed += 1
-                log.warning("%s, line %d: %s", file, head["line"], record["error"])
-            if sys.stderr.isatty() or count < 10 or count % 10 ** (len(str(count)) - 1) == 0:
-                log.info("%d done, up to line %d; %d running", count, head["line"], engine.stats.running)
+                log.warning("%s, line %d: %s", file, label["line"], record["error"])
+            is_round_number = len(str(finished).rstrip("0")) == 1  # 1, 2, ..., 10, 20, ..., 100, 200, ...
+            if sys.stderr.isatty() or is_round_number:
+                log.info("%d done, up to line %d; %d running", finished, label["line"], engine.stats.running)
     if failed:
-        raise JblendError(f"{failed:,} of {count:,} requests failed; their lines in the output say why")
+        raise JblendError(f"{failed:,} of {finished:,} requests failed; their lines in the output say why")
 
 
-def _submit(
+def _check_new_files(*paths: Path | None) -> None:
+    """Refuse paths that exist, cannot be created, or lead to the same file."""
+    real_paths = [os.path.realpath(path) for path in paths if path]
+    for path in real_paths:
+        if os.path.exists(path) or not os.access(os.path.dirname(path), os.W_OK) or real_paths.count(path) > 1:
+            raise JblendError(f"{path} must be a new file of its own, in a folder that can be written to")
+
+
+def _submit_lines(
     engine: Engine, lines: Iterator[tuple[int, str]], defaults: dict[str, Any]
 ) -> Iterator[tuple[dict[str, Any], Handle | JblendError]]:
-    for number, line in lines:
-        head: dict[str, Any] = {"line": number}
+    """Submit a line at a time, and yield its label (number and any id) with its handle or the error that refused it."""
+    for line_number, line in lines:
+        label: dict[str, Any] = {"line": line_number}
         try:
-            given = {name: value for name, value in files.parse_object(line).items() if value is not None}
-            if "id" in given:
-                head["id"] = (
-                    given["id"] if isinstance(given["id"], str) else errors.require_int("id", given["id"], -(2**63))
-                )
-            errors.require_known("field", given, ("id", *PROMPT, *SAMPLING, "selector", "ratio", "adapter"))
-            given = defaults | given
-            prompt = errors.build(Prompt, "the prompt", {name: given[name] for name in PROMPT if name in given})
-            sampling = Sampling(**{name: given[name] for name in SAMPLING if name in given})
-            selector = selector_by_name(given["selector"], given["ratio"])
-            yield head, engine.submit(prompt, sampling, selector, adapter=given.get("adapter"))
+            values = {name: value for name, value in files.parse_object(line).items() if value is not None}
+            if "id" in values:
+                id = values["id"]
+                label["id"] = id if isinstance(id, str) else errors.require_int("id", id, -(2**63))
+            errors.require_known("field", values, LINE_FIELDS)
+            values = defaults | values
+            prompt_values = {name: values[name] for name in PROMPT_FIELDS if name in values}
+            prompt = errors.build(Prompt, "the prompt", prompt_values)
+            sampling = Sampling(**{name: values[name] for name in SAMPLING_FIELDS if name in values})
+            selector = selector_by_name(values["selector"], values["ratio"])
+            yield label, engine.submit(prompt, sampling, selector, adapter=values.get("adapter"))
         except EngineDeadError:
             raise
         except JblendError as error:
-            yield head, error
+            yield label, error

@@ -1,4 +1,4 @@
-"""The commands, and the one place where an error becomes a line."""
+"""The entry point of the `jblend` command, and its table of subcommands."""
 
 import gc
 import sys
@@ -28,11 +28,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (demo, ask, generate, serve, index, check, bench, simulate, evaluate, report, explain, calibrate):
-    app.command("eval" if command is evaluate else None)(command)
+    app.command(name="eval" if command is evaluate else command.__name__)(command)
 app.add_typer(store.app, name="store")
 
 
 def main() -> None:
+    """Run the command in `sys.argv`. A `JblendError` becomes one line on standard error, and exit status 1."""
     gc.set_threshold(50_000)  # JAX makes little garbage as it starts, and Python would spend a second seeking it
     try:
         with progress():

@@ -1,7 +1,6 @@
-"""Options that several commands share."""
+"""Command-line options that several commands share, as annotations for typer."""
 
 import json
-from contextlib import suppress
 from typing import Annotated, Any
 
 from typer import Option
@@ -9,7 +8,8 @@ from typer import Option
 from jblend import errors
 from jblend.selectors.named import BUILT_IN_SELECTORS
 
-SMALL_MODEL, EVERYDAY_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for the demo and for benchmarks
+EVERYDAY_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 Model = Annotated[str, Option("--model", "-m", help="A hub name or a folder.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. By default float32 on a CPU, else bfloat16.")]
@@ -25,14 +25,15 @@ Settings = Annotated[
 ]
 
 
-def settings(given: list[str] | None) -> dict[str, Any]:
-    """A value is JSON if it reads as that, and otherwise a word."""
-    found: dict[str, Any] = {}
-    for each in given or ():
-        name, equals, value = each.partition("=")
-        if not equals:
-            raise errors.invalid_value("--set", "NAME=VALUE", each)
-        found[name] = {"True": True, "False": False}.get(value, value)
-        with suppress(ValueError):
-            found[name] = json.loads(value)
-    return found
+def settings(assignments: list[str] | None) -> dict[str, Any]:
+    """Parse each `--set NAME=VALUE`. A value is read as JSON, or as True or False, or else stays a string."""
+    values: dict[str, Any] = {}
+    for assignment in assignments or ():
+        name, equals_sign, text = assignment.partition("=")
+        if not equals_sign:
+            raise errors.invalid_value("--set", "NAME=VALUE", assignment)
+        try:
+            values[name] = json.loads(text)
+        except ValueError:
+            values[name] = {"True": True, "False": False}.get(text, text)
+    return values

@@ -10,72 +10,77 @@ from time import perf_counter
 
 from rich.console import Console, RenderableType
 
-CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# All but tab and newline, and lone surrogates too.
+CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+ERASE_LINE = "\x1b[2K"
+PIPED_WIDTH = 110  # of tables, when standard output is no terminal
 
 
 def printable(text: str) -> str:
-    """Control characters spelled out, so that a document or an answer cannot drive the terminal."""
-    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Escape control characters, so that a document or an answer cannot drive the terminal."""
+    return CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def show(*things: RenderableType, end: str = "\n") -> None:
-    """Print results. A string is text, never markup, and is not wrapped."""
-    _erase_progress()
-    for thing in things:
-        if isinstance(thing, str):
+def show(*results: RenderableType, end: str = "\n") -> None:
+    """Print strings and rich's tables on standard output. A string is escaped, and is neither markup nor wrapped."""
+    _erase_progress_line()
+    for result in results:
+        if isinstance(result, str):
             encoding = sys.stdout.encoding or "utf-8"
-            print(printable(thing).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
+            print(printable(result).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
         else:
-            Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 110).print(thing)
+            width = None if sys.stdout.isatty() else PIPED_WIDTH
+            Console(markup=False, highlight=False, emoji=False, width=width).print(result)
 
 
-class _Progress(logging.Handler):
-    """On a terminal each message replaces the last; in a log each has a line."""
+class _ProgressHandler(logging.Handler):
+    """Prints log messages on standard error. On a terminal, one that is below a warning is replaced by the next."""
 
-    on_screen = False
+    line_on_screen = False  # whether such a message is there to erase; kept on the class, since there is one terminal
 
     def __init__(self) -> None:
         super().__init__()
-        self._started = perf_counter()
+        self._started_at = perf_counter()
 
     def emit(self, record: logging.LogRecord) -> None:
-        _erase_progress()
-        line = f"[{perf_counter() - self._started:5.1f} s] {printable(record.getMessage())}"
-        _Progress.on_screen = sys.stderr.isatty() and record.levelno < logging.WARNING
-        if _Progress.on_screen:
+        _erase_progress_line()
+        line = f"[{perf_counter() - self._started_at:5.1f} s] {printable(record.getMessage())}"
+        _ProgressHandler.line_on_screen = sys.stderr.isatty() and record.levelno < logging.WARNING
+        if _ProgressHandler.line_on_screen:
             print(line[: shutil.get_terminal_size().columns - 1], end="\r", file=sys.stderr, flush=True)
         else:
             print(line, file=sys.stderr, flush=True)
 
 
-def _erase_progress() -> None:
-    if _Progress.on_screen:
-        print("\x1b[2K", end="", file=sys.stderr, flush=True)
-        _Progress.on_screen = False
+def _erase_progress_line() -> None:
+    if _ProgressHandler.line_on_screen:
+        print(ERASE_LINE, end="", file=sys.stderr, flush=True)
+        _ProgressHandler.line_on_screen = False
 
 
 @contextmanager
 def progress() -> Iterator[None]:
-    """Show on standard error what the package logs: downloads, compiles and encoding."""
-    logger, handler = logging.getLogger("jblend"), _Progress()
-    level = logger.level
+    """Inside the block, show on standard error what the package logs: downloads, compiles and encoding."""
+    logger = logging.getLogger("jblend")
+    handler = _ProgressHandler()
+    old_level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
         yield
     finally:
-        _erase_progress()
+        _erase_progress_line()
         logger.removeHandler(handler)
-        logger.setLevel(level)
+        logger.setLevel(old_level)
 
 
 @contextmanager
-def quiet(name: str, everything: bool = False) -> Iterator[None]:
-    """Hide one module's progress, where it would bury the command's own."""
-    logger = logging.getLogger(name)
-    level = logger.level
+def quiet(module: str, everything: bool = False) -> Iterator[None]:
+    """Hide one module's progress, where it would bury the command's own. `everything` hides its warnings too."""
+    logger = logging.getLogger(module)
+    old_level = logger.level
     logger.setLevel(logging.ERROR if everything else logging.WARNING)
     try:
         yield
     finally:
-        logger.setLevel(level)
+        logger.setLevel(old_level)
