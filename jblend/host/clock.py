@@ -1,17 +1,23 @@
-"""Time, real or simulated. The scheduler reads no other."""
+"""The scheduler's only source of time, real or simulated."""
 
 import time
 from typing import Protocol
 
+MAX_SLEEP_SECONDS = 3600  # in one call, since a huge one overflows
+
 
 class Clock(Protocol):
+    """Tells the time, and waits."""
+
     def now(self) -> float:
-        """Seconds since the clock was made."""
+        """Return the seconds since the clock was made."""
 
     def wait_until(self, moment: float) -> None: ...
 
 
 class WallClock:
+    """Real time. Waiting sleeps."""
+
     def __init__(self) -> None:
         self._start = time.perf_counter()
 
@@ -19,11 +25,15 @@ class WallClock:
         return time.perf_counter() - self._start
 
     def wait_until(self, moment: float) -> None:
-        while (left := moment - self.now()) > 0:
-            time.sleep(min(left, 3600))
+        seconds_left = moment - self.now()
+        while seconds_left > 0:
+            time.sleep(min(seconds_left, MAX_SLEEP_SECONDS))
+            seconds_left = moment - self.now()
 
 
 class SimulatedClock:
+    """Time that passes only by waiting, which returns at once."""
+
     def __init__(self) -> None:
         self._now = 0.0
 

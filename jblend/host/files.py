@@ -15,13 +15,18 @@ from jblend import errors
 from jblend.errors import JblendError
 
 LARGEST_TEXT = 16 * 2**20  # of a document, a configuration, or one line of JSON Lines
-BINARY = re.compile("[\x00-\x06\x0e-\x19]|^%PDF-")
-VALUE = re.compile("[^ \t\n\ufeff\x1a]")  # where the next one starts
-UNREADABLE = "\udcff"  # no text decodes to this, so it can mark bad bytes without ending the read
-codecs.register_error("jblend-mark", lambda error: (UNREADABLE, error.end))
+SIGN_OF_BINARY = re.compile("[\x00-\x06\x0e-\x19]|^%PDF-")
+BLANKS = " \t\n\ufeff\x1a"  # joined files have a BOM inside, and DOS ends a file with ^Z
+NOT_BLANK = re.compile(f"[^{BLANKS}]")
+
+# A codec error handler that puts `BAD_BYTES` for what it cannot decode, so that one bad line does not end the read.
+MARK_BAD_BYTES = "jblend-mark"
+BAD_BYTES = "\udcff"  # no valid text decodes to this
+codecs.register_error(MARK_BAD_BYTES, lambda error: (BAD_BYTES, error.end))
 
 
 def read_text(path: Path, limit: int = LARGEST_TEXT) -> str:
+    """Return a whole file's text, with Unix line ends. A binary file, or one over `limit` bytes, is refused."""
     with _reading(path) as file:
         too_large = os.fstat(file.fileno()).st_size > limit  # a pipe has no size, so the read is bounded too
         data = b"" if too_large else file.read(limit + 1)
@@ -33,13 +38,13 @@ def read_text(path: Path, limit: int = LARGEST_TEXT) -> str:
         raise JblendError(
             f"{path} is not Unicode text (at byte {error.start:,}); if it is text, save it as UTF-8"
         ) from None
-    if BINARY.search(text):
+    if SIGN_OF_BINARY.search(text):
         raise JblendError(f"{path} is not a text file")
     return re.sub("\r*\n|\r", "\n", text)
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """TOML, or JSON if it opens with a brace. A `version` other than 1 is refused."""
+    """Read a table from TOML, or from JSON if the file opens with a brace. Its `version` is checked and removed."""
     text = read_text(path)
     with errors.prefixed(path):
         try:
@@ -51,19 +56,22 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def beside(folder: Path, name: str | os.PathLike[str]) -> Path:
-    """Paths in a configuration start from its folder."""
+    """Resolve a path that a config file in `folder` names. An absolute one stays as it is."""
     return folder / os.path.expanduser(name)
 
 
 def settings_beside(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """An engine's settings, whose `store` and `profile` start from `folder` unless they are URLs."""
-    is_path = lambda value: isinstance(value, str | os.PathLike) and value and "://" not in str(value)
-    paths = [name for name in ("store", "profile") if is_path(settings.get(name))]
-    return {**settings} | {name: str(beside(folder, settings[name])) for name in paths}
+    """Return an engine's settings with `store` and `profile` resolved from `folder`, unless they are URLs."""
+    resolved = dict(settings)
+    for name in ("store", "profile"):
+        value = settings.get(name)
+        if isinstance(value, str | os.PathLike) and value and "://" not in str(value):
+            resolved[name] = str(beside(folder, value))
+    return resolved
 
 
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
-    """A model's file. As in transformers, it has no limit of size, and the last of a repeated name holds."""
+    """Read one of a model's JSON files. As in transformers, any size will do, and the last of a repeated name wins."""
     if optional and not path.exists():
         return {}
     try:
@@ -77,41 +85,50 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
 
 
 def read_values(path: Path, limit: int) -> Iterator[tuple[int, Any]]:
-    """Each JSON value of a file with the line that it starts on: one for JSON, and many for JSON Lines."""
-    text, decoder, line, done = read_text(path, limit), json.JSONDecoder(object_pairs_hook=_without_repeats), 1, 0
-    found = VALUE.search(text)
-    while found:
-        line, done = line + text.count("\n", done, found.start()), found.start()
+    """Yield (first line's number, value) for each top-level value of a file: one for JSON, and many for JSON Lines."""
+    text = read_text(path, limit)
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    line_number = 1
+    start = 0
+    next_value = NOT_BLANK.search(text)
+    while next_value:
+        line_number += text.count("\n", start, next_value.start())
+        start = next_value.start()
         try:
-            value, stop = decoder.raw_decode(text, done)
+            value, stop = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             raise JblendError(f"{path} is not valid JSON or JSON Lines: {error}") from None
-        yield line, value
-        found = VALUE.search(text, stop)
+        yield line_number, value
+        next_value = NOT_BLANK.search(text, stop)
 
 
 def require_version(version: Any) -> None:
+    """Refuse a file's `version` unless it is 1."""
     if version != 1:
         raise errors.invalid_value("version", "1, the only one that this jblend reads", version)
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers, for `parse_object`. One bad line spoils no other."""
-    with streaming(path) as file:
+    """Yield (number, text) for each line that is not blank.
+
+    A line that is too long or not Unicode is yielded too, for `parse_object` to refuse, so that it spoils no other.
+    """
+    with open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(LARGEST_TEXT + 1), ""), 1):
             rest = line
-            while len(rest) > LARGEST_TEXT and not rest.endswith("\n"):
+            while len(rest) > LARGEST_TEXT and not rest.endswith("\n"):  # skip to the end of a line that is too long
                 rest = file.readline(LARGEST_TEXT + 1)
             if len(line) > LARGEST_TEXT:
                 yield number, line
-            elif text := line.strip(" \t\n\ufeff\x1a"):  # joined files have a BOM inside, and DOS ends one with ^Z
-                yield number, text
+            elif NOT_BLANK.search(line):
+                yield number, line.strip(BLANKS)
 
 
 def parse_object(text: str) -> dict[str, Any]:
+    """Parse one JSON object. Errors call the text "it", so the caller prefixes them with where it came from."""
     if len(text) > LARGEST_TEXT:
         raise JblendError(f"it is over the limit of {LARGEST_TEXT:,} characters")
-    if UNREADABLE in text:
+    if BAD_BYTES in text:
         raise JblendError("it is not Unicode text; save the file as UTF-8")
     try:
         value = json.loads(text, object_pairs_hook=_without_repeats)
@@ -131,14 +148,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 @contextmanager
-def streaming(path: Path) -> Iterator[TextIO]:
-    """Bytes that are not text come as `UNREADABLE`."""
-    with _reading(path) as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "jblend-mark") as file:
-        yield file
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Open a file to read piece by piece, in the encoding that it starts in. What is not text comes as `BAD_BYTES`."""
+    with _reading(path) as raw:
+        encoding = json.detect_encoding(raw.peek(4)[:4])
+        with io.TextIOWrapper(raw, encoding, errors=MARK_BAD_BYTES) as file:
+            yield file
 
 
 @contextmanager
 def writing(path: str | os.PathLike[str], mode: str = "w") -> Iterator[TextIO]:
+    """Open a file to write as UTF-8 with Unix line ends. An `OSError` in the block becomes a `JblendError`."""
     if not isinstance(path, str | os.PathLike):
         raise errors.invalid_value("the path", "a string or a Path", path)
     with reporting_errors("write", path), open(path, mode, encoding="utf-8", newline="\n") as file:
@@ -147,6 +167,7 @@ def writing(path: str | os.PathLike[str], mode: str = "w") -> Iterator[TextIO]:
 
 @contextmanager
 def reporting_errors(verb: str, path: object) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `JblendError` that reads "cannot VERB PATH: reason"."""
     try:
         yield
     except OSError as error:

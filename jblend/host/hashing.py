@@ -7,13 +7,14 @@ import numpy as np
 
 
 def tagged_hash(**fields: bytes) -> bytes:
-    """SHA-256 over names and values, each behind its length, so that ("ab", "c") differs from ("a", "bc")."""
-    digest = hashlib.sha256()
+    """Return the SHA-256 of names and values, each behind its length, so that ("ab", "c") differs from ("a", "bc")."""
+    hasher = hashlib.sha256()
     for name, value in sorted(fields.items()):
         for part in (name.encode(), value):
-            digest.update(len(part).to_bytes(8, "little") + part)
-    return digest.digest()
+            hasher.update(len(part).to_bytes(8, "little") + part)
+    return hasher.digest()
 
 
 def ids_to_bytes(ids: Sequence[int]) -> bytes:
+    """Return token ids as little-endian 32-bit integers, for hashing."""
     return np.array(ids, "<u4").tobytes()

@@ -1,4 +1,4 @@
-"""Fetch a model's or an adapter's files from the hub, and open its tensors."""
+"""Fetch a model's or an adapter's files from the Hugging Face hub, and open its tensors."""
 
 import logging
 from collections.abc import Iterator
@@ -17,12 +17,15 @@ from jblend.errors import JblendError
 
 log = logging.getLogger(__name__)
 
+GIT_LFS_POINTER = b"version https://git-lfs"  # how such a file starts
+
 
 @contextmanager
 def opened(path: Path) -> Iterator[safe_open]:
+    """Open a safetensors file. A failure to read it, inside the block too, becomes a `JblendError`."""
     try:
         with path.open("rb") as file:
-            if file.read(23) == b"version https://git-lfs":
+            if file.read(len(GIT_LFS_POINTER)) == GIT_LFS_POINTER:
                 raise JblendError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`")
         with safe_open(path, "numpy") as tensors:
             yield tensors
@@ -33,25 +36,31 @@ def opened(path: Path) -> Iterator[safe_open]:
 
 
 def tensor(file: safe_open, name: str) -> tuple[np.ndarray, str]:
-    """With its type, as the file names it."""
-    if (kind := file.get_slice(name).get_dtype()) not in ("F64", "F32", "F16", "BF16"):
-        raise JblendError(f"the tensor {name} has type {kind}; quantized checkpoints are not supported")
-    return file.get_tensor(name), kind
+    """Return a floating-point tensor, and its dtype as safetensors names it."""
+    dtype = file.get_slice(name).get_dtype()
+    if dtype not in ("F64", "F32", "F16", "BF16"):
+        raise JblendError(f"the tensor {name} has type {dtype}; quantized checkpoints are not supported")
+    return file.get_tensor(name), dtype
 
 
 class NoBar(tqdm):
-    """For small files: the hub client would draw a bar even when all are cached."""
+    """A progress bar that draws nothing, for small files: the hub client would draw one even when all are cached."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})
 
 
 def download(what: str, name: str, files: list[str], **options: Any) -> Path:
-    """Those of `files` that the repository has. Without a `revision`, the first must be there, and fixes the commit."""
+    """Download those of `files` that the repository `name` has, and return their folder in the hub's cache.
+
+    Without a `revision` among the client's `options`, the first file must be there, and it fixes the commit.
+    `what` is "model" or "adapter", for messages.
+    """
     log.info("fetching %s", name)
     try:
         if "revision" not in options:  # a mirror's index may name a newer commit than it can list
-            options["revision"] = Path(huggingface_hub.hf_hub_download(name, files[0], **options)).parent.name
+            first_file = Path(huggingface_hub.hf_hub_download(name, files[0], **options))
+            options["revision"] = first_file.parent.name  # a snapshot's folder is named by its commit
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=files, **options))
     except hub_errors.HFValidationError:
         raise JblendError(f"the {what} {name!r} is neither a folder here nor a hub name") from None

@@ -8,16 +8,16 @@ from contextlib import contextmanager
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A SIGINT that arrives inside the block is delivered at its end."""
+    """Deliver a SIGINT that arrives inside the block at its end. Only the main thread gets signals."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
-    arrived = []
-    signal.signal(signal.SIGINT, lambda *details: arrived.append(details))
+    deferred_calls = []
+    signal.signal(signal.SIGINT, lambda *arguments: deferred_calls.append(arguments))
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
-        if arrived:
-            handler(*arrived[0])
+        if deferred_calls:
+            handler(*deferred_calls[0])
