@@ -1,4 +1,4 @@
-"""`jblend store`. None of these loads a model."""
+"""`jblend store`: the commands that look after a store. None of them loads a model."""
 
 import json
 import logging
@@ -25,9 +25,10 @@ Store = Annotated[str, Argument(metavar="STORE", help="A folder, or an fsspec UR
 
 @contextmanager
 def _opened(store: str, verb: str = "read") -> Iterator["Folder"]:
+    """Open a store that exists. An `OSError` in the block is reported as "cannot VERB the store"."""
     from jblend.store.folder import Folder
 
-    folder = Folder.existing(store)
+    folder = Folder.open_existing(store)
     with files.reporting_errors(f"{verb} the store", folder):
         yield folder
 
@@ -38,12 +39,16 @@ def stats(store: Store, as_json: options.Json = False) -> None:
     from jblend.store import upkeep
 
     with _opened(store) as folder:
-        found = upkeep.stats(folder)
-    limit = "none" if found["limit"] is None else decimal(found["limit"])
-    words = found | {"bytes": decimal(found["bytes"]), "limit": limit, "dtype": found["dtype"] or "the model's own"}
-    show(
-        json.dumps({"version": 1} | found) if as_json else "\n".join(f"{name}: {each}" for name, each in words.items())
-    )
+        counts = upkeep.stats(folder)
+    if as_json:
+        show(json.dumps({"version": 1} | counts._asdict()))
+        return
+    readable = counts._asdict() | {
+        "bytes": decimal(counts.bytes),
+        "limit": "none" if counts.limit is None else decimal(counts.limit),
+        "dtype": counts.dtype or "the model's own",
+    }
+    show("\n".join(f"{name}: {value}" for name, value in readable.items()))
 
 
 @app.command()
@@ -56,17 +61,18 @@ def ls(
     from jblend.store import upkeep
 
     with _opened(store) as folder:
-        sizes = {key: each.size for key, each in folder.chunks()}
-        if chunks:
-            rows = [({"key": key.hex(), "bytes": size}, f"{size}\t{key.hex()}") for key, size in sizes.items()]
+        sizes = {key: file.size for key, file in folder.chunks()}
+        documents = [] if chunks else list(upkeep.readable_documents(folder))
+    if chunks:
+        for key, size in sizes.items():
+            show(json.dumps({"version": 1, "key": key.hex(), "bytes": size}) if as_json else f"{size}\t{key.hex()}")
+    for document in sorted(documents, key=lambda document: document.id):
+        stored = len(document.keys & sizes.keys())
+        if as_json:
+            show(json.dumps({"version": 1, "id": document.id, "stored": stored, "chunks": document.chunks}))
         else:
-            rows = []
-            for each in sorted(upkeep.readable(folder), key=lambda each: each.id):
-                stored = len(each.keys & sizes.keys())
-                line = f"{len(each.chunks)}\t{stored}\t{each.id if each.id.isprintable() else repr(each.id)}"
-                rows.append(({"id": each.id, "stored": stored, "chunks": each.chunks}, line))
-    for record, line in rows:
-        show(json.dumps({"version": 1} | record) if as_json else line)
+            printable_id = document.id if document.id.isprintable() else repr(document.id)
+            show(f"{len(document.chunks)}\t{stored}\t{printable_id}")
 
 
 @app.command()
@@ -74,20 +80,22 @@ def verify(store: Store, fix: Annotated[bool, Option("--fix", help="Delete the d
     """Check every file against its checksums."""
     from jblend.store import upkeep
 
-    count = left = 0
+    checked = 0
+    unusable = 0
     with _opened(store, "change" if fix else "read") as folder:
-        for count, fault in enumerate(upkeep.verify(folder), 1):
+        for checked, fault in enumerate(upkeep.verify(folder), 1):
             if fault and fix and fault.damaged:
-                folder.catalog.remove([fault.name])
+                folder.catalog.delete_files([fault.name])
                 show(f"{fault.name}: {fault.cause}; deleted")
             elif fault:
-                left += 1
+                unusable += 1
                 show(f"{fault.name}: {fault.cause}")
-            if count % 1000 == 0:
-                log.info("%d files checked", count)
-    if left:
-        raise JblendError(f"{left:,} of {count:,} files cannot be used" + "; --fix deletes damaged ones" * (not fix))
-    show(f"files checked: {count:,}")
+            if checked % 1000 == 0:
+                log.info("%d files checked", checked)
+    if unusable:
+        hint = "" if fix else "; --fix deletes damaged ones"
+        raise JblendError(f"{unusable:,} of {checked:,} files cannot be used{hint}")
+    show(f"files checked: {checked:,}")
 
 
 @app.command()
@@ -111,10 +119,16 @@ def gc(
     """Delete what killed writers left, count the files anew, and keep the quota."""
     from jblend.store import upkeep
 
-    changes = {} if limit is None else {"limit": None if limit.lower() == "none" else byte_count("--limit", limit)}
+    changes = {}
+    if limit is not None:
+        changes["limit"] = None if limit.lower() == "none" else byte_count("--limit", limit)
     with _opened(store, "change") as folder:
-        used = lambda: sum(each.size for each in folder.place.under("chunks"))
-        before = used()
-        folder.change(**changes)
-        upkeep.collect(folder, unlisted)
-        show(f"chunks took {decimal(before)}, and now take {decimal(used())}")
+        bytes_before = _chunk_bytes(folder)
+        folder.update_settings(**changes)
+        upkeep.collect_garbage(folder, unlisted)
+        show(f"chunks took {decimal(bytes_before)}, and now take {decimal(_chunk_bytes(folder))}")
+
+
+def _chunk_bytes(folder: "Folder") -> int:
+    """Return the size of all chunk files, partial ones included."""
+    return sum(file.size for file in folder.place.list_files("chunks"))

@@ -1,7 +1,7 @@
-"""The sizes of a store's chunk files and when each was last used, which is what its quota needs.
+"""Keep a store under its quota, by a SQLite table of each chunk file's size and last use.
 
-The files are the truth, and a catalog that is lost or damaged is listed anew. Reading a chunk never asks it. A kill can
-leave it counting a file that is gone, but never missing one that is there.
+The files are the truth, and a catalog that is lost or damaged is rebuilt from a listing. Reading a chunk never asks it.
+A kill can leave it counting a file that is gone, but never missing one that is there.
 """
 
 import errno
@@ -14,11 +14,12 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
 from filelock import FileLock
 
-from jblend.store.filesystem import PARTIAL, FileSystem
+from jblend.store.filesystem import PARTIAL_NAME, FileSystem
 
-FILE, LOCK = "catalog-1.sqlite", "lock"
-ABANDONED = 600  # seconds after which an unfinished file has no writer
-RELISTED = 600  # seconds for which one process's listing of a URL stands
+CATALOG_FILE = "catalog-1.sqlite"
+LOCK_FILE = "lock"
+ABANDONED_SECONDS = 600  # the writer of a partial file this old is taken for dead
+RELIST_SECONDS = 600  # how long one process trusts its listing of a URL
 SCHEMA = (
     "CREATE TABLE files (name TEXT PRIMARY KEY, size INTEGER, used REAL) WITHOUT ROWID",
     "CREATE INDEX by_use ON files (used)",
@@ -29,100 +30,115 @@ SCHEMA = (
 
 
 class Catalog:
-    """A folder has one for all processes, behind a file lock. A URL has no locks, so each process keeps its own."""
+    """Counts a store's chunk files, and evicts the least recently used.
 
-    def __init__(self, place: FileSystem) -> None:
-        self._place, self._lock = place, threading.RLock()
-        self._file_lock = FileLock(place.path(LOCK), timeout=60, poll_interval=0.005) if place.local else None
-        self._own: sqlite3.Connection | None = None
-        self._listed = 0.0
+    A local store has one for all processes, behind a file lock. A URL has no locks, so each process keeps its own.
+    """
+
+    def __init__(self, file_system: FileSystem) -> None:
+        self._file_system = file_system
+        self._in_memory_db: sqlite3.Connection | None = None  # only for a URL
+        self._last_listed = 0.0
+        self._lock: AbstractContextManager[object] = threading.RLock()
+        if file_system.is_local:
+            self._lock = FileLock(file_system.path(LOCK_FILE), timeout=60, poll_interval=0.005)
 
     def __del__(self) -> None:
-        if self._own:
-            self._own.close()
+        if self._in_memory_db:
+            self._in_memory_db.close()
 
     def locked(self) -> AbstractContextManager[object]:
-        return self._file_lock or self._lock
+        """Return the store's write lock, which is reentrant."""
+        return self._lock
 
-    def reserve(self, draft: str, size: int, limit: int | None, spared: Container[str]) -> int:
-        """Count a file before it is written. Returns how many others were evicted for it."""
+    def reserve(self, partial_name: str, size: int, limit: int | None, in_use: Container[str]) -> int:
+        """Count a file before it is written, and return how many others were evicted for it. Those `in_use` stay."""
         if limit is not None and size > limit:
             raise OSError(errno.EFBIG, f"a chunk of {size:,} bytes is over the store's limit of {limit:,}")
-        with self._transaction(limit is not None) as db:
-            evicted = 0 if limit is None else self._evict(db, limit - size, spared)
-            if fits := limit is None or _total(db) + size <= limit:
-                _set(db, draft, size, time.time())
-        if not fits:
+        with self._transaction(relist_if_stale=limit is not None) as db:
+            evicted = 0 if limit is None else self._evict(db, limit - size, in_use)
+            fits = limit is None or _total_bytes(db) + size <= limit
+            if fits:
+                _set_row(db, partial_name, size, time.time())
+        if not fits:  # raised out here, so that the evictions are committed
             raise OSError(errno.ENOSPC, f"chunks in use fill the store's limit of {limit:,} bytes")
         return evicted
 
-    def publish(self, draft: str, name: str, size: int) -> None:
-        if not self._place.local:  # a rename there is slow, and no lock keeps other processes out anyway
-            self._place.rename(draft, name)
+    def publish(self, partial_name: str, final_name: str, size: int) -> None:
+        """Rename a file that was reserved and written, and count it under its final name."""
+        if not self._file_system.is_local:  # a rename there is slow, and no lock keeps other processes out anyway
+            self._file_system.rename(partial_name, final_name)
         with self._transaction() as db:
-            if self._place.local:
-                self._place.rename(draft, name)
-            db.execute("DELETE FROM files WHERE name = ?", (draft,))
-            _set(db, name, size, time.time())
+            if self._file_system.is_local:
+                self._file_system.rename(partial_name, final_name)
+            _delete_row(db, partial_name)
+            _set_row(db, final_name, size, time.time())
 
-    def remove(self, names: Iterable[str]) -> None:
+    def delete_files(self, names: Iterable[str]) -> None:
         with self._transaction() as db:
             for name in names:
-                self._remove(db, name)
+                self._delete_file(db, name)
 
     def touch(self, names: Iterable[str]) -> None:
+        """Mark files as just used."""
         with self._transaction() as db:
             db.executemany("UPDATE files SET used = ? WHERE name = ?", [(time.time(), name) for name in names])
 
-    def trim(self, limit: int) -> int:
-        with self._transaction(listed=True) as db:
-            return self._evict(db, limit, ())
+    def evict_to(self, limit: int) -> int:
+        with self._transaction(relist_if_stale=True) as db:
+            return self._evict(db, limit, in_use=())
 
     def relist(self) -> None:
+        """Make the table agree with the files that are there now."""
         with self._transaction() as db:
-            self._list(db)
+            self._relist(db)
 
-    def _evict(self, db: sqlite3.Connection, most: int, spared: Container[str]) -> int:
-        evicted = passed = 0
-        while _total(db) > most:
-            if not (
-                row := db.execute("SELECT name, used FROM files ORDER BY used LIMIT 1 OFFSET ?", (passed,)).fetchone()
-            ):
+    def _evict(self, db: sqlite3.Connection, max_bytes: int, in_use: Container[str]) -> int:
+        """Delete the least recently used files until `max_bytes` are left, and return how many went."""
+        evicted = 0
+        skipped = 0
+        while _total_bytes(db) > max_bytes:
+            oldest = db.execute("SELECT name, used FROM files ORDER BY used LIMIT 1 OFFSET ?", (skipped,)).fetchone()
+            if oldest is None:
                 break
-            if row[0] in spared or (PARTIAL.fullmatch(row[0]) and time.time() - row[1] < ABANDONED):
-                passed += 1
+            name, last_used = oldest
+            if name in in_use or _is_being_written(name, last_used):
+                skipped += 1
             else:
-                self._remove(db, row[0])
+                self._delete_file(db, name)
                 evicted += 1
         return evicted
 
-    def _remove(self, db: sqlite3.Connection, name: str) -> None:
-        self._place.remove(name)
-        db.execute("DELETE FROM files WHERE name = ?", (name,))
-        if draft := PARTIAL.fullmatch(name):  # its writer may have died just after the rename
+    def _delete_file(self, db: sqlite3.Connection, name: str) -> None:
+        self._file_system.remove(name)
+        _delete_row(db, name)
+        partial = PARTIAL_NAME.fullmatch(name)
+        if partial:  # its writer may have died just after the rename, and left a file that has no row
             with suppress(FileNotFoundError):
-                _set(db, draft[1], self._place.size(draft[1]), time.time())
+                _set_row(db, partial["final_name"], self._file_system.size(partial["final_name"]), time.time())
 
-    def _list(self, db: sqlite3.Connection) -> None:
-        used = dict(db.execute("SELECT name, used FROM files"))
-        listed = list(self._place.under("chunks"))
-        for name in used.keys() - {each.name for each in listed}:
-            if not PARTIAL.fullmatch(name) or time.time() - used[name] >= ABANDONED:
-                db.execute("DELETE FROM files WHERE name = ?", (name,))
-        for name, size, written in listed:
-            if not (name in used and PARTIAL.fullmatch(name)):  # a draft is still growing to what it reserved
-                _set(db, name, size, used.get(name, written))
-        self._listed = time.time()
+    def _relist(self, db: sqlite3.Connection) -> None:
+        last_used = dict(db.execute("SELECT name, used FROM files"))
+        listing = list(self._file_system.list_files("chunks"))
+        for name in last_used.keys() - {file.name for file in listing}:
+            if not _is_being_written(name, last_used[name]):
+                _delete_row(db, name)
+        for name, size, modified in listing:
+            is_reserved = name in last_used and PARTIAL_NAME.fullmatch(name)  # and still growing to its row's size
+            if not is_reserved:
+                _set_row(db, name, size, last_used.get(name, modified))
+        self._last_listed = time.time()
 
     @contextmanager
-    def _transaction(self, listed: bool = False) -> Iterator[sqlite3.Connection]:
-        """With `listed`, a URL's catalog is brought up to date first."""
+    def _transaction(self, relist_if_stale: bool = False) -> Iterator[sqlite3.Connection]:
+        """Run the block as one transaction, under the lock. Only a URL's catalog goes stale, as others write there."""
         with self.locked():
             try:
-                with self._connection() as db, db:
+                with self._connection() as db, db:  # `with db` commits, or rolls back
                     db.execute("BEGIN IMMEDIATE")
-                    if listed and not self._place.local and time.time() - self._listed > RELISTED:
-                        self._list(db)
+                    is_stale = not self._file_system.is_local and time.time() - self._last_listed > RELIST_SECONDS
+                    if relist_if_stale and is_stale:
+                        self._relist(db)
                     yield db
             except sqlite3.Error as error:
                 self._discard_if_damaged(error)
@@ -130,20 +146,21 @@ class Catalog:
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
-        """A folder's is opened each time, since another process may have replaced the file."""
-        if not self._place.local:
-            self._own = self._own or self._connect(":memory:")
-            yield self._own
+        """Yield the database. A local one is opened each time, since another process may have replaced the file."""
+        if not self._file_system.is_local:
+            self._in_memory_db = self._in_memory_db or self._connect(":memory:")
+            yield self._in_memory_db
             return
         try:
-            db = self._connect(self._place.path(FILE))
+            db = self._connect(self._file_system.path(CATALOG_FILE))
         except sqlite3.Error as error:
             self._discard_if_damaged(error)
-            db = self._connect(self._place.path(FILE))
+            db = self._connect(self._file_system.path(CATALOG_FILE))
         with closing(db):
             yield db
 
     def _connect(self, path: str) -> sqlite3.Connection:
+        """Open a database, and create its tables if it has none."""
         db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         try:
             db.execute("PRAGMA synchronous = OFF")  # safe against a kill; after a power cut, `gc` lists anew
@@ -152,22 +169,30 @@ class Catalog:
                     db.execute("BEGIN IMMEDIATE")
                     for statement in SCHEMA:
                         db.execute(statement)
-                    if self._place.local:
-                        self._list(db)
+                    if self._file_system.is_local:
+                        self._relist(db)
         except BaseException:
             db.close()
             raise
         return db
 
     def _discard_if_damaged(self, error: sqlite3.Error) -> None:
-        if self._place.local and getattr(error, "sqlite_errorname", "") in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
-            os.remove(self._place.path(FILE))
+        if self._file_system.is_local and getattr(error, "sqlite_errorname", "") in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
+            os.remove(self._file_system.path(CATALOG_FILE))
 
 
-def _set(db: sqlite3.Connection, name: str, size: int, used: float) -> None:
+def _is_being_written(name: str, last_used: float) -> bool:
+    return PARTIAL_NAME.fullmatch(name) is not None and time.time() - last_used < ABANDONED_SECONDS
+
+
+def _set_row(db: sqlite3.Connection, name: str, size: int, last_used: float) -> None:
+    _delete_row(db, name)  # a REPLACE would not fire the trigger that lowers the total
+    db.execute("INSERT INTO files VALUES (?, ?, ?)", (name, size, last_used))
+
+
+def _delete_row(db: sqlite3.Connection, name: str) -> None:
     db.execute("DELETE FROM files WHERE name = ?", (name,))
-    db.execute("INSERT INTO files VALUES (?, ?, ?)", (name, size, used))
 
 
-def _total(db: sqlite3.Connection) -> int:
+def _total_bytes(db: sqlite3.Connection) -> int:
     return db.execute("SELECT size FROM total").fetchone()[0]

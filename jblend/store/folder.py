@@ -1,4 +1,4 @@
-"""A store's folder: its settings, and its chunk files under a quota. docs/store.md has the layout."""
+"""Open a store's folder, and read and write its settings and its chunk files. docs/store.md has the layout."""
 
 import errno
 import json
@@ -7,7 +7,7 @@ import re
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from functools import partial as bound
+from functools import partial
 from typing import Any
 
 from jblend import errors
@@ -16,130 +16,148 @@ from jblend.errors import JblendError
 from jblend.host import files
 from jblend.store import entry
 from jblend.store.catalog import Catalog
-from jblend.store.filesystem import FileSystem, Listed, partial
+from jblend.store.filesystem import FileInfo, FileSystem, new_partial_name
 
-MARKER = "jblend-store.json"
-CHUNK = re.compile(r"chunks/[0-9a-f]{2}/([0-9a-f]{64})\.safetensors")
+SETTINGS_FILE = "jblend-store.json"
+CHUNK_NAME = re.compile(r"chunks/[0-9a-f]{2}/(?P<key>[0-9a-f]{64})\.safetensors")
 
 
 @dataclass(frozen=True)
-class Marker:
-    dtype: str | None = None  # None is the model's own
-    limit: int | None = None
-    removal: str = ""  # changes whenever something is removed by hand, which tells running engines to look
+class StoreSettings:
+    """The fields of `SETTINGS_FILE`, which is what makes a folder a store."""
+
+    dtype: str | None = None  # of the stored KV; None is the model's own
+    limit: int | None = None  # the quota for chunk files, in bytes
+    removal: str = ""  # a random token that each `rm` changes, which tells running engines to look for what has gone
 
     def __post_init__(self) -> None:
-        errors.require_known("dtype", [self.dtype] if self.dtype is not None else [], STORE_DTYPES)
+        if self.dtype is not None:
+            errors.require_known("dtype", [self.dtype], STORE_DTYPES)
         if self.limit is not None:
             errors.require_int("limit", self.limit)
 
 
 def chunk_name(key: bytes) -> str:
+    """Return the name of the file that holds a chunk's KV."""
     return f"chunks/{key.hex()[:2]}/{key.hex()}.safetensors"
 
 
 class Folder:
-    """Opening reads one small file, and creates nothing. Methods raise `OSError`, but for `open` and `existing`."""
+    """A store, on a disk or at a URL. Opening one reads one small file; a new one is created by its first write.
 
-    def __init__(self, place: FileSystem, new: Marker) -> None:
-        self.place, self.catalog, self._new = place, Catalog(place), new
+    Methods raise `OSError`, but for `open` and `open_existing`, which raise `JblendError`.
+    """
+
+    def __init__(self, file_system: FileSystem, settings: StoreSettings) -> None:
+        self.place = file_system
+        self.catalog = Catalog(file_system)
+        self._initial_settings = settings
 
     def __str__(self) -> str:
         return str(self.place)
 
     @staticmethod
     def open(url: str, dtype: str | None = None, limit: int | None = None) -> "Folder":
-        """`dtype` and `limit` are those of a new store. An old one must have that dtype, and takes that limit."""
-        folder = Folder(FileSystem(url), Marker(dtype, limit))
+        """Open a store, new or not. One that exists must have `dtype`, and takes `limit` as its quota, if given."""
+        folder = Folder(FileSystem(url), StoreSettings(dtype, limit))
         with files.reporting_errors("open the store", folder):
-            if (found := folder._read_marker()) is None:
-                folder._require_a_home()
-            elif dtype not in (None, found.dtype):
-                kept = found.dtype or "the model's own dtype"
-                raise JblendError(f"the store {folder} holds {kept}; leave store_dtype out, or use another store")
-            else:
-                folder._new = found
-                if limit not in (None, found.limit):
-                    folder.change(limit=limit)
-                    folder.catalog.trim(limit or 0)
+            settings = folder._read_settings_file()
+            if settings is None:
+                folder._require_creatable()
+                return folder
+            if dtype is not None and dtype != settings.dtype:
+                stored_as = settings.dtype or "the model's own dtype"
+                raise JblendError(f"the store {folder} holds {stored_as}; leave store_dtype out, or use another store")
+            folder._initial_settings = settings
+            if limit is not None and limit != settings.limit:
+                folder.update_settings(limit=limit)
+                folder.catalog.evict_to(limit)
         return folder
 
     @staticmethod
-    def existing(url: str) -> "Folder":
-        folder = Folder(FileSystem(url), Marker())
+    def open_existing(url: str) -> "Folder":
+        folder = Folder(FileSystem(url), StoreSettings())
         with files.reporting_errors("open the store", folder):
-            if (found := folder._read_marker()) is None:
-                raise JblendError(f"{folder} is not a store: it has no {MARKER}; `jblend index` makes one")
-        folder._new = found
+            settings = folder._read_settings_file()
+        if settings is None:
+            raise JblendError(f"{folder} is not a store: it has no {SETTINGS_FILE}; `jblend index` makes one")
+        folder._initial_settings = settings
         return folder
 
     @property
     def dtype(self) -> str | None:
-        return self._new.dtype
+        return self._initial_settings.dtype
 
-    @property
     def exists(self) -> bool:
-        return self._read_marker() is not None
+        return self._read_settings_file() is not None
 
-    def marker(self) -> Marker:
-        """As it is now, since other processes change it."""
-        return self._read_marker() or self._new
+    def read_settings(self) -> StoreSettings:
+        """Return the settings as they are now, since other processes change them."""
+        return self._read_settings_file() or self._initial_settings
 
-    def create(self) -> Marker:
-        return self._read_marker() or self.change()
+    def create(self) -> StoreSettings:
+        """Write the settings file unless it is there, and return the settings."""
+        return self._read_settings_file() or self.update_settings()
 
-    def change(self, **changes: Any) -> Marker:
+    def update_settings(self, **changes: Any) -> StoreSettings:
         with self.catalog.locked():
-            marker = replace(self.marker(), **changes)
-            self.place.write(MARKER, json.dumps({"version": 1} | asdict(marker)).encode() + b"\n")
-        return marker
+            settings = replace(self.read_settings(), **changes)
+            text = json.dumps({"version": 1} | asdict(settings)) + "\n"
+            self.place.write_atomically(SETTINGS_FILE, text.encode())
+        return settings
 
     def reader(self, key: bytes) -> entry.Reader:
-        return entry.Reader(key, bound(self.place.read, chunk_name(key)))
+        """Open a chunk's file, which reads its header."""
+        return entry.Reader(key, partial(self.place.read, chunk_name(key)))
 
-    def holds(self, key: bytes, digest: bytes | None) -> bool:
-        """By its header and its size alone. A newer file counts, since it is never replaced."""
+    def holds(self, key: bytes, digest_key: bytes | None) -> bool:
+        """Say whether a chunk is stored, with that digest if one is given, judging by its header and size alone."""
         try:
             reader = self.reader(key)
-            whole = self.place.size(chunk_name(key)) == reader.size
-        except (FileNotFoundError, entry.Damaged):
+            is_whole = self.place.size(chunk_name(key)) == reader.expected_size
+        except (FileNotFoundError, entry.DamagedFile):
             return False
-        except entry.Newer:
-            return True
-        return whole and (digest is None or reader.notes.get("digest") == digest.hex())
+        except entry.NewerFormat:
+            return True  # it must never be replaced
+        return is_whole and (digest_key is None or reader.metadata.get("digest") == digest_key.hex())
 
-    def put(self, key: bytes, data: bytes, spared: Container[str] = ()) -> int:
-        """Returns how many files were evicted for it."""
-        draft = partial(name := chunk_name(key))
-        evicted = self.catalog.reserve(draft, len(data), self.create().limit, spared)
+    def put(self, key: bytes, data: bytes, in_use: Container[str] = ()) -> int:
+        """Write a chunk's file within the quota, and return how many files were evicted. Those `in_use` never are."""
+        final_name = chunk_name(key)
+        partial_name = new_partial_name(final_name)
+        settings = self.create()
+        evicted = self.catalog.reserve(partial_name, len(data), settings.limit, in_use)
         try:
-            self.place.fill(draft, data)
-            self.catalog.publish(draft, name, len(data))
+            self.place.write_partial(partial_name, data)
+            self.catalog.publish(partial_name, final_name, len(data))
         except OSError:
             with suppress(OSError):
-                self.catalog.remove([draft])
+                self.catalog.delete_files([partial_name])
             raise
         return evicted
 
-    def chunks(self) -> Iterator[tuple[bytes, Listed]]:
-        for each in self.place.under("chunks"):
-            if found := CHUNK.fullmatch(each.name):
-                yield bytes.fromhex(found[1]), each
+    def chunks(self) -> Iterator[tuple[bytes, FileInfo]]:
+        """Yield the key and the file of each stored chunk."""
+        for file in self.place.list_files("chunks"):
+            match = CHUNK_NAME.fullmatch(file.name)
+            if match:
+                yield bytes.fromhex(match["key"]), file
 
-    def _read_marker(self) -> Marker | None:
+    def _read_settings_file(self) -> StoreSettings | None:
         try:
-            data = self.place.read(MARKER)
+            data = self.place.read(SETTINGS_FILE)
         except FileNotFoundError:
             return None
-        with errors.prefixed(f"{self}/{MARKER}"):
-            table = files.parse_object(data.decode("utf-8-sig", "jblend-mark"))
+        with errors.prefixed(f"{self}/{SETTINGS_FILE}"):
+            table = files.parse_object(data.decode("utf-8-sig", files.MARK_BAD_BYTES))
             files.require_version(table.pop("version", None))
-            return errors.build(Marker, "the settings", table)
+            return errors.build(StoreSettings, "the settings", table)
 
-    def _require_a_home(self) -> None:
-        if self.place.local:
-            nearest = self.place.root
-            while not os.path.lexists(nearest):
-                nearest = os.path.dirname(nearest)
-            if not os.access(nearest, os.W_OK | os.X_OK):
-                raise OSError(errno.EACCES, f"{nearest} cannot be written to")
+    def _require_creatable(self) -> None:
+        """Refuse a new local store whose nearest existing ancestor cannot be written to."""
+        if self.place.is_local:
+            ancestor = self.place.root
+            while not os.path.lexists(ancestor):
+                ancestor = os.path.dirname(ancestor)
+            if not os.access(ancestor, os.W_OK | os.X_OK):
+                raise OSError(errno.EACCES, f"{ancestor} cannot be written to")

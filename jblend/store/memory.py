@@ -1,4 +1,4 @@
-"""The bounded in-memory cache of chunk KV and digests."""
+"""The in-memory cache of chunks' KV and digests. An engine has one for the device, and may have one for the host."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -6,14 +6,14 @@ from typing import Protocol
 
 
 class Entry(Protocol):
-    """What a back end built. Only the back end looks inside."""
+    """A chunk's KV or its digest's ranks, as a back end built them. Only the back end looks inside."""
 
     @property
     def nbytes(self) -> int: ...
 
 
 class ChunkCache:
-    """Least recently used goes first. A pinned entry stays, so only pins can take the cache over its limit."""
+    """An LRU cache of `limit` bytes. A pinned entry is never evicted, so only pins keep `trim` from its limit."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -21,10 +21,9 @@ class ChunkCache:
         self.evictions = 0
         self.pins: Counter[bytes] = Counter()
         self._entries: dict[bytes, Entry] = {}
-        self._unpinned: OrderedDict[bytes, None] = OrderedDict()
-        self._doomed: set[bytes] = set()
-        # The bytes of entries larger than the whole cache, which evict nothing and go with their pin.
-        self._oversized = 0
+        self._unpinned: OrderedDict[bytes, None] = OrderedDict()  # the least recently used is first
+        self._discard_when_unpinned: set[bytes] = set()
+        self._oversized_bytes = 0  # of entries larger than the whole cache, which evict nothing and go with their pin
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._entries
@@ -33,40 +32,48 @@ class ChunkCache:
         return self._entries[key]
 
     def pin(self, key: bytes, entry: Entry) -> None:
+        """Add `entry` unless the cache has the key, and keep it until a matching `unpin`."""
         if key not in self._entries:
             self._entries[key] = entry
             self.nbytes += entry.nbytes
-            self._oversized += entry.nbytes if entry.nbytes > self.limit else 0
+            if entry.nbytes > self.limit:
+                self._oversized_bytes += entry.nbytes
         self._unpinned.pop(key, None)
         self.pins[key] += 1
 
     def unpin(self, key: bytes) -> None:
+        """Release one pin. After the last, the entry is the most recently used."""
         self.pins[key] -= 1
-        if not self.pins[key]:
-            del self.pins[key]
-            if (size := self._entries[key].nbytes) > self.limit:
-                del self._entries[key]
-                self.nbytes, self._oversized = self.nbytes - size, self._oversized - size
-            else:
-                self._unpinned[key] = None
-            if key in self._doomed:
-                self._doomed.remove(key)
-                self.discard([key])
+        if self.pins[key]:
+            return
+        del self.pins[key]
+        size = self._entries[key].nbytes
+        if size > self.limit:
+            del self._entries[key]
+            self.nbytes -= size
+            self._oversized_bytes -= size
+        else:
+            self._unpinned[key] = None
+        if key in self._discard_when_unpinned:
+            self._discard_when_unpinned.remove(key)
+            self.discard([key])
 
     def held(self) -> list[bytes]:
-        """Any thread may call this."""
+        """Return the keys of all entries. Any thread may call this."""
         return list(self._entries)
 
     def discard(self, keys: Iterable[bytes]) -> None:
-        """A pinned one goes with its last pin."""
+        """Drop these entries, if the cache has them. A pinned one goes with its last pin."""
         for key in keys:
             if key in self._unpinned:
                 del self._unpinned[key]
                 self.nbytes -= self._entries.pop(key).nbytes
             elif key in self._entries:
-                self._doomed.add(key)
+                self._discard_when_unpinned.add(key)
 
     def trim(self) -> None:
-        while self._unpinned and self.nbytes - self._oversized > self.limit:
-            self.nbytes -= self._entries.pop(self._unpinned.popitem(last=False)[0]).nbytes
+        """Evict the least recently used entries until the cache is within its limit."""
+        while self._unpinned and self.nbytes - self._oversized_bytes > self.limit:
+            key, _ = self._unpinned.popitem(last=False)
+            self.nbytes -= self._entries.pop(key).nbytes
             self.evictions += 1

@@ -1,120 +1,148 @@
-"""Look after a store without its model: count, verify, remove and collect."""
+"""Look after a store without its model: count, verify, remove and collect garbage."""
 
 import logging
 import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jblend.errors import JblendError
 from jblend.store import entry
-from jblend.store.catalog import ABANDONED
-from jblend.store.documents import Document, Documents, Unreadable, record_name
-from jblend.store.filesystem import PARTIAL
+from jblend.store.catalog import ABANDONED_SECONDS
+from jblend.store.documents import DamagedRecord, Document, Documents, record_name
+from jblend.store.filesystem import PARTIAL_NAME
 from jblend.store.folder import Folder, chunk_name
 
 log = logging.getLogger(__name__)
 
+KEY_BYTES = 32
+
+
+class StoreStats(NamedTuple):
+    """What `jblend store stats` prints, under these names."""
+
+    documents: int
+    chunks: int
+    bytes: int
+    limit: int | None
+    dtype: str | None
+
 
 class Fault(NamedTuple):
+    """A file that cannot be used."""
+
     name: str
     cause: str
-    damaged: bool  # if not, a later release wrote it or it could not be read, and it stays
+    damaged: bool  # if not, a later release wrote it or it could not be read, and `--fix` leaves it
 
 
-def stats(folder: Folder) -> dict[str, Any]:
-    sizes, marker = [each.size for _, each in folder.chunks()], folder.marker()
-    documents = sum(1 for _ in Documents(folder).names())
-    return {
-        "documents": documents,
-        "chunks": len(sizes),
-        "bytes": sum(sizes),
-        "limit": marker.limit,
-        "dtype": marker.dtype,
-    }
+def stats(folder: Folder) -> StoreStats:
+    """Count a store's documents, chunks and bytes from a listing."""
+    sizes = [file.size for _, file in folder.chunks()]
+    settings = folder.read_settings()
+    documents = sum(1 for _ in Documents(folder).record_names())
+    return StoreStats(documents, chunks=len(sizes), bytes=sum(sizes), limit=settings.limit, dtype=settings.dtype)
 
 
-def readable(folder: Folder) -> Iterator[Document]:
-    """The documents, with a warning for each record that cannot be read."""
-    documents = Documents(folder)
-    for name in documents.names():
+def readable_documents(folder: Folder) -> Iterator[Document]:
+    """Yield a store's documents, and log a warning for each record that cannot be read."""
+    records = Documents(folder)
+    for name in records.record_names():
         try:
-            yield from filter(None, [documents.read(name)])
+            document = records.read_record(name)
+            if document:
+                yield document
         except JblendError as error:
             log.warning("%s", error)
 
 
 def verify(folder: Folder) -> Iterator[Fault | None]:
-    """Read every file in full. None stands for one that is sound."""
-    documents = Documents(folder)
-    for key, listed in folder.chunks():
+    """Read every file in full, and yield its fault, or None if it is sound."""
+    for key, file in folder.chunks():
         try:
             reader = folder.reader(key)
             reader.read(reader.tensors)
-            if folder.place.size(listed.name) != reader.size:
-                raise entry.Damaged("it has bytes after its end")
+            if folder.place.size(file.name) != reader.expected_size:
+                raise entry.DamagedFile("it has bytes after its end")
             yield None
         except FileNotFoundError:
             pass  # evicted since the listing
-        except (entry.Damaged, entry.Newer, OSError) as error:
-            yield Fault(listed.name, str(error), isinstance(error, entry.Damaged))
-    for name in documents.names():
+        except (entry.DamagedFile, entry.NewerFormat, OSError) as error:
+            yield Fault(file.name, str(error), damaged=isinstance(error, entry.DamagedFile))
+    records = Documents(folder)
+    for name in records.record_names():
         try:
-            documents.read(name)
+            records.read_record(name)
             yield None
+        except DamagedRecord:
+            yield Fault(name, "the record is damaged", damaged=True)
         except (JblendError, OSError) as error:
-            damaged = isinstance(error, Unreadable)
-            yield Fault(name, "the record is damaged" if damaged else str(error), damaged)
+            yield Fault(name, str(error), damaged=False)
 
 
 def remove(folder: Folder, names: Sequence[str]) -> set[bytes]:
-    """Documents by id, with the KV that no other has, and chunk files by key. Returns the keys that went.
+    """Delete documents by id, with the KV that no other has, and chunk files by their key in hex.
 
-    If a name is unknown, nothing is removed.
+    Returns the keys that went. If a name is unknown, nothing is removed.
     """
-    documents, ids = Documents(folder), set()
-    keys: set[bytes] = set()
-    named: set[bytes] = set()
+    records = Documents(folder)
+    ids = set()
+    document_keys: set[bytes] = set()
+    named_keys = set()
     for name in names:
-        if found := documents.get(name):
+        document = records.get(name)
+        if document:
             ids.add(name)
-            keys |= found.keys
-        elif key := _stored_key(folder, name):
-            named.add(key)
-        else:
-            whole, _ = documents.resolve(name)
-            raise JblendError(f"{name!r} is one chunk of {whole.id!r}; only a whole document can be removed")
-    for other in readable(folder) if keys else ():
-        keys -= set() if other.id in ids else other.keys
-    folder.catalog.remove(map(chunk_name, keys | named))  # first, so that after a kill the same command finishes
+            document_keys |= document.keys
+            continue
+        key = _as_stored_key(folder, name)
+        if key is None:
+            document, _ = records.resolve(name)  # raises, unless the name is ID#N
+            raise JblendError(f"{name!r} is one chunk of {document.id!r}; only a whole document can be removed")
+        named_keys.add(key)
+
+    if document_keys:
+        for document in readable_documents(folder):
+            if document.id not in ids:
+                document_keys -= document.keys
+
+    # The chunks go before the records, so that after a kill the same command finishes the job.
+    removed_keys = document_keys | named_keys
+    folder.catalog.delete_files(map(chunk_name, removed_keys))
     for id in ids:
         folder.place.remove(record_name(id))
-    folder.change(removal=secrets.token_hex(8))
-    return keys | named
+    folder.update_settings(removal=secrets.token_hex(8))
+    return removed_keys
 
 
-def collect(folder: Folder, unlisted: bool) -> None:
+def collect_garbage(folder: Folder, unlisted: bool) -> None:
     """Delete what killed writers left, list the files anew, and keep the quota.
 
     With `unlisted`, also delete the KV that belongs to no document.
     """
-    everything = [each for part in ("chunks", "documents") for each in folder.place.under(part)]
-    old = [each.name for each in everything if time.time() - each.written >= ABANDONED]
-    doomed = [name for name in old if PARTIAL.fullmatch(name)]
+    listing = [*folder.place.list_files("chunks"), *folder.place.list_files("documents")]
+    old_names = [file.name for file in listing if time.time() - file.modified >= ABANDONED_SECONDS]
+    garbage = [name for name in old_names if PARTIAL_NAME.fullmatch(name)]
     if unlisted:
-        stored = [key for key, _ in folder.chunks()]  # before the records, which an indexer writes first
-        doomed += map(chunk_name, set(stored).difference(*(each.keys for each in Documents(folder))))
-    for name in doomed:
+        # An indexer writes a record before its chunks, so the chunks must be listed before the records are read.
+        orphan_keys = {key for key, _ in folder.chunks()}
+        for document in Documents(folder):
+            orphan_keys -= document.keys
+        garbage += map(chunk_name, orphan_keys)
+    for name in garbage:
         folder.place.remove(name)
     folder.catalog.relist()
-    if (limit := folder.marker().limit) is not None:
-        folder.catalog.trim(limit)
+    limit = folder.read_settings().limit
+    if limit is not None:
+        folder.catalog.evict_to(limit)
 
 
-def _stored_key(folder: Folder, name: str) -> bytes | None:
+def _as_stored_key(folder: Folder, name: str) -> bytes | None:
+    """Return the key that `name` spells in hex, if the store has such a chunk."""
     with suppress(ValueError, FileNotFoundError):
-        if len(key := bytes.fromhex(name)) == 32:
-            folder.place.size(chunk_name(key))
+        key = bytes.fromhex(name)
+        if len(key) == KEY_BYTES:
+            folder.place.size(chunk_name(key))  # raises if there is no such file
             return key
     return None

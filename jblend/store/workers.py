@@ -1,6 +1,6 @@
-"""Threads for work that can hang for ever, as a lost network disk makes it.
+"""A thread pool for work that can hang for ever, as a lost network disk makes it.
 
-The standard library's pool would then hang the process at its exit. This one holds the exit only while work moves.
+The standard library's pool would then hang the process at its exit. This one delays the exit only until work stalls.
 """
 
 import threading
@@ -10,67 +10,68 @@ from concurrent.futures import Future
 from time import monotonic
 from typing import Any, TypeVar
 
-Outcome = TypeVar("Outcome")
+Result = TypeVar("Result")
+MAX_WAIT_SECONDS = 3600  # in one call, since a huge timeout overflows
 
 
-class Workers:
-    """Jobs start in order. Threads exist only while there are jobs, so nothing needs closing."""
+class ThreadPool:
+    """Starts jobs in order on daemon threads. Threads exist only while there are jobs, so nothing needs closing."""
 
-    def __init__(self, threads: int, patience: float) -> None:
-        """Work has stalled once no job has ended for `patience` seconds."""
-        self._most, self._patience = threads, patience
-        self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+    def __init__(self, max_threads: int, stall_seconds: float) -> None:
+        self._max_threads = max_threads
+        self._stall_seconds = stall_seconds
+        self._queue: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._changed = threading.Condition()
-        self._running, self._moved, self._guarded = 0, 0.0, False
+        self._live_threads = 0
+        self._last_progress = 0.0  # when a thread last started, or ended a job
+        self._delaying_exit = False
 
-    def submit(self, job: Callable[[], Outcome]) -> Future[Outcome]:
-        future: Future[Outcome] = Future()
+    def submit(self, job: Callable[[], Result]) -> Future[Result]:
+        future: Future[Result] = Future()
         with self._changed:
-            self._jobs.append((future, job))
-            if self._running < self._most:
+            self._queue.append((future, job))
+            if self._live_threads < self._max_threads:
                 threading.Thread(target=self._work, name="jblend-store", daemon=True).start()
-                self._running += 1
-                self._moved = monotonic()
-            if not self._guarded and not self.stalled:
-                threading.Thread(target=self._guard, name="jblend-store-exit", daemon=False).start()
-                self._guarded = True
+                self._live_threads += 1
+                self._last_progress = monotonic()
+            if not self._delaying_exit and not self.stalled:
+                threading.Thread(target=self._delay_exit, name="jblend-store-exit", daemon=False).start()
+                self._delaying_exit = True
         return future
 
     @property
     def stalled(self) -> bool:
-        """A new job would not start."""
-        return self._running == self._most and monotonic() - self._moved > self._patience
+        """Whether a new job would not start: all threads are busy, and no job has ended for `stall_seconds`."""
+        return self._live_threads == self._max_threads and monotonic() - self._last_progress > self._stall_seconds
 
     def wait(self, until: Callable[[], bool] = lambda: False) -> bool:
-        """For all jobs, or for less if `until` comes true. False if work has stalled."""
+        """Wait for all jobs to end, or for `until()` to be true. Returns False if work has stalled first."""
         with self._changed:
-            while self._running and not until():
-                if (left := self._moved + self._patience - monotonic()) <= 0:
+            while self._live_threads and not until():
+                seconds_left = self._last_progress + self._stall_seconds - monotonic()
+                if seconds_left <= 0:
                     return False
-                self._changed.wait(min(left, 3600))
+                self._changed.wait(min(seconds_left, MAX_WAIT_SECONDS))
         return True
 
-    def _guard(self) -> None:
+    def _delay_exit(self) -> None:
+        """Wait for the jobs on a thread that is no daemon, and so keeps the interpreter alive."""
         with self._changed:
             self.wait()
-            self._guarded = False
+            self._delaying_exit = False
 
     def _work(self) -> None:
-        while taken := self._next():
-            _run(*taken)
-            del taken
-
-    def _next(self) -> tuple[Future[Any], Callable[[], Any]] | None:
-        with self._changed:
-            self._moved = monotonic()
-            self._running -= not self._jobs
-            self._changed.notify_all()
-            return self._jobs.popleft() if self._jobs else None
-
-
-def _run(future: Future[Any], job: Callable[[], Any]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(job())
-        except Exception as error:
-            future.set_exception(error)
+        while True:
+            with self._changed:
+                self._last_progress = monotonic()
+                self._changed.notify_all()
+                if not self._queue:
+                    self._live_threads -= 1
+                    return
+                future, job = self._queue.popleft()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except Exception as error:
+                    future.set_exception(error)
+            del future, job  # they may hold device memory, which must be free before waiters wake

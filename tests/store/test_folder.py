@@ -29,7 +29,7 @@ while True:
     key = hashlib.sha256(bytes([number := int(random.integers(60))])).digest()
     try:
         assert (folder.reader(key).read(["values"])["values"] == number).all()
-    except (FileNotFoundError, entry.Damaged):
+    except (FileNotFoundError, entry.DamagedFile):
         kv = np.full((2, 10 + number, 2, 16), number, np.float32)
         folder.put(key, entry.serialize(key, {"ids": np.ones(1, np.int32), "keys": kv, "values": kv}, {}))
 """
@@ -57,15 +57,15 @@ def test_no_flipped_bit_and_no_cut_changes_what_is_read():
 
     def read(data):
         reader = entry.Reader(key, lambda start, stop: data[start:stop])
-        found = reader.read(reader.tensors) | {"layer": reader.layer_keys(1)}
-        return reader.notes, {name: (each.dtype, each.tolist()) for name, each in found.items()}
+        found = reader.read(reader.tensors) | {"layer": reader.read_layer_keys(1)}
+        return reader.metadata, {name: (each.dtype, each.tolist()) for name, each in found.items()}
 
     want, refused = read(good), 0
     flips = (good[:at] + bytes([good[at] ^ 1 << bit]) + good[at + 1 :] for at in range(len(good)) for bit in range(8))
     for bad in [*flips, *(good[:at] for at in range(len(good)))]:
         try:
             assert read(bad) == want
-        except (entry.Damaged, entry.Newer):
+        except (entry.DamagedFile, entry.NewerFormat):
             refused += 1
     assert refused > 8.9 * len(good)
 
@@ -77,7 +77,7 @@ def test_the_least_recently_used_go_first_but_for_those_in_use_and_the_limit_out
     for number in range(3):
         folder.put(*sample(number))
     folder.catalog.touch([chunk_name(sample(0)[0])])
-    assert folder.put(*sample(3), spared={chunk_name(sample(1)[0])}) == 1
+    assert folder.put(*sample(3), in_use={chunk_name(sample(1)[0])}) == 1
     assert held(folder) == [0, 1, 3]
     (again := Folder.open(where)).put(*sample(4))
     assert len(held(again)) == 3 and 4 in held(again)
@@ -109,7 +109,7 @@ def test_a_writer_that_dies_after_its_rename_is_still_counted(tmp_path, monkeypa
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(folder.place, "rename", dying)
         folder.put(*sample(0))
-    monkeypatch.setattr("jblend.store.catalog.ABANDONED", 0)
+    monkeypatch.setattr("jblend.store.catalog.ABANDONED_SECONDS", 0)
     for number in (1, 2, 3):
         folder.put(*sample(number))
         assert len(held(folder)) == 2
@@ -138,6 +138,6 @@ def test_four_processes_that_are_killed_in_turn_keep_the_quota_and_damage_nothin
             with each:
                 each.kill()
     assert LIMIT < fullest <= 3 * LIMIT and not any(upkeep.verify(folder))
-    monkeypatch.setattr(upkeep, "ABANDONED", 0)
-    upkeep.collect(folder, unlisted=False)
+    monkeypatch.setattr(upkeep, "ABANDONED_SECONDS", 0)
+    upkeep.collect_garbage(folder, unlisted=False)
     assert sorted(tmp_path.glob("chunks/*/*")) == chunk_files(tmp_path) != []
