@@ -1,10 +1,10 @@
-"""`jblend index`."""
+"""`jblend index`: encode a corpus into a store."""
 
 import json
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from rich.filesize import decimal
 from typer import Argument, Option
@@ -12,6 +12,9 @@ from typer import Argument, Option
 from jblend import Engine, JblendError
 from jblend.cli import options
 from jblend.cli.terminal import quiet, show
+
+if TYPE_CHECKING:
+    from jblend.engine.indexing.indexer import Indexed
 
 
 def index(
@@ -35,30 +38,52 @@ def index(
     """Split documents into chunks, and encode them into a store. Run it again to resume."""
     from jblend.engine.indexing import indexer, sources
 
-    wanted = indexer.Options(chunk_tokens, digests, shard, dry_run, text_column, id_column, cache_salt)
-    with quiet("jblend.engine.indexing.sources", everything=True):
-        sources.find(paths, None)  # before the model takes its time
+    # Bad options and missing files are refused before the model takes its time to load.
+    index_options = indexer.Options(
+        chunk_tokens=chunk_tokens,
+        digests=digests,
+        shard=shard,
+        dry_run=dry_run,
+        text_column=text_column,
+        id_column=id_column,
+        cache_salt=cache_salt,
+    )
+    with quiet("jblend.engine.indexing.sources", everything=True):  # the run itself gives the same warnings
+        sources.find_files(paths, store_root=None)
+
     settings = {
         "dtype": dtype,
         "store": store,
         "store_dtype": store_dtype,
         "store_bytes": limit,
         "chunk_cache_bytes": 0,
-        "max_adapters": int(adapter is not None),
+        "max_adapters": 0 if adapter is None else 1,
     }
-    settings |= options.settings(setting) | ({"store_bytes": None} if dry_run else {})
+    settings |= options.settings(setting)
+    if dry_run:
+        settings["store_bytes"] = None  # a new quota would be written, and could evict
     with quiet("jblend.backends.chunks"):
-        done = Engine.from_pretrained(model, **settings).index(paths, adapter=adapter, **asdict(wanted))
-    work, about = ("to encode", "about ") if dry_run else ("encoded", "")
-    time = timedelta(seconds=round(done.seconds))
-    lines = [
-        f"documents: {done.documents:,}" + f" ({done.replaced:,} replace an earlier text)" * bool(done.replaced),
-        f"chunks: {done.chunks:,} ({done.done:,} stored already, {done.duplicates:,} duplicates)",
-        f"{work}: {done.tokens:,} tokens, {about}{decimal(done.bytes)}, in {about}{time}",
-        *[f"evicted to keep the store's limit: {done.evicted:,} chunks; raise it with --limit"] * bool(done.evicted),
-    ]
-    show(json.dumps({"version": 1} | asdict(done)) if as_json else "\n".join(lines))
-    if done.failed:
-        raise JblendError(f"files or rows left out, for the causes above: {done.failed:,}")
-    if not done.documents and shard is None:
+        engine = Engine.from_pretrained(model, **settings)
+        result = engine.index(paths, adapter=adapter, **asdict(index_options))
+
+    show(json.dumps({"version": 1} | asdict(result)) if as_json else _summarize(result, dry_run))
+    if result.failed:
+        raise JblendError(f"files or rows left out, for the causes above: {result.failed:,}")
+    if not result.documents and shard is None:
         raise JblendError("there is nothing to index: the files hold no text")
+
+
+def _summarize(result: "Indexed", dry_run: bool) -> str:
+    replaced = f" ({result.replaced:,} replace an earlier text)" if result.replaced else ""
+    duration = timedelta(seconds=round(result.seconds))
+    lines = [
+        f"documents: {result.documents:,}{replaced}",
+        f"chunks: {result.chunks:,} ({result.done:,} stored already, {result.duplicates:,} duplicates)",
+    ]
+    if dry_run:
+        lines.append(f"to encode: {result.tokens:,} tokens, about {decimal(result.bytes)}, in about {duration}")
+    else:
+        lines.append(f"encoded: {result.tokens:,} tokens, {decimal(result.bytes)}, in {duration}")
+    if result.evicted:
+        lines.append(f"evicted to keep the store's limit: {result.evicted:,} chunks; raise it with --limit")
+    return "\n".join(lines)

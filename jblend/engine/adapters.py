@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import safe_open
 
 from jblend import errors
 from jblend.config.model import ModelConfig
@@ -15,98 +16,134 @@ from jblend.host import files, hub
 from jblend.host.hashing import tagged_hash
 from jblend.messages.request import Adapter
 
-CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
-TENSOR = re.compile(r"base_model\.model\.(model\.layers\.(0|[1-9][0-9]{0,3})\.(.+))\.lora_[AB]\.weight")
-UNSUPPORTED = (
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+TENSOR_NAME = re.compile(
+    r"base_model\.model\.(?P<module>model\.layers\.(?P<layer>0|[1-9][0-9]{0,3})\.(?P<projection>.+))\.lora_[AB]\.weight"
+)
+UNSUPPORTED_OPTIONS = (
     "use_dora", "modules_to_save", "lora_bias", "fan_in_fan_out", "layer_replication", "trainable_token_indices",
     "target_parameters", "alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config", "kasa_config",
     "monteclora_config",
 )  # fmt: skip
-PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")  # the others change the model's own weights
+SUPPORTED_INITS = (None, True, False, "gaussian", "eva", "orthogonal")  # the others change the model's own weights
+PEFT_DEFAULT = 8  # of both `r` and `lora_alpha`
 
 
 class Adapters:
-    """Keeps the last few in host memory. A folder is read again once its files change; a hub name is looked up once."""
+    """Reads adapters, checks them against the model, and keeps the last few in host memory.
 
-    def __init__(self, config: ModelConfig, slots: int, rank: int, largest: float) -> None:
-        """`largest` is the greatest number of the model's dtype."""
-        self._config, self._rank, self._largest = config, rank, largest
-        self._cached = lru_cache(4 * slots)(lambda folder, _: self._read(folder))
-        self._fetched = cache(lambda name: hub.download("adapter", name, [CONFIG, TENSORS], tqdm_class=hub.NoBar))
+    A folder is read again once its files change. A hub name is looked up only once.
+    """
+
+    def __init__(self, config: ModelConfig, slots: int, max_rank: int, dtype_max: float) -> None:
+        self._config = config
+        self._max_rank = max_rank
+        self._dtype_max = dtype_max  # the largest finite number of the model's dtype
+        self._read_cached = lru_cache(4 * slots)(lambda folder, file_versions: self._read(folder))
+        self._download_cached = cache(_download)
 
     def get(self, name: str | os.PathLike[str]) -> Adapter:
+        """Return the adapter in the folder `name`, or, if there is no such folder, the hub's of that name."""
         if not isinstance(name, str | os.PathLike) or not str(name) or "\0" in str(name):
             raise errors.invalid_value("the adapter", "a hub name or a folder", name)
         folder = Path(os.path.abspath(os.path.expanduser(name)))
-        folder = folder if os.path.exists(folder) else self._fetched(str(name))
+        if not os.path.exists(folder):
+            folder = self._download_cached(str(name))
         with errors.prefixed(f"the adapter {name}"):
-            for each in (CONFIG, TENSORS):
-                if not os.path.exists(folder / each):
-                    raise JblendError(f"it must be a folder with {CONFIG} and {TENSORS}, and has no {each}")
+            for file in (CONFIG_FILE, WEIGHTS_FILE):
+                if not os.path.exists(folder / file):
+                    raise JblendError(f"it must be a folder with {CONFIG_FILE} and {WEIGHTS_FILE}, and has no {file}")
             with files.reporting_errors("read", folder):
-                stats = [(folder / each).stat() for each in (CONFIG, TENSORS)]
-            return self._cached(folder, tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats))
+                stats = [(folder / file).stat() for file in (CONFIG_FILE, WEIGHTS_FILE)]
+            file_versions = tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats)
+            return self._read_cached(folder, file_versions)
 
     def _read(self, folder: Path) -> Adapter:
-        with errors.prefixed(CONFIG):
-            _require_plain_lora(settings := files.parse_object(files.read_text(folder / CONFIG)))
-        shapes = {name: shape for parts in self._config.projections.values() for name, shape in parts.items()}
-        matrices, contents = {}, {}
-        with hub.opened(folder / TENSORS) as file:
-            for name in (names := sorted(file.keys())):
-                if not (found := TENSOR.fullmatch(name)) or found[3] not in shapes:
+        """Read A and B of each adapted projection, with LoRA's scale folded into B. The key is a hash of them."""
+        with errors.prefixed(CONFIG_FILE):
+            peft_config = files.parse_object(files.read_text(folder / CONFIG_FILE))
+            _require_plain_lora(peft_config)
+        shapes = {name: shape for fused in self._config.projections.values() for name, shape in fused.items()}
+        matrices = {}
+        module_hashes = {}
+        with hub.opened(folder / WEIGHTS_FILE) as file:
+            names = sorted(file.keys())
+            for name in names:
+                match = TENSOR_NAME.fullmatch(name)
+                if not match or match["projection"] not in shapes:
                     raise JblendError(f"it holds {name}, and only the layers' projections can be adapted")
-                path, layer, (outputs, inputs) = found[1], int(found[2]), shapes[found[3]]
+                module, projection = match.group("module", "projection")
+                layer = int(match["layer"])
                 if layer >= self._config.layers:
                     raise JblendError(f"it adapts layer {layer} of a model of {self._config.layers}; it is for another")
-                if (layer, found[3]) in matrices:
+                if (layer, projection) in matrices:  # this is B, which was read along with A
                     continue
-                rank, scale = self._rank_and_scale(settings, path)
-                down = self._matrix(file, names, f"base_model.model.{path}.lora_A.weight", (rank, inputs), 1)
-                up = self._matrix(file, names, f"base_model.model.{path}.lora_B.weight", (outputs, rank), scale)
-                matrices[layer, found[3]] = down, up
-                contents[path] = tagged_hash(down=down.tobytes(), up=up.tobytes())
+                outputs, inputs = shapes[projection]
+                rank, scale = self._rank_and_scale(peft_config, module)
+                lora_a = self._read_matrix(file, names, f"base_model.model.{module}.lora_A.weight", (rank, inputs))
+                lora_b = self._read_matrix(
+                    file, names, f"base_model.model.{module}.lora_B.weight", (outputs, rank), scale
+                )
+                matrices[layer, projection] = (lora_a, lora_b)
+                module_hashes[module] = tagged_hash(down=lora_a.tobytes(), up=lora_b.tobytes())
         if not matrices:
-            raise JblendError(f"{TENSORS} holds no tensors")
-        return Adapter(tagged_hash(**contents), matrices)
+            raise JblendError(f"{WEIGHTS_FILE} holds no tensors")
+        return Adapter(tagged_hash(**module_hashes), matrices)
 
-    def _rank_and_scale(self, settings: dict[str, Any], path: str) -> tuple[int, float]:
-        rank = errors.require_int("r", _for_module(settings, "rank_pattern", "r", path), 1)
-        if rank > self._rank:
-            raise JblendError(f"it has rank {rank}, over the engine's {self._rank}; raise max_adapter_rank")
-        alpha = errors.require_finite("lora_alpha", _for_module(settings, "alpha_pattern", "lora_alpha", path))
-        return rank, alpha / (
-            rank**0.5 if errors.require_bool("use_rslora", settings.get("use_rslora") or False) else rank
-        )
+    def _rank_and_scale(self, peft_config: dict[str, Any], module: str) -> tuple[int, float]:
+        rank = errors.require_int("r", _module_setting(peft_config, "r", "rank_pattern", module), 1)
+        if rank > self._max_rank:
+            raise JblendError(f"it has rank {rank}, over the engine's {self._max_rank}; raise max_adapter_rank")
+        alpha = errors.require_finite("lora_alpha", _module_setting(peft_config, "lora_alpha", "alpha_pattern", module))
+        use_rslora = errors.require_bool("use_rslora", peft_config.get("use_rslora") or False)
+        scale = alpha / rank**0.5 if use_rslora else alpha / rank
+        return rank, scale
 
-    def _matrix(self, file: Any, names: list[str], name: str, shape: tuple[int, int], scale: float) -> np.ndarray:
-        if name not in names:
+    def _read_matrix(
+        self, file: safe_open, names_in_file: list[str], name: str, shape: tuple[int, int], scale: float = 1
+    ) -> np.ndarray:
+        """Return a tensor in float32, times `scale`, after checking its shape and its values."""
+        if name not in names_in_file:
             raise JblendError(f"it lacks the tensor {name}")
-        if (given := tuple(file.get_slice(name).get_shape())) != shape:
-            raise JblendError(f"the tensor {name} has shape {given}, and this model and its rank imply {shape}")
+        file_shape = tuple(file.get_slice(name).get_shape())
+        if file_shape != shape:
+            raise JblendError(f"the tensor {name} has shape {file_shape}, and this model and its rank imply {shape}")
         with np.errstate(all="ignore"):
-            matrix = hub.tensor(file, name)[0].astype(np.float32) * np.float32(scale)
-        if not np.abs(matrix).max() <= self._largest:  # it would reach other requests' rows through a weight of zero
+            tensor, _ = hub.tensor(file, name)
+            matrix = tensor.astype(np.float32) * np.float32(scale)
+        # An infinity or a NaN would reach other requests' rows through a weight of zero. A NaN fails this comparison.
+        if not np.abs(matrix).max() <= self._dtype_max:
             raise JblendError(f"the tensor {name} is not finite in the model's dtype")
         return matrix
 
 
-def _require_plain_lora(settings: dict[str, Any]) -> None:
-    if settings.get("peft_type") != "LORA":
-        raise errors.invalid_value("peft_type", '"LORA"', settings.get("peft_type"))
-    if refused := [name for name in UNSUPPORTED if settings.get(name)]:
-        raise JblendError(f"{refused[0]} is not supported; merge the adapter into the model instead")
-    if settings.get("bias") not in (None, "none"):
-        raise errors.invalid_value("bias", '"none"', settings["bias"])
-    if (start := settings.get("init_lora_weights")) not in PLAIN_STARTS:
-        raise JblendError(f"init_lora_weights {start!r} changes the model's weights; have PEFT make it plain LoRA")
+def _download(name: str) -> Path:
+    return hub.download("adapter", name, [CONFIG_FILE, WEIGHTS_FILE], tqdm_class=hub.NoBar)
 
 
-def _for_module(settings: dict[str, Any], patterns: str, usual: str, path: str) -> Any:
-    """The first pattern that matches the end of the module's path wins."""
-    if not isinstance(given := settings.get(patterns) or {}, dict):
-        raise errors.invalid_value(patterns, "an object", given)
+def _require_plain_lora(peft_config: dict[str, Any]) -> None:
+    if peft_config.get("peft_type") != "LORA":
+        raise errors.invalid_value("peft_type", '"LORA"', peft_config.get("peft_type"))
+    for option in UNSUPPORTED_OPTIONS:
+        if peft_config.get(option):
+            raise JblendError(f"{option} is not supported; merge the adapter into the model instead")
+    if peft_config.get("bias") not in (None, "none"):
+        raise errors.invalid_value("bias", '"none"', peft_config["bias"])
+    init = peft_config.get("init_lora_weights")
+    if init not in SUPPORTED_INITS:
+        raise JblendError(f"init_lora_weights {init!r} changes the model's weights; have PEFT make it plain LoRA")
+
+
+def _module_setting(peft_config: dict[str, Any], field: str, overrides_field: str, module: str) -> Any:
+    """Return a field's value for one module: the first override whose pattern matches the end of its name wins."""
+    overrides = peft_config.get(overrides_field) or {}
+    if not isinstance(overrides, dict):
+        raise errors.invalid_value(overrides_field, "an object", overrides)
     try:
-        return next((v for key, v in given.items() if re.match(rf"(.*\.)?({key})$", path)), settings.get(usual, 8))
+        for pattern, value in overrides.items():
+            if re.match(rf"(.*\.)?({pattern})$", module):
+                return value
     except re.error as error:
-        raise JblendError(f"{patterns} holds a key that is not a regular expression: {error}") from None
+        raise JblendError(f"{overrides_field} holds a key that is not a regular expression: {error}") from None
+    return peft_config.get(field, PEFT_DEFAULT)

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from jblend import JblendError, Prompt, selectors
 from jblend.engine.indexing import sources
 from jblend.engine.indexing.splitting import split
+from jblend.engine.indexing.tables import Columns
 from jblend.store import upkeep
 from jblend.store.folder import Folder
 from tests import tiny
@@ -43,7 +44,7 @@ def corpus(tmp_path):
 
 def read(path, data, **columns):
     path.write_bytes(data if isinstance(data, bytes) else data.encode())
-    found = sources.read(sources.find(path, None)[0], sources.Columns(**columns))
+    found = sources.read_documents(sources.find_files(path, None)[0], Columns(**columns))
     return [str(each) if isinstance(each, JblendError) else each[:2] for each in found]
 
 
@@ -129,7 +130,7 @@ def test_index_then_ask_by_id_then_remove(new_engine, engine, corpus, tmp_path, 
     for id in ("a", "long.txt#99"):
         with pytest.raises(JblendError, match=r"no document|has only"):
             encoded({"id": id})
-    monkeypatch.setattr("jblend.store.tiers.REMOVALS_EVERY", 0)
+    monkeypatch.setattr("jblend.store.tiers.REMOVAL_POLL_SECONDS", 0)
     indexer.remove_documents(["deep/notes.md"])  # as another process would
     for _ in range(3):
         other.step(), other.flush()
@@ -185,7 +186,7 @@ def test_a_killed_indexer_resumes_and_a_request_is_written_through_at_exit(new_e
                 time.sleep(0.002)
             time.sleep(random.uniform(0, 0.02))
             process.kill()
-        assert before < set(chunk_files(store)) and not any(upkeep.verify(Folder.existing(str(store))))
+        assert before < set(chunk_files(store)) and not any(upkeep.verify(Folder.open_existing(str(store))))
     script = f"""
 import os, time, jblend
 sync, os.fsync = os.fsync, lambda file: time.sleep(0.5) or sync(file)

@@ -12,31 +12,40 @@ from dataclasses import dataclass
 from datetime import timedelta
 from itertools import islice
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
 from jblend import errors
-from jblend.engine.indexing import sources
-from jblend.engine.indexing.sources import Columns, Found, Paths, Source
+from jblend.engine.handle import Handle, raise_first_error
+from jblend.engine.indexing.sources import Paths, SourceDocument, SourceFile, find_files, read_documents
 from jblend.engine.indexing.splitting import split
+from jblend.engine.indexing.tables import Columns
 from jblend.engine.input_processor import InputProcessor
 from jblend.errors import JblendError
 from jblend.host import files
 from jblend.messages.request import Request
 from jblend.scheduler.loop import Loop
-from jblend.scheduler.results import completion, unless_failed
 from jblend.scheduler.sequence import Sequence
 from jblend.selectors import QCFuse
-from jblend.store.documents import Documents, Unreadable
+from jblend.store.documents import Documents
 from jblend.store.folder import Folder
 
 log = logging.getLogger(__name__)
-AT_ONCE = 32  # documents that are split and looked up side by side, since a URL answers slowly
-SHOWN_ERRORS, TIMED_CHUNKS = 20, 4
+
+DEFAULT_CHUNK_TOKENS = 512
+MIN_CHUNK_TOKENS = 16
+MAX_CHARACTERS_PER_TOKEN = 16  # a longer text is taken not to fit in a chunk
+LOOKUP_BATCH = 32  # documents that are split and looked up side by side, since a URL answers slowly
+MAX_LOGGED_ERRORS = 20
+DRY_RUN_CHUNKS = 4
+PROGRESS_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class Options:
+    """The keywords of `Engine.index`. docs/store.md describes them."""
+
     chunk_tokens: int | None = None
     digests: bool = True
     shard: str | None = None
@@ -46,185 +55,253 @@ class Options:
     cache_salt: str = ""
 
     def __post_init__(self) -> None:
-        (
-            errors.require_bool("digests", self.digests),
-            errors.require_bool("dry_run", self.dry_run),
-            errors.parse_shard(self.shard),
-        )
-        errors.require_int("chunk_tokens", 16 if self.chunk_tokens is None else self.chunk_tokens, 16)
+        errors.require_bool("digests", self.digests)
+        errors.require_bool("dry_run", self.dry_run)
+        errors.parse_shard(self.shard)
+        if self.chunk_tokens is not None:
+            errors.require_int("chunk_tokens", self.chunk_tokens, MIN_CHUNK_TOKENS)
         for name in ("text_column", "id_column", "cache_salt"):
             errors.require_text(name, getattr(self, name) or "")
 
 
 @dataclass(frozen=True)
 class Indexed:
-    """chunks = encoded + duplicates + done. For a dry run, `bytes` and `seconds` are estimates."""
+    """What one run of `Engine.index` did. After a dry run it is what a real one would do.
+
+    Attributes:
+        documents: The documents that were read. With `shard`, only those of that shard.
+        replaced: Those of them whose id had another text in the store.
+        chunks: The chunks of those documents: `encoded + duplicates + done`.
+        encoded: The chunks that the store lacked, or had without the digest that was asked for.
+        duplicates: The chunks that repeat an earlier one of this run.
+        done: The chunks that were stored already.
+        tokens: The tokens of the `encoded` chunks.
+        bytes: The size of the chunk files that were written. For a dry run, an estimate.
+        seconds: The time that the run took. For a dry run, an estimate of the time to encode.
+        evicted: The files that were deleted to keep the store's quota. A dry run does not estimate it.
+        failed: The files and rows that were left out. The causes of the first 20 are logged as warnings.
+
+    Example:
+        estimate = engine.index("notes/", dry_run=True)
+        print(f"{estimate.tokens} tokens to encode, in about {estimate.seconds:.0f} s")
+    """
 
     documents: int = 0
-    replaced: int = 0  # of them, those whose id had another text
+    replaced: int = 0
     chunks: int = 0
     encoded: int = 0
     duplicates: int = 0
     done: int = 0
-    tokens: int = 0  # of those encoded
+    tokens: int = 0
     bytes: int = 0
     seconds: float = 0
     evicted: int = 0
-    failed: int = 0  # files and rows
+    failed: int = 0
+
+
+class SplitDocument(NamedTuple):
+    """A document's chunks, and what the store has of them."""
+
+    requests: list[Request]  # one for each chunk, which encodes it
+    stored: list[bool]  # for each chunk, whether the store has it already
+    replaced: bool  # whether the document's id had another text
 
 
 class Indexer:
+    """One run of `Engine.index`. Its stages are generators, so a corpus is read only as fast as it is encoded."""
+
     def __init__(self, processor: InputProcessor, loop: Loop, folder: Folder, options: Options) -> None:
         assert loop.loader is not None
-        self._processor, self._loop, self._tiers, self._options = processor, loop, loop.loader.tiers, options
-        self._folder, self._records = folder, Documents(folder)
-        room = min(processor.limits.context, processor.limits.slots_in(processor.limits.pages))
-        self._most = errors.require_int("chunk_tokens", options.chunk_tokens or min(512, room // 2), most=room)
-        self._selector = QCFuse() if options.digests else None
-        self._counts: Counter[str] = Counter()
-        self._read = 0.0  # the share of the input
+        self._processor = processor
+        self._loop = loop
+        self._tiers = loop.loader.tiers
+        self._folder = folder
+        self._records = Documents(folder)
+        self._options = options
+        max_tokens = min(processor.limits.context, processor.limits.slots_in(processor.limits.pages))
+        chunk_tokens = options.chunk_tokens or min(DEFAULT_CHUNK_TOKENS, max_tokens // 2)
+        self._chunk_tokens = errors.require_int("chunk_tokens", chunk_tokens, most=max_tokens)
+        self._selector = QCFuse() if options.digests else None  # its requests make digests too
+        self._counts: Counter[str] = Counter()  # by the fields of `Indexed`
+        self._fraction_read = 0.0
 
     def run(self, paths: Paths) -> Indexed:
         self._processor.tokenize_document("")  # refuses a model without a tokenizer
-        started, before = perf_counter(), self._tiers.counts
-        requests = self._unfinished(self._documents(sources.find(paths, self._folder.place.root)))
+        started = perf_counter()
+        counts_before = self._tiers.counts
+        sources = find_files(paths, self._folder.place.root)
+        requests = self._requests_for_missing_chunks(self._read_shard(sources))
         if self._options.dry_run:
-            size, seconds = self._estimate(requests)
+            size, seconds = self._estimate_bytes_and_seconds(requests)
             return Indexed(**self._counts, bytes=size, seconds=seconds)
         self._encode(requests)
-        new, seconds = self._tiers.counts - before, perf_counter() - started
+        added = self._tiers.counts - counts_before
+        seconds = perf_counter() - started
         return Indexed(
-            **self._counts, bytes=new["store_written_bytes"], seconds=seconds, evicted=new["store_evictions"]
+            **self._counts, bytes=added["store_written_bytes"], seconds=seconds, evicted=added["store_evictions"]
         )
 
-    def _documents(self, found: list[Source]) -> Iterator[Found]:
-        """Those of this shard, each once."""
-        mine, shards = errors.parse_shard(self._options.shard)
+    def _read_shard(self, sources: list[SourceFile]) -> Iterator[SourceDocument]:
+        """Yield the documents of this shard, each id once."""
+        shard, shard_count = errors.parse_shard(self._options.shard)  # it counts from 1
+        text_hash_by_id: dict[bytes, bytes] = {}
+        empty_documents = 0
+        for document in self._read_all(sources):
+            if not document.text:
+                empty_documents += 1
+                continue
+            id_hash = _hash(document.id)
+            if int.from_bytes(id_hash[:8]) % shard_count != shard - 1:
+                continue
+            if id_hash not in text_hash_by_id:
+                text_hash_by_id[id_hash] = _hash(document.text)
+                yield document
+            elif text_hash_by_id[id_hash] != _hash(document.text):
+                self._fail(f"{document.location}: an earlier document with another text has its id, {document.id!r}")
+        if empty_documents:
+            log.warning("files or rows passed over, as they have no text: %d", empty_documents)
+
+    def _read_all(self, sources: list[SourceFile]) -> Iterator[SourceDocument]:
+        """Yield the documents that can be read, and keep `_fraction_read` up to date, taking characters for bytes."""
         columns = Columns(self._options.text_column, self._options.id_column)
-        seen: dict[bytes, bytes] = {}
-        total, finished, blank = sum(each.size for each in found) or 1, 0, 0
-        for source in found:
+        total_bytes = sum(source.size for source in sources) or 1
+        finished_bytes = 0
+        for source in sources:
             characters = 0
-            for each in sources.read(source, columns):
-                if isinstance(each, JblendError):
-                    self._fail(each)
+            for document in read_documents(source, columns):
+                if isinstance(document, JblendError):
+                    self._fail(str(document))
                     continue
-                characters += len(each.text)
-                self._read = (finished + min(characters, source.size)) / total
-                id, text = _hash(each.id), _hash(each.text)
-                blank += not each.text
-                if not each.text or int.from_bytes(id[:8]) % shards != mine - 1:
-                    continue
-                if id not in seen:
-                    seen[id] = text
-                    yield each
-                elif seen[id] != text:
-                    self._fail(
-                        JblendError(f"{each.where}: an earlier document with another text has its id, {each.id!r}")
-                    )
-            finished += source.size
-        if blank:
-            log.warning("files or rows passed over, as they have no text: %d", blank)
+                characters += len(document.text)
+                self._fraction_read = (finished_bytes + min(characters, source.size)) / total_bytes
+                yield document
+            finished_bytes += source.size
 
-    def _unfinished(self, documents: Iterator[Found]) -> Iterator[Request]:
-        seen: set[bytes] = set()
+    def _requests_for_missing_chunks(self, documents: Iterator[SourceDocument]) -> Iterator[Request]:
+        """Yield a request for each distinct chunk that the store lacks, and count all chunks."""
+        seen_keys: set[bytes] = set()
+        for document in self._split_in_parallel(documents):
+            self._counts.update(documents=1, replaced=int(document.replaced), chunks=len(document.requests))
+            for request, stored in zip(document.requests, document.stored, strict=True):
+                (chunk,) = request.chunks
+                if chunk.key in seen_keys:
+                    self._counts["duplicates"] += 1
+                elif stored:
+                    self._counts["done"] += 1
+                else:
+                    self._counts.update(encoded=1, tokens=len(chunk.ids))
+                    yield request
+                seen_keys.add(chunk.key)
+
+    def _split_in_parallel(self, documents: Iterator[SourceDocument]) -> Iterator[SplitDocument]:
         with ThreadPoolExecutor(8) as threads:
-            while batch := list(islice(documents, AT_ONCE)):
-                for chunks, replaced in list(threads.map(self._record, batch)):
-                    self._counts.update(documents=1, replaced=int(replaced), chunks=len(chunks))
-                    for request, stored in chunks:
-                        (chunk,) = request.chunks
-                        kind = "duplicates" if chunk.key in seen else "done" if stored else "encoded"
-                        self._counts[kind] += 1
-                        seen.add(chunk.key)
-                        if kind == "encoded":
-                            self._counts["tokens"] += len(chunk.ids)
-                            yield request
+            for batch in iter(lambda: list(islice(documents, LOOKUP_BATCH)), []):
+                yield from list(threads.map(self._split_and_record, batch))
 
-    def _record(self, found: Found) -> tuple[list[tuple[Request, bool]], bool]:
-        """Returns each chunk's request with whether it is stored, and whether the id had another text.
+    def _split_and_record(self, document: SourceDocument) -> SplitDocument:
+        """Split a document, write its record, and look its chunks up in the store.
 
-        The record goes first, so that `rm` finds whatever a killed run has stored. An unchanged document keeps its
-        cuts, whichever model made them.
+        The record is written before any KV, so that `rm` finds whatever a killed run has stored.
         """
-        processor, source = self._processor, f"{_hash(found.text).hex()}/{self._most}"
+        text_hash = _hash(document.text).hex()
+        source = f"{text_hash}/{self._chunk_tokens}"
         with files.reporting_errors("write to the store", self._folder):
-            try:
-                old = self._records.get(found.id)
-            except Unreadable:
-                old = None
-            same = old is not None and old.source == source
-            texts = old.chunks if old and same else split(found.text, self._most, self._tokens, found.markdown)
-            with errors.prefixed(found.where):
-                requests = processor.document_requests(texts, self._selector, self._options.cache_salt)
-            chunks = [each.chunks[0] for each in requests]
-            keys = {each.key for each in chunks}
-            if not self._options.dry_run and not (old and same and keys <= old.keys):
-                self._records.put(found.id, source, texts, keys)
-            stored = [self._folder.holds(each.key, each.digest_key) for each in chunks]
-        return list(zip(requests, stored, strict=True)), old is not None and old.source[:32] != source[:32]
+            record = self._records.get_unless_damaged(document.id)
+            if record and record.source == source:  # an unchanged document keeps its cuts, whichever model made them
+                texts = list(record.chunks)
+            else:
+                texts = split(document.text, self._chunk_tokens, self._count_tokens, document.markdown)
+            with errors.prefixed(document.location):
+                requests = self._processor.document_requests(texts, self._selector, self._options.cache_salt)
+            chunks = [request.chunks[0] for request in requests]
+            keys = {chunk.key for chunk in chunks}
+            record_is_current = record and record.source == source and keys <= record.keys
+            if not record_is_current and not self._options.dry_run:
+                self._records.put(document.id, source, texts, keys)
+            stored = [self._folder.holds(chunk.key, chunk.digest_key) for chunk in chunks]
+        return SplitDocument(requests, stored, replaced=record is not None and not record.source.startswith(text_hash))
 
-    def _tokens(self, text: str) -> int:
-        """Text that cannot fit is not tokenized, since the splitter tries ever larger pieces."""
+    def _count_tokens(self, text: str) -> int:
+        """Count tokens for the splitter. It tries ever larger pieces, so one that cannot fit is not tokenized."""
         assert self._processor.tokenizer is not None
-        return len(text) if len(text) > 16 * self._most else len(self._processor.tokenizer.chunk(text))
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * self._chunk_tokens:
+            return len(text)
+        return len(self._processor.tokenizer.chunk(text))
 
     def _encode(self, requests: Iterator[Request]) -> None:
-        loop, started, shown, done = self._loop, perf_counter(), 0.0, 0
-        flying: deque[Sequence] = deque()
+        """Step the loop, with enough requests in flight to fill its batches, until every chunk is in the store."""
+        loop = self._loop
+        max_in_flight = 2 * self._processor.limits.max_sequences
+        in_flight: deque[Sequence] = deque()
+        encoded_tokens = 0
+        started = perf_counter()
+        last_logged = started
         try:
             while True:
-                for request in islice(requests, 2 * self._processor.limits.max_sequences - len(flying)):
-                    self._forget(request)
-                    flying.append(loop.sequence(request, loop.clock.now()))
-                    loop.submit(flying[-1])
-                if not flying:
+                for request in islice(requests, max_in_flight - len(in_flight)):
+                    self._drop_from_memory(request)
+                    in_flight.append(loop.sequence(request, loop.clock.now()))
+                    loop.submit(in_flight[-1])
+                if not in_flight:
                     break
                 loop.step()
-                while flying and flying[0].finish_reason:
-                    done += len(unless_failed([flying.popleft()])[0].request.prompt.ids)
-                self._tiers.require_writes()
-                if done and (spent := perf_counter() - started) > shown + 2:
-                    shown, whole = spent, self._counts["tokens"] / self._read
-                    left = timedelta(seconds=round(spent * (whole / done - 1)))
-                    log.info(f"{done:,} tokens encoded, {done / spent:,.0f} a second; about {left} left")
+                while in_flight and in_flight[0].finish_reason:
+                    handle = Handle(in_flight.popleft())
+                    raise_first_error([handle])
+                    encoded_tokens += len(handle.request.prompt.ids)
+                self._tiers.raise_write_error()
+                if encoded_tokens and perf_counter() > last_logged + PROGRESS_SECONDS:
+                    last_logged = perf_counter()
+                    self._log_progress(encoded_tokens, seconds=last_logged - started)
         finally:
-            loop.cancel(list(flying))
+            loop.cancel(list(in_flight))
         self._tiers.flush()
 
-    def _estimate(self, requests: Iterable[Request]) -> tuple[int, float]:
-        """Bytes and seconds, scaled up from a sample that is encoded and thrown away."""
+    def _log_progress(self, encoded_tokens: int, seconds: float) -> None:
+        expected_tokens = self._counts["tokens"] / self._fraction_read
+        time_left = timedelta(seconds=round(seconds * (expected_tokens / encoded_tokens - 1)))
+        log.info(f"{encoded_tokens:,} tokens encoded, {encoded_tokens / seconds:,.0f} a second; about {time_left} left")
+
+    def _estimate_bytes_and_seconds(self, requests: Iterable[Request]) -> tuple[int, float]:
+        """Encode a few random chunks, chosen by reservoir sampling, and scale their costs up to all tokens."""
         sample: list[Request] = []
         random = np.random.default_rng(0)
         for count, request in enumerate(requests, 1):
-            if count <= TIMED_CHUNKS:
+            if count <= DRY_RUN_CHUNKS:
                 sample.append(request)
-            elif (at := random.integers(count)) < TIMED_CHUNKS:
-                sample[at] = request
-        tokens = sum(len(each.prompt.ids) for each in sample) or 1
-        size, seconds = np.sum([(0, 0), *map(self._trial, sample)], 0) * self._counts["tokens"] / tokens
-        return int(size), float(seconds)
+                continue
+            index = random.integers(count)
+            if index < DRY_RUN_CHUNKS:
+                sample[index] = request
+        costs = [self._measure_bytes_and_seconds(request) for request in sample]
+        sample_tokens = sum(len(request.prompt.ids) for request in sample) or 1
+        total_bytes = sum(size for size, _ in costs) * self._counts["tokens"] / sample_tokens
+        total_seconds = sum(seconds for _, seconds in costs) * self._counts["tokens"] / sample_tokens
+        return int(total_bytes), float(total_seconds)
 
-    def _trial(self, request: Request) -> tuple[float, float]:
-        loop = self._loop
-        for _ in range(2):  # the first compiles
-            self._forget(request)
-            with self._tiers.diverted() as saves:
-                (ended,) = unless_failed(loop.finish([request], loop.clock.now()))
-        self._forget(request)
-        times = completion(ended).blend.times
+    def _measure_bytes_and_seconds(self, request: Request) -> tuple[int, float]:
+        """Encode one chunk without storing it, and return the size of its file and the model's time."""
+        for _ in range(2):  # the first run compiles
+            self._drop_from_memory(request)
+            with self._tiers.capturing_saves() as saves:
+                (sequence,) = self._loop.finish([request], self._loop.clock.now())
+            handle = Handle(sequence)
+            raise_first_error([handle])
+        self._drop_from_memory(request)
+        times = handle.result().blend.times
         kv = self._tiers.transfers.download(saves[-1].kv, len(request.prompt.ids))
         return len(self._tiers.serialize(saves[-1], kv)), times.get("encode", 0) + times.get("digest", 0)
 
-    def _forget(self, request: Request) -> None:
-        """A chunk that is found in memory would not be written."""
+    def _drop_from_memory(self, request: Request) -> None:
+        """Drop a chunk from the device and host caches: a hit there would not be written to the store."""
         assert self._loop.loader is not None
         self._loop.loader.forget(self._loop.state, request.keys)
 
-    def _fail(self, error: JblendError) -> None:
+    def _fail(self, message: str) -> None:
+        """Count a file or row as left out."""
         self._counts["failed"] += 1
-        if self._counts["failed"] <= SHOWN_ERRORS:
-            log.warning("%s", error)
+        if self._counts["failed"] <= MAX_LOGGED_ERRORS:
+            log.warning("%s", message)
 
 
 def _hash(text: str) -> bytes:
