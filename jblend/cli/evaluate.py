@@ -1,4 +1,4 @@
-"""`jblend eval` and `jblend report`."""
+"""`jblend eval` runs a sweep, and `jblend report` makes tables and plots of its rows."""
 
 import logging
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from jblend import errors, evaluation
+from jblend import errors
 from jblend.cli.terminal import quiet, show
 
 log = logging.getLogger(__name__)
@@ -20,11 +20,13 @@ def evaluate(
     shard: Annotated[str | None, Option(metavar="I/N", help="Run only every Nth example, from the Ith.")] = None,
 ) -> None:
     """Sweep models, tasks, selectors, ratios and preambles, a row for each example."""
-    part = "" if shard is None else "-{}-of-{}".format(*errors.parse_shard(shard))
-    output = output or Path(f"{config.stem}{part}.jsonl")
+    from jblend import evaluation  # loads pydantic
+
+    shard_suffix = "" if shard is None else "-{}-of-{}".format(*errors.parse_shard(shard))
+    output = output or Path(f"{config.stem}{shard_suffix}.jsonl")
     with quiet("jblend.backends.chunks"):
         rows = evaluation.evaluate(config, output, shard=shard)
-    failed = sum(any(each["error"] for each in row["results"]) for row in rows)
+    failed = sum(1 for row in rows if any(result["error"] for result in row["results"]))
     show(f"{len(rows):,} examples, {failed:,} with failures. For tables and plots: jblend report {output}")
 
 
@@ -33,7 +35,7 @@ def report(
     output: Annotated[
         Path | None, Option("--output", "-o", help="A folder for tables and plots. By default named for ROWS, here.")
     ] = None,
-    form: Annotated[str, Option("--format", help="What to print: markdown, csv or latex.")] = "markdown",
+    format_name: Annotated[str, Option("--format", help="What to print: markdown, csv or latex.")] = "markdown",
     against: Annotated[
         str | None, Option(metavar="SELECTOR,RATIO,PREAMBLE", help="Also show each method as a multiple of this one.")
     ] = None,
@@ -41,7 +43,8 @@ def report(
     """Make tables with paired intervals, and plots, from a sweep's rows."""
     from jblend.evaluation.reporting import write_report  # loads matplotlib
 
-    errors.require_known("format", [form], ("markdown", "csv", "latex"))
+    errors.require_known("format", [format_name], ("markdown", "csv", "latex"))
     output = output or Path(f"{rows[0].stem}-report")
-    show(write_report(rows, output, against)[form], end="")
+    tables_by_format = write_report(rows, output, against)
+    show(tables_by_format[format_name], end="")
     log.warning("the tables and plots are in %s", output)

@@ -1,4 +1,4 @@
-"""`jblend explain`."""
+"""`jblend explain`: write a page that compares one blend with full prefill."""
 
 import os
 from pathlib import Path
@@ -6,12 +6,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from jblend import Prompt, Sampling, errors
+from jblend import Engine, Prompt, Sampling, errors
 from jblend.cli import options
 from jblend.cli.terminal import show
 from jblend.config.settings import Settings
-from jblend.engine.startup import start
-from jblend.evaluation.methods import find_selector
 from jblend.host import files
 
 
@@ -29,17 +27,19 @@ def explain(
     setting: options.Settings = None,
 ) -> None:
     """Draw one blend beside full prefill, as an HTML page."""
-    from jblend.evaluation import explain  # loads matplotlib
+    from jblend.evaluation.explain import render_explanation  # loads matplotlib
+    from jblend.evaluation.methods import find_selector
 
     if output.suffix.lower() not in (".html", ".htm") or not os.access(output.parent, os.W_OK):
         raise errors.invalid_value("--output", "an .html file in a folder that can be written to", str(output))
     if os.path.realpath(output) in map(os.path.realpath, documents):
         raise errors.invalid_value("--output", "another file than the documents", str(output))
-    method, sampling = find_selector(selector, {}, Path, ratio), Sampling(max_tokens)
+    chosen_selector = find_selector(selector, options={}, resolve_path=Path, ratio=ratio)
+    sampling = Sampling(max_tokens)
     texts = list(map(files.read_text, documents))
     prompt = Prompt(system=system, documents=texts, question=question, answer_start=answer_start)
-    started = start(model, Settings.parse({"dtype": dtype, "prefix_cache": False} | options.settings(setting)))
-    page = explain.explain(started, model, prompt, sampling, method)
+    settings = Settings.parse({"dtype": dtype, "prefix_cache": False} | options.settings(setting))
+    page = render_explanation(Engine.from_settings(model, settings), model, prompt, sampling, chosen_selector)
     with files.writing(output) as file:
         file.write(page)
     show(f"The page is {output}")

@@ -1,27 +1,23 @@
-"""Means and paired bootstrap intervals over the rows of one model on one task."""
+"""Compute means and paired bootstrap intervals over the rows of one model on one task."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from jblend.evaluation.methods import NOTHING, RANDOM
-from jblend.evaluation.rows import METRICS, Row
-from jblend.evaluation.tasks.task import SCORES
+from jblend.evaluation.methods import NO_RECOMPUTE, RANDOM, MethodKey
+from jblend.evaluation.metrics import ANSWER_METRICS
+from jblend.evaluation.rows import Row
 
 RESAMPLES = 2000
-RIGHT = {"word_f1": 0.5, "rouge_l": 0.5, "exact_match": 1.0, "string_match": 1.0}  # the least score of a right answer
+MIN_RIGHT_SCORE = {"word_f1": 0.5, "rouge_l": 0.5, "exact_match": 1.0, "string_match": 1.0}  # of a right answer
+MIN_RETAINED_SHARE = 0.99  # of full prefill's score, for a ratio to be "within 1%"
 # If none of n right answers is lost, up to 3 in n may still be (at 95%), though every resample says that none is.
-ENOUGH_TO_CONFIRM, ENOUGH_TO_REFUTE = 300, 30
+MIN_EXAMPLES_TO_CONFIRM = 300
+MIN_EXAMPLES_TO_REFUTE = 30
 TOO_FEW = "too few examples to say"
-
-
-class Name(NamedTuple):
-    selector: str
-    ratio: float
-    preamble: str | None
 
 
 class Interval(NamedTuple):
@@ -32,95 +28,105 @@ class Interval(NamedTuple):
     high: float
 
 
+UNDEFINED = Interval(np.nan, np.nan, np.nan)
+
+
 class Bootstrap:
-    """Seeded resamples of so many examples."""
+    """Seeded resamples of `count` examples. Every call uses the same ones, so that its intervals are paired."""
 
     def __init__(self, count: int) -> None:
         self._count = count
 
     @cached_property
-    def _draws(self) -> Float[np.ndarray, "resamples examples"]:
+    def _multiplicities(self) -> Float[np.ndarray, "resamples examples"]:
         """How often each resample holds each example."""
-        count, random = self._count, np.random.default_rng(0)
-        draws = np.empty((RESAMPLES, count), np.float32)
-        for row in draws:
-            row[:] = np.bincount(random.integers(count, size=count), minlength=count)
-        return draws
+        random = np.random.default_rng(0)
+        multiplicities = np.empty((RESAMPLES, self._count), np.float32)
+        for resample in multiplicities:
+            resample[:] = np.bincount(random.integers(self._count, size=self._count), minlength=self._count)
+        return multiplicities
 
-    def quotient(self, above: np.ndarray, below: np.ndarray) -> Interval:
-        """Of sums, over the examples that have both."""
-        both = ~np.isnan(above + below)
-        pair = np.where(both[None], [above, below], 0)
-        if not pair[1].sum():
-            return Interval(np.nan, np.nan, np.nan)
-        if both.sum() < 2:
-            return Interval(float(pair[0].sum() / pair[1].sum()), np.nan, np.nan)
-        tops, bottoms = (self._draws @ pair.T.astype(np.float32)).T
-        low, high = np.percentile(tops[bottoms != 0] / bottoms[bottoms != 0], [2.5, 97.5])
-        return Interval(float(pair[0].sum() / pair[1].sum()), float(low), float(high))
+    def quotient(
+        self, numerators: Float[np.ndarray, " examples"], denominators: Float[np.ndarray, " examples"]
+    ) -> Interval:
+        """Estimate sum(numerators) / sum(denominators), over the examples where neither is NaN."""
+        has_both = ~np.isnan(numerators + denominators)
+        terms = np.where(has_both[None], [numerators, denominators], 0)  # [2, examples]
+        if not terms[1].sum():
+            return UNDEFINED
+        estimate = float(terms[0].sum() / terms[1].sum())
+        if has_both.sum() < 2:
+            return Interval(estimate, np.nan, np.nan)
+        numerator_sums, denominator_sums = (self._multiplicities @ terms.T.astype(np.float32)).T  # each [resamples]
+        defined = denominator_sums != 0
+        low, high = np.percentile(numerator_sums[defined] / denominator_sums[defined], [2.5, 97.5])
+        return Interval(estimate, float(low), float(high))
 
 
 class Comparison:
-    """Every figure uses the same resamples of the examples. A failed request scores 0, and has no other metric."""
+    """The statistics of all methods, for one model on one task. A failed request scores 0, and has no other metric."""
 
-    def __init__(self, rows: Sequence[Row], like: Row | None = None) -> None:
-        self.rows, first = rows, like or rows[0]
-        self.model, self.task, self.metric = first["model"], first["task"], first["settings"]["task"]["metric"]
-        self.methods = [Name(each["selector"], each["ratio"], each["preamble"]) for each in first["results"]]
-        self.full, self._bootstrap = self.methods[0], Bootstrap(len(rows))
+    def __init__(self, rows: Sequence[Row], template: Row | None = None) -> None:
+        """`template` names the model, the task and the methods, where `rows` may be empty."""
+        template = template or rows[0]
+        self.rows = rows
+        self.model = template["model"]
+        self.task = template["task"]
+        self.metric = template["settings"]["task"]["metric"]  # the answer metric that the report leads with
+        self.methods = [
+            MethodKey(result["selector"], result["ratio"], result["preamble"]) for result in template["results"]
+        ]
+        self.full_prefill = self.methods[0]
+        self._bootstrap = Bootstrap(len(rows))
 
-    def values(self, method: Name, metric: str) -> Float[np.ndarray, " examples"]:
-        at = self.methods.index(method)
-        values = np.array([row["results"][at].get(metric) for row in self.rows], float)
-        return np.nan_to_num(values) if metric in (*SCORES, "same_answer") else values
+    def values(self, method: MethodKey, metric: str) -> Float[np.ndarray, " examples"]:
+        """Return a metric for each example. A missing one is 0 if it judges the answer, and otherwise NaN."""
+        column = self.methods.index(method)
+        values = np.array([row["results"][column].get(metric) for row in self.rows], float)
+        return np.nan_to_num(values) if metric in (*ANSWER_METRICS, "same_answer") else values
 
-    def failed(self, method: Name) -> int:
-        at = self.methods.index(method)
-        return sum(bool(row["results"][at].get("error")) for row in self.rows)
+    def count_failures(self, method: MethodKey) -> int:
+        column = self.methods.index(method)
+        return sum(1 for row in self.rows if row["results"][column].get("error"))
 
-    def where_right(self) -> "Comparison":
-        """Only the questions that full prefill gets right: the others cannot get worse, and so flatter reuse."""
-        right = self.values(self.full, self.metric) >= RIGHT[self.metric]
-        return Comparison([row for row, kept in zip(self.rows, right, strict=True) if kept], self.rows[0])
+    def where_full_prefill_is_right(self) -> "Comparison":
+        """Keep only the questions that full prefill gets right: the others cannot get worse, and so flatter reuse."""
+        is_right = self.values(self.full_prefill, self.metric) >= MIN_RIGHT_SCORE[self.metric]
+        return Comparison([self.rows[index] for index in np.flatnonzero(is_right)], template=self.rows[0])
 
-    def control(self, method: Name) -> Name | None:
-        """Random at the same ratio, behind the same preamble."""
-        control = method._replace(selector=RANDOM)
-        return control if control in self.methods and control != method else None
+    def random_baseline(self, method: MethodKey) -> MethodKey | None:
+        """Return random selection at the same ratio and behind the same preamble, unless that is `method` itself."""
+        baseline = method._replace(selector=RANDOM)
+        return baseline if baseline in self.methods and baseline != method else None
 
-    def mean(self, method: Name, metric: str) -> Interval:
+    def mean(self, method: MethodKey, metric: str) -> Interval:
         return self._bootstrap.quotient(self.values(method, metric), np.ones(len(self.rows)))
 
-    def difference(self, method: Name, other: Name, metric: str) -> Interval:
-        return self._bootstrap.quotient(
-            self.values(method, metric) - self.values(other, metric), np.ones(len(self.rows))
-        )
+    def difference(self, method: MethodKey, other: MethodKey | None, metric: str) -> Interval:
+        """Estimate the mean of `method` minus `other`, paired by example. Without `other` it is undefined."""
+        if other is None:
+            return UNDEFINED
+        differences = self.values(method, metric) - self.values(other, metric)
+        return self._bootstrap.quotient(differences, np.ones(len(self.rows)))
 
-    def factor(self, method: Name, other: Name, metric: str) -> Interval:
-        """One mean over the other."""
+    def multiple(self, method: MethodKey, other: MethodKey, metric: str) -> Interval:
+        """Estimate the mean of `method` as a multiple of the mean of `other`."""
         return self._bootstrap.quotient(self.values(method, metric), self.values(other, metric))
 
-    def curves(self) -> dict[tuple[str, str | None], list[Name]]:
-        """Each selector behind each preamble, by ascending ratio."""
-        curves: dict[tuple[str, str | None], list[Name]] = {}
+    def curves(self) -> dict[tuple[str, str | None], list[MethodKey]]:
+        """Group the methods by selector and preamble, each group by ascending ratio. Random is the only baseline."""
+        curves: dict[tuple[str, str | None], list[MethodKey]] = {}
         for method in self.methods[1:]:
-            if method.selector != NOTHING:
+            if method.selector != NO_RECOMPUTE:
                 curves.setdefault((method.selector, method.preamble), []).append(method)
         return {name: sorted(methods) for name, methods in curves.items()}
 
-    def smallest_ratio(self, curve: list[Name]) -> str:
-        """The smallest whose whole interval keeps 99% of full prefill's score."""
-        scoring = np.count_nonzero(self.values(self.full, self.metric))
-        kept = {each.ratio: self.factor(each, self.full, self.metric) for each in curve}
-        if scoring >= ENOUGH_TO_CONFIRM and (shown := [ratio for ratio, share in kept.items() if share.low >= 0.99]):
-            return f"{min(shown):g}"
-        refuted = scoring >= ENOUGH_TO_REFUTE and all(share.high < 0.99 for share in kept.values())
-        return "none of those tried" if refuted else TOO_FEW
-
-    def figures(self) -> Iterator[tuple[Name, str, Interval, Interval, Interval | None]]:
-        """For each method and metric: its mean, and its difference from full prefill and from Random."""
-        for method in self.methods:
-            for metric in METRICS:
-                control = self.control(method)
-                chance = control and self.difference(method, control, metric)
-                yield method, metric, self.mean(method, metric), self.difference(method, self.full, metric), chance
+    def smallest_ratio(self, curve: list[MethodKey]) -> str:
+        """Return the smallest ratio whose whole interval keeps 99% of full prefill's score, or why there is none."""
+        scoring_examples = np.count_nonzero(self.values(self.full_prefill, self.metric))
+        retained = {method.ratio: self.multiple(method, self.full_prefill, self.metric) for method in curve}
+        confirmed = [ratio for ratio, share in retained.items() if share.low >= MIN_RETAINED_SHARE]
+        if confirmed and scoring_examples >= MIN_EXAMPLES_TO_CONFIRM:
+            return f"{min(confirmed):g}"
+        all_refuted = all(share.high < MIN_RETAINED_SHARE for share in retained.values())
+        return "none of those tried" if all_refuted and scoring_examples >= MIN_EXAMPLES_TO_REFUTE else TOO_FEW

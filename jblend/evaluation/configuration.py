@@ -1,91 +1,108 @@
-"""A sweep's configuration, from a file or a dict."""
+"""Read and check a sweep's configuration, from a file or a dict."""
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field, ValidationInfo, field_validator
+
 from jblend import errors
 from jblend.config.settings import Settings
 from jblend.errors import JblendError
-from jblend.evaluation.methods import Method, methods
+from jblend.evaluation.methods import Method, make_methods
 from jblend.evaluation.tasks.task import Task
 from jblend.host import files
+from jblend.host.schema import Schema
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+PathOrDict = str | os.PathLike[str] | Mapping[str, Any]
+LIST_ITEMS = {"models": "names or folders", "tasks": "tables", "selectors": "names or tables"}  # for messages
 
 
 @dataclass(frozen=True)
 class Sweep:
-    models: dict[str, str]  # each as the rows name it, and where it is
+    """A checked configuration: every method is to run on every example of every task, with every model."""
+
+    models: dict[str, str]  # from the name in the rows to the hub name or folder that is loaded
     tasks: list[Task]
-    methods: list[Method]
+    methods: list[Method]  # full prefill comes first
     settings: Settings
-    timed: int
+    timed: int  # how many examples at the start of each task have their first token timed
 
 
-@dataclass(frozen=True)
-class _File:
-    models: Sequence[str]
-    tasks: Sequence[Any]
-    selectors: Sequence[Any] = ("default",)
-    ratios: Sequence[float] = (0.15,)
-    preambles: Sequence[Any] = ("neutral",)
-    timed: int = 8
-    engine: Mapping[str, Any] = field(default_factory=dict)
+class SweepTable(Schema):
+    """The configuration as the user wrote it. docs/evaluation.md describes the fields."""
+
+    models: list[str] = Field(min_length=1)
+    tasks: list[Any] = Field(min_length=1)
+    selectors: list[Any] = Field(default=["default"], min_length=1)
+    ratios: Any = (0.15,)  # a selector may have its own ratios and preamble, so `make_methods` checks these
+    preambles: Any = ("neutral",)
+    timed: int = Field(default=8, ge=0)
+    engine: Any = Field(default={})
+
+    @field_validator(*LIST_ITEMS, mode="before")
+    @classmethod
+    def _as_list(cls, value: Any, info: ValidationInfo) -> list[Any]:
+        """Accept any iterable from Python, and a `Path` for a model."""
+        name = str(info.field_name)
+        items = errors.require_list(name, value, LIST_ITEMS[name])
+        return [os.fspath(item) if name == "models" and isinstance(item, os.PathLike) else item for item in items]
+
+    @field_validator("engine")
+    @classmethod
+    def _check_engine(cls, engine: Any) -> Any:
+        if not isinstance(engine, Mapping):
+            raise errors.invalid_value("engine", "a table of settings", engine)
+        if "preamble" in engine:
+            raise JblendError("a sweep takes `preambles`, a list beside `ratios`, in place of the engine's preamble")
+        return engine
 
 
-def read_sweep(source: Source) -> Sweep:
-    """docs/evaluation.md describes it. Paths in a file start from its folder. Every task is read and checked here."""
+def read_sweep(source: PathOrDict) -> Sweep:
+    """Read a configuration, and read and check all its tasks. Paths in a file start from the file's folder."""
     if isinstance(source, Mapping):
-        table, folder = dict(source), Path()
-        files.require_version(table.pop("version", 1))
+        fields = dict(source)
+        files.require_version(fields.pop("version", 1))
+        table = SweepTable.parse("the configuration", fields)
+        folder = Path()
     elif isinstance(source, str | os.PathLike):
-        table, folder = files.read_config(Path(source)), Path(source).parent
+        table = SweepTable.parse(source, files.read_config(Path(source)))
+        folder = Path(source).parent
     else:
         raise errors.invalid_value("the configuration", "a path or a dict", source)
-    beside = partial(files.beside, folder)
-    given = errors.build(_File, "the configuration" if isinstance(source, Mapping) else str(source), table)
+
     with nullcontext() if isinstance(source, Mapping) else errors.prefixed(source):
-        if not isinstance(given.engine, Mapping):
-            raise errors.invalid_value("engine", "a table of settings", given.engine)
-        if "preamble" in given.engine:
-            raise JblendError("a sweep takes `preambles`, a list beside `ratios`, in place of the engine's preamble")
-        models = [
-            errors.require_text("a model", _text(each)) for each in _some("models", given.models, "names or folders")
-        ]
-        tasks = [_task(number, each, beside) for number, each in enumerate(_some("tasks", given.tasks, "tables"), 1)]
-        if twice := [name for name, count in Counter(each.name for each in tasks).items() if count > 1]:
-            raise JblendError(f"two tasks are called {twice[0]!r}; give one another `name`")
+        tasks = [_read_task(f"task {number}", task, folder) for number, task in enumerate(table.tasks, 1)]
+        for name, count in Counter(task.name for task in tasks).items():
+            if count > 1:
+                raise JblendError(f"two tasks are called {name!r}; give one another `name`")
         return Sweep(
-            {name: str(beside(name)) if name and os.path.exists(beside(name)) else name for name in models},
-            tasks,
-            methods(_some("selectors", given.selectors, "names or tables"), given.ratios, given.preambles, beside),
+            models={name: _locate_model(name, folder) for name in table.models},
+            tasks=tasks,
+            methods=make_methods(table.selectors, table.ratios, table.preambles, partial(files.beside, folder)),
             # With a prefix cache, an example's time and rounding would depend on those before it.
-            Settings.parse({"prefix_cache": False} | files.settings_beside(folder, given.engine)),
-            errors.require_int("timed", given.timed),
+            settings=Settings.parse({"prefix_cache": False} | files.settings_beside(folder, table.engine)),
+            timed=table.timed,
         )
 
 
-def _task(number: int, table: Any, beside: Any) -> Task:
+def _read_task(where: str, table: Any, folder: Path) -> Task:
     if isinstance(table, Mapping) and isinstance(table.get("file"), str | os.PathLike):
-        table = {**table, "file": str(beside(table["file"]))}
-    task = errors.build(Task, f"task {number}", table)
-    with errors.prefixed(f"task {number}"):
-        if unanswered := [each for each in task.chosen if not any(map(str.strip, each.answers))]:
-            raise JblendError(f"the question {unanswered[0].id} of {task.file} has no answer to compare with")
+        table = {**table, "file": str(files.beside(folder, table["file"]))}
+    task = Task.parse(where, table)
+    with errors.prefixed(where):
+        for example in task.chosen:
+            if not any(answer.strip() for answer in example.answers):
+                raise JblendError(f"the question {example.id} of {task.file} has no answer to compare with")
     return task
 
 
-def _some(name: str, given: Any, of: str) -> tuple[Any, ...]:
-    if not (found := errors.require_list(name, given, of)):
-        raise JblendError(f"{name} is empty")
-    return found
-
-
-def _text(name: Any) -> Any:
-    return os.fspath(name) if isinstance(name, os.PathLike) else name
+def _locate_model(name: str, folder: Path) -> str:
+    """Return the model's path from `folder` if there is such a thing, and otherwise its name, for the hub."""
+    path = files.beside(folder, name)
+    return str(path) if name and os.path.exists(path) else name

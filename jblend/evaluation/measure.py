@@ -1,118 +1,145 @@
-"""Run every method on one example."""
+"""Run every method on one example, and measure each against full prefill."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jblend.engine import InputProcessor
+from jblend.engine import Engine, Handle, InputProcessor
 from jblend.errors import EngineDeadError, JblendError
 from jblend.evaluation import metrics
-from jblend.evaluation.methods import Method, Preamble
-from jblend.evaluation.rows import METRICS
+from jblend.evaluation.methods import Method
 from jblend.evaluation.tasks.task import Task
 from jblend.messages.request import Request
-from jblend.scheduler import sequence
-from jblend.scheduler.loop import Loop
-from jblend.scheduler.results import completion
 from jblend.text.prompt import TokenIds, TokenPrompt
 
-Outcome = tuple[sequence.Sequence, bool] | str  # an ended request and whether its time counts, or an error
+
+class Failure(NamedTuple):
+    """Why a method has no result on an example."""
+
+    error: str
 
 
-class Bench:
-    """An example's blends are one batch, which holds nothing else. So its row is the same to the bit in any run."""
+class Evaluator:
+    """Measures a sweep's methods with one engine.
 
-    def __init__(self, processors: dict[Preamble | None, InputProcessor], loop: Loop) -> None:
-        """The intakes differ only in their preambles."""
-        self._processors, self._loop = processors, loop
+    An example's blends are one batch, which holds nothing else. So its row is the same to the bit in any run.
+    """
 
-    def measure(self, task: Task, index: int, methods: Sequence[Method], timed: bool) -> dict[str, Any]:
-        """`methods` starts with full prefill. If `timed`, each request has the engine to itself."""
-        processor, example = self._processors[None], task.chosen[index]
+    def __init__(self, engine: Engine, methods: Sequence[Method]) -> None:
+        """`methods` starts with full prefill. The engine must have been made with the preambles of the others."""
+        self._engine = engine
+        self._methods = methods
+        self._processors = {methods[0].preamble: engine.input_processor}
+        for method in methods[1:]:
+            self._processors[method.preamble] = engine.input_processor.with_preamble(method.preamble)
+
+    def measure(self, task: Task, index: int, timed: bool) -> dict[str, Any]:
+        """Return the fields of a row that describe one example and its results. If `timed`, requests run alone.
+
+        Each request answers, and then scores two continuations: full prefill's answer, and the gold one.
+        """
+        processor = self._engine.input_processor
+        example = task.chosen[index]
         row: dict[str, Any] = {"id": example.id, "question": example.question, "answers": list(example.answers)}
         row["prompt_tokens"] = None
         try:
             prompt = task.prompt(index, processor)
-            row["prompt_tokens"], gold = len(prompt.ids), _gold(task, example.answers, processor)
-            (full,) = self._run(prompt, task, methods[:1], (None, gold), timed)
-            if isinstance(full, str):
-                raise JblendError(full)
+            row["prompt_tokens"] = len(prompt.ids)
+            gold_ids = _tokenize_gold(task, example.answers, processor)
+            (full,) = self._run_methods(self._methods[:1], task, prompt, (None, gold_ids), timed)
+            if isinstance(full, Failure):
+                raise JblendError(full.error)
         except EngineDeadError:
             raise
-        except JblendError as error:
-            return row | {"results": [_failed(each, str(error)) for each in methods]}
-        blends = self._run(prompt, task, methods[1:], (tuple(full[0].answer), gold), timed)
-        results = [
-            _failed(method, each) if isinstance(each, str) else self._result(method, *each, full[0], example.answers)
-            for method, each in zip(methods, [full, *blends], strict=True)
-        ]
+        except JblendError as error:  # without full prefill there is nothing to compare with
+            return row | {"results": [_failed_result(method, str(error)) for method in self._methods]}
+
+        full_answer_ids = tuple(full.result().token_ids)
+        blends = self._run_methods(self._methods[1:], task, prompt, (full_answer_ids, gold_ids), timed)
+        results = []
+        for method, outcome in zip(self._methods, [full, *blends], strict=True):
+            if isinstance(outcome, Failure):
+                results.append(_failed_result(method, outcome.error))
+            else:
+                results.append(self._result(method, outcome, full, example.answers, timed))
         return row | {"results": results}
 
-    def _run(
+    def _run_methods(
         self,
-        prompt: TokenPrompt,
-        task: Task,
         methods: Sequence[Method],
-        forced: tuple[TokenIds | None, ...],
+        task: Task,
+        prompt: TokenPrompt,
+        continuations: tuple[TokenIds | None, ...],
         timed: bool,
-    ) -> list[Outcome]:
-        outcomes: dict[int, Outcome] = {}
+    ) -> list[Handle | Failure]:
+        """Run a request for each method: as one batch, or one by one if `timed`."""
+        outcomes: dict[int, Handle | Failure] = {}
         requests: dict[int, Request] = {}
-        for at, method in enumerate(methods):
+        for index, method in enumerate(methods):
+            processor = self._processors[method.preamble]
             try:
-                requests[at] = self._processors[method.preamble].make_request(
-                    prompt, task.sampling, method.selector, forced
-                )
+                requests[index] = processor.make_request(prompt, task.sampling, method.selector, continuations)
             except JblendError as error:
-                outcomes[at] = str(error)
-        for batch in [[at] for at in requests] if timed else [list(requests)]:
+                outcomes[index] = Failure(str(error))
+
+        batches = [[index] for index in requests] if timed else [list(requests)]
+        for batch in batches:
             try:
-                ended = self._finish([requests[at] for at in batch], timed)
-                outcomes |= dict(zip(batch, ended, strict=True))
+                handles = self._run_batch([requests[index] for index in batch], timed)
             except EngineDeadError:
                 raise
             except JblendError as error:  # the device refused the work
-                outcomes |= dict.fromkeys(batch, str(error))
-        return [outcomes[at] for at in range(len(methods))]
+                outcomes |= dict.fromkeys(batch, Failure(str(error)))
+            else:
+                for index, handle in zip(batch, handles, strict=True):
+                    outcomes[index] = Failure(handle.error) if handle.error else handle
+        return [outcomes[index] for index in range(len(methods))]
 
-    def _finish(self, requests: list[Request], timed: bool) -> list[Outcome]:
-        """Chunks are encoded first, so that neither a time nor the batch's shape depends on what was cached."""
-        loop = self._loop
-        loop.finish(
-            [replace(each, encode_only=True, continuations=()) for each in requests if each.chunks], loop.clock.now()
-        )
-        compiles = loop.backend.counts["compiles"]
-        ended = loop.finish(requests, loop.clock.now())
-        if timed and loop.backend.counts["compiles"] > compiles:
-            ended = loop.finish(requests, loop.clock.now())
-        return [each.error or (each, timed and not {"encode", "digest"} & set(each.times)) for each in ended]
+    def _run_batch(self, requests: list[Request], timed: bool) -> list[Handle]:
+        """Encode the chunks and then run the requests, so that no time and no batch depends on what was cached."""
+        engine = self._engine
+        blends = [request for request in requests if request.chunks]
+        engine.run_requests([replace(request, encode_only=True, continuations=()) for request in blends])
+        compiles_before = engine.stats.compiles
+        handles = engine.run_requests(requests)
+        if timed and engine.stats.compiles > compiles_before:  # the time would be the compiler's
+            handles = engine.run_requests(requests)
+        return handles
 
     def _result(
-        self, method: Method, ended: sequence.Sequence, timed: bool, full: sequence.Sequence, answers: Sequence[str]
+        self, method: Method, handle: Handle, full: Handle, gold_answers: Sequence[str], timed: bool
     ) -> dict[str, Any]:
-        done, (scored, gold) = completion(ended), map(np.concatenate, ended.distributions)
-        measured = {name: metric(done.text, answers) for name, metric in metrics.OF_ANSWERS.items()} | {
-            "kl": metrics.kl(np.concatenate(full.distributions[0]), scored),
-            "same_answer": float(done.text == full.text),
-            "gold_logprob": float(gold[np.arange(len(gold)), ended.forced].sum(dtype=np.float64)),
-            "first_token_seconds": done.ttft if timed else None,
-            "compute_share": metrics.compute_share(self._processors[None].config, ended.request, done.blend.recomputed),
+        """Compute every metric of a request that succeeded. `full` is full prefill's request."""
+        completion = handle.result()
+        request = handle.request
+        full_answer_logprobs, gold_logprobs = handle.continuation_logprobs()
+        gold_ids = request.continuations[1] or completion.token_ids  # an empty one stands for the answer itself
+        had_to_encode = "encode" in completion.blend.times or "digest" in completion.blend.times
+        config = self._engine.input_processor.config
+        values = metrics.answer_metrics(completion.text, gold_answers) | {
+            "kl": metrics.kl(full.continuation_logprobs()[0], full_answer_logprobs),
+            "same_answer": float(completion.text == full.text),
+            "gold_logprob": float(gold_logprobs[np.arange(len(gold_ids)), gold_ids].sum(dtype=np.float64)),
+            "first_token_seconds": completion.ttft if timed and not had_to_encode else None,
+            "compute_share": metrics.compute_share(config, request, completion.blend.recomputed),
         }
-        if unusable := [name for name, value in measured.items() if value is not None and not math.isfinite(value)]:
-            return _failed(method, f"{unusable[0]} is not finite")
-        return method.names | {"answer": done.text} | measured | {"error": None}
+        for name, value in values.items():
+            if value is not None and not math.isfinite(value):
+                return _failed_result(method, f"{name} is not finite")
+        return method.key._asdict() | {"answer": completion.text} | values | {"error": None}
 
 
-def _gold(task: Task, answers: Sequence[str], processor: InputProcessor) -> TokenIds:
-    """The first answer as the model would write it next, or all of them where all are asked for."""
+def _tokenize_gold(task: Task, answers: Sequence[str], processor: InputProcessor) -> TokenIds:
+    """Return the ids of the first answer as the model would write it next, or of all where all are asked for."""
     assert processor.tokenizer is not None
-    answers = [each.strip() for each in answers if each.strip()]
-    space = " " if task.answer_start[-1:].isalnum() or task.answer_start.endswith(":") else ""
-    return processor.tokenizer.plain(space + (", ".join(answers) if task.metric == "string_match" else answers[0]))
+    answers = [answer.strip() for answer in answers if answer.strip()]
+    text = ", ".join(answers) if task.metric == "string_match" else answers[0]
+    needs_space = task.answer_start[-1:].isalnum() or task.answer_start.endswith(":")
+    return processor.tokenizer.plain(" " + text if needs_space else text)
 
 
-def _failed(method: Method, error: str) -> dict[str, Any]:
-    return method.names | {"answer": None} | dict.fromkeys(METRICS) | {"error": error}
+def _failed_result(method: Method, error: str) -> dict[str, Any]:
+    return method.key._asdict() | {"answer": None} | dict.fromkeys(metrics.ALL_METRICS) | {"error": error}

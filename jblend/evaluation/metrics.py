@@ -1,9 +1,9 @@
-"""The measures of an answer, of a blend's distance from full prefill, and of its cost."""
+"""Measure an answer against the gold ones, a blend's distance from full prefill, and a blend's cost."""
 
 import re
 import string
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -13,71 +13,88 @@ from jaxtyping import Float
 from jblend.config.model import ModelConfig
 from jblend.messages.request import DRIFT_LAYER, Request
 
-NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+ANSWER_METRICS = ("word_f1", "exact_match", "rouge_l", "string_match")  # each is from 0 to 1
+ALL_METRICS = (*ANSWER_METRICS, "kl", "same_answer", "gold_logprob", "first_token_seconds", "compute_share")
+DROP_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
-def words(text: str) -> list[str]:
-    """As SQuAD and LongBench compare answers: lower case, without ASCII punctuation, and then without articles."""
-    return re.sub(r"\b(?:a|an|the)\b", " ", text.lower().translate(NO_PUNCTUATION)).split()
+def answer_metrics(answer: str, gold: Sequence[str]) -> dict[str, float]:
+    """Return each of `ANSWER_METRICS` by name."""
+    return {metric.__name__: metric(answer, gold) for metric in (word_f1, exact_match, rouge_l, string_match)}
 
 
 def word_f1(answer: str, gold: Sequence[str]) -> float:
-    def against(reference: list[str]) -> float:
-        shared = (Counter(said) & Counter(reference)).total()
-        return 2 * shared / (len(said) + len(reference)) if shared else 0.0
+    """Return the F1 of the answer's words against those of the closest gold answer."""
+    answer_words = _normalized_words(answer)
 
-    said = words(answer)
-    return max(against(words(each)) for each in gold)
+    def f1(gold_words: list[str]) -> float:
+        shared = (Counter(answer_words) & Counter(gold_words)).total()
+        return 2 * shared / (len(answer_words) + len(gold_words)) if shared else 0.0
+
+    return max(f1(_normalized_words(reference)) for reference in gold)
 
 
 def exact_match(answer: str, gold: Sequence[str]) -> float:
-    return float(words(answer) in map(words, gold))
+    """Return 1 if the answer has the same words as one of the gold answers, and otherwise 0."""
+    return float(_normalized_words(answer) in map(_normalized_words, gold))
 
 
 def rouge_l(answer: str, gold: Sequence[str]) -> float:
-    """The F-measure over stemmed words, which QCFuse reports as F1."""
-    return max(float(_rouge().score(each, answer)["rougeL"].fmeasure) for each in gold)
+    """Return the best ROUGE-L F-measure over stemmed words, which QCFuse reports as F1."""
+    return max(float(_rouge_scorer().score(reference, answer)["rougeL"].fmeasure) for reference in gold)
 
 
 def string_match(answer: str, gold: Sequence[str]) -> float:
-    """RULER's: the share of the references that the answer holds."""
-    return sum(each.lower() in answer.lower() for each in gold) / len(gold)
-
-
-OF_ANSWERS: dict[str, Callable[[str, Sequence[str]], float]] = {
-    each.__name__: each for each in (word_f1, exact_match, rouge_l, string_match)
-}
+    """Return RULER's metric: the share of the gold answers that the answer holds, ignoring case."""
+    matched = [reference for reference in gold if reference.lower() in answer.lower()]
+    return len(matched) / len(gold)
 
 
 def kl(full: Float[np.ndarray, "tokens vocabulary"], blend: Float[np.ndarray, "tokens vocabulary"]) -> float:
-    """KL(full || blend) in nats, averaged over tokens. Both hold log-probabilities."""
-    shares = np.exp(full, dtype=np.float64)
-    return max(
-        float((shares * np.subtract(full, blend, where=shares > 0, out=np.zeros(full.shape))).sum(1).mean()), 0.0
-    )
+    """Return KL(full || blend) in nats, averaged over tokens. Both hold log-probabilities."""
+    probabilities = np.exp(full, dtype=np.float64)
+    log_ratios = np.subtract(full, blend, where=probabilities > 0, out=np.zeros(full.shape))
+    mean = float((probabilities * log_ratios).sum(1).mean())
+    return max(mean, 0.0)  # rounding can take it below
 
 
 def compute_share(config: ModelConfig, request: Request, recomputed: Sequence[int]) -> float:
-    """The multiplications up to the first token, as a share of full prefill's. Padding and encoding are left out."""
-    prompt = request.prompt
-    everything = np.arange(len(prompt.ids))
-    start, stop = len(prompt.prefix), len(everything) - len(prompt.question)
-    projection = config.hidden * (config.heads + 2 * config.kv_heads) * config.head_dim
-    products = lambda rows: int((rows + 1).sum()) * config.heads * config.head_dim  # of queries and keys, in one layer
-    through = lambda rows, layers: layers * (len(rows) * config.layer_weights + 2 * products(rows))
+    """Return the multiplications up to the first token, as a share of full prefill's.
+
+    The selector's own passes count. Padding, and the encoding of chunks, do not.
+    """
     if not request.chunks:
         return 1.0
-    work = through(np.r_[:start, np.array(recomputed, int), stop : len(everything)], config.layers)
-    if request.layers and request.selector.ratio > 0:
-        rows = everything[stop:]
-        work += through(rows, max(request.layers)) + len(rows) * projection + len(request.layers) * products(rows)
-    if request.drifts:
-        work += through(everything[:stop], DRIFT_LAYER) + stop * projection
-    return work / through(everything, config.layers)
+    prompt = request.prompt
+    all_positions = np.arange(len(prompt.ids))
+    question_start = len(prompt.ids) - len(prompt.question)
+    prefix = all_positions[: len(prompt.prefix)]
+    question = all_positions[question_start:]
+    qkv_cost = config.hidden * (config.heads + 2 * config.kv_heads) * config.head_dim  # of one token in one layer
+
+    def qk_cost(positions: np.ndarray) -> int:
+        """Count one layer's products of these queries with their keys. Weighing the values costs as much again."""
+        return int((positions + 1).sum()) * config.heads * config.head_dim
+
+    def forward_cost(positions: np.ndarray, layers: int) -> int:
+        return layers * (len(positions) * config.layer_weights + 2 * qk_cost(positions))
+
+    cost = forward_cost(np.concatenate([prefix, np.array(recomputed, int), question]), config.layers)
+    if request.layers and request.selector.ratio > 0:  # the probe, which stops after its deepest layer's projection
+        cost += forward_cost(question, max(request.layers)) + len(question) * qkv_cost
+        cost += len(request.layers) * qk_cost(question)
+    if request.drifts:  # CacheBlend's pass
+        cost += forward_cost(all_positions[:question_start], DRIFT_LAYER) + question_start * qkv_cost
+    return cost / forward_cost(all_positions, config.layers)
+
+
+def _normalized_words(text: str) -> list[str]:
+    """Split as SQuAD and LongBench do: in lower case, without ASCII punctuation, and then without articles."""
+    return re.sub(r"\b(?:a|an|the)\b", " ", text.lower().translate(DROP_PUNCTUATION)).split()
 
 
 @cache
-def _rouge() -> Any:
+def _rouge_scorer() -> Any:
     from rouge_score.rouge_scorer import RougeScorer  # slow to import
     from rouge_score.tokenizers import DefaultTokenizer
 

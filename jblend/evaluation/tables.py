@@ -1,4 +1,4 @@
-"""A report's tables, as Markdown, LaTeX and CSV. Names come from users, and stay text in each."""
+"""Make a report's tables, as Markdown, LaTeX and CSV. Names come from users, so each format escapes them."""
 
 import csv
 import io
@@ -7,109 +7,149 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jblend.evaluation.comparison import Comparison, Interval, Name
-from jblend.evaluation.rows import METRICS
+from jblend.evaluation.comparison import Comparison, Interval
+from jblend.evaluation.methods import MethodKey
+from jblend.evaluation.metrics import ALL_METRICS
 
-NAMES = ["selector", "preamble", "ratio"]
-LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
-         ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}  # fmt: skip
-LATEX |= {each: "\\" + each for each in "&%$#_{}"}
+CSV_VERSION = 1
+METHOD_COLUMNS = ["selector", "preamble", "ratio"]
+LATEX_ESCAPES = {
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
+    ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}",
+} | {character: "\\" + character for character in "&%$#_{}"}  # fmt: skip
+MARKDOWN_SPECIALS = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is safe
 
 
 class Table(NamedTuple):
-    """The first two columns and the title may hold users' text."""
+    """A table of strings that are not escaped yet. The title and the first two columns may hold users' text."""
 
     title: str
     header: list[str]
     body: list[list[str]]
 
 
-def tables(all_: Comparison, against: Name | None) -> Iterator[Table]:
-    where, metric, right = f"{all_.model} on {all_.task}", all_.metric, all_.where_right()
-    header = [*NAMES, metric, "minus full prefill", "minus random", "kl", "kl minus random", "failed"]
-    yield Table(f"{where}: all {len(all_.rows):,} questions", header, _paired(all_))
-    title = f"{where}: the {len(right.rows):,} that full prefill gets right"
-    yield Table(title, header, _paired(right) if right.rows else [])
-    others = [each for each in METRICS if each not in (metric, "kl")]
-    body = [[*_names(each), *(_number(all_.mean(each, name).value) for name in others)] for each in all_.methods]
-    yield Table(f"{where}: means of the other metrics", [*NAMES, *others], body)
-    body = [[label, str(preamble), all_.smallest_ratio(curve)] for (label, preamble), curve in all_.curves().items()]
-    yield Table(f"{where}: the smallest ratio within 1% of full prefill's {metric}", NAMES, body)
-    if against in all_.methods:
-        shown = "kl", "compute_share", "first_token_seconds"
+def make_tables(comparison: Comparison, against: MethodKey | None) -> Iterator[Table]:
+    """Yield the tables of one model on one task. With `against`, the last shows each method as multiples of that."""
+    subject = f"{comparison.model} on {comparison.task}"
+    right = comparison.where_full_prefill_is_right()
+    yield _main_table(f"{subject}: all {len(comparison.rows):,} questions", comparison)
+    yield _main_table(f"{subject}: the {len(right.rows):,} that full prefill gets right", right)
+
+    metrics = [metric for metric in ALL_METRICS if metric not in (comparison.metric, "kl")]
+    body = [
+        _method_cells(method) + [_format_number(comparison.mean(method, metric).value) for metric in metrics]
+        for method in comparison.methods
+    ]
+    yield Table(f"{subject}: means of the other metrics", METHOD_COLUMNS + metrics, body)
+
+    curves = comparison.curves()
+    body = [[label, str(preamble), comparison.smallest_ratio(curve)] for (label, preamble), curve in curves.items()]
+    yield Table(f"{subject}: the smallest ratio within 1% of full prefill's {comparison.metric}", METHOD_COLUMNS, body)
+
+    if against in comparison.methods:
+        metrics = ["kl", "compute_share", "first_token_seconds"]
         body = [
-            [*_names(each), *(_interval(all_.factor(each, against, name)) for name in shown)] for each in all_.methods
+            _method_cells(method) + [_format_interval(comparison.multiple(method, against, name)) for name in metrics]
+            for method in comparison.methods
         ]
-        title = (
-            f"{where}: as multiples of {against.selector} at {against.ratio:g}, preamble {against.preamble or 'none'}"
-        )
-        yield Table(title, [*NAMES, *shown], body)
+        unit = f"{against.selector} at {against.ratio:g}, preamble {against.preamble or 'none'}"
+        yield Table(f"{subject}: as multiples of {unit}", METHOD_COLUMNS + metrics, body)
 
 
-def markdown(found: Sequence[Table]) -> str:
-    plain = lambda text: re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))
-    line = lambda cells: f"| {' | '.join(cells)} |\n"
-    parts = []
-    for title, header, body in found:
-        lines = [header, ["---"] * len(header), *([*map(plain, row[:2]), *row[2:]] for row in body)]
-        parts.append(f"## {plain(title)}\n\n" + ("".join(map(line, lines)) if body else "None.\n"))
-    return "\n".join(parts)
+def to_markdown(tables: Sequence[Table]) -> str:
+    """Format the tables as Markdown, each under a heading."""
+
+    def escape(text: str) -> str:
+        return MARKDOWN_SPECIALS.sub(r"\\\g<0>", one_line(text))
+
+    sections = []
+    for title, header, body in tables:
+        lines = [header, ["---"] * len(header)] + [[*map(escape, cells[:2]), *cells[2:]] for cells in body]
+        text = "".join(f"| {' | '.join(cells)} |\n" for cells in lines) if body else "None.\n"
+        sections.append(f"## {escape(title)}\n\n{text}")
+    return "\n".join(sections)
 
 
-def latex(found: Sequence[Table]) -> str:
-    """For a document that loads booktabs."""
-    plain = lambda text: "".join(LATEX.get(each, each) for each in one_line(text))
-    line = lambda cells: " & ".join(map(plain, cells)) + " \\\\\n"
+def to_latex(tables: Sequence[Table]) -> str:
+    """Format the tables that are not empty, for a document that loads booktabs."""
+
+    def escape(text: str) -> str:
+        return "".join(LATEX_ESCAPES.get(character, character) for character in one_line(text))
+
+    def line(cells: list[str]) -> str:
+        return " & ".join(map(escape, cells)) + " \\\\\n"
+
     return "\n".join(
-        f"\\begin{{table}}\n\\centering\\scriptsize\n\\caption{{{plain(title)}}}\n"
+        f"\\begin{{table}}\n\\centering\\scriptsize\n\\caption{{{escape(title)}}}\n"
         f"\\begin{{tabular}}{{ll{'r' * (len(header) - 2)}}}\n\\toprule\n{line(header)}\\midrule\n"
         f"{''.join(map(line, body))}\\bottomrule\n\\end{{tabular}}\n\\end{{table}}\n"
-        for title, header, body in found
+        for title, header, body in tables
         if body
     )
 
 
-def as_csv(comparisons: Sequence[Comparison]) -> str:
-    """Every figure, a line for each method and metric."""
-    plain = lambda text: re.sub(r"^(?=\s*[=+\-@])", "'", one_line(text))  # a spreadsheet would run it as a formula
-    out = io.StringIO()
-    writer = csv.writer(out, lineterminator="\n")
-    figures = [name + end for name in ("mean", "minus_full", "minus_random") for end in ("", "_low", "_high")]
-    writer.writerow(["version", "model", "task", "questions", *NAMES, "metric", "examples", "failed", *figures])
-    for whole in comparisons:
-        for questions, part in (("all", whole), ("full prefill right", whole.where_right())):
-            for method, metric, *intervals in part.figures():
-                names = map(plain, (part.model, part.task, questions, *_names(method)))
-                numbers = [number for each in intervals for number in each or [math.nan] * 3]
-                cells = ("" if math.isnan(each) else f"{each:.6g}" for each in numbers)
-                writer.writerow([1, *names, metric, len(part.rows), part.failed(method), *cells])
-    return out.getvalue()
-
-
-def _paired(part: Comparison) -> list[list[str]]:
-    body = []
-    for method in part.methods:
-        minus = lambda other, metric: _interval(part.difference(method, other, metric), "+") if other else ""  # noqa: B023
-        control, full = part.control(method), None if method == part.full else part.full
-        score = _number(part.mean(method, part.metric).value), minus(full, part.metric), minus(control, part.metric)
-        distance = _interval(part.mean(method, "kl")) if full else "", minus(control, "kl")
-        body.append([*_names(method), *score, *distance, str(part.failed(method))])
-    return body
-
-
-def _names(method: Name) -> list[str]:
-    return [method.selector, method.preamble or "", f"{method.ratio:g}"]
-
-
-def _number(value: float, sign: str = "") -> str:
-    return "" if math.isnan(value) else f"{value:{sign}.{4 if 0 < abs(value) < 0.1 else 3}f}"
-
-
-def _interval(of: Interval, sign: str = "") -> str:
-    return _number(of.value, sign) + (
-        "" if math.isnan(of.low) else f" ({_number(of.low, sign)}, {_number(of.high, sign)})"
+def to_csv(comparisons: Sequence[Comparison]) -> str:
+    """Format every figure with its interval: a line for each set of questions, method and metric."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    figures = [name + suffix for name in ("mean", "minus_full", "minus_random") for suffix in ("", "_low", "_high")]
+    writer.writerow(
+        ["version", "model", "task", "questions", *METHOD_COLUMNS, "metric", "examples", "failed", *figures]
     )
+    for comparison in comparisons:
+        writer.writerows(_csv_lines(comparison, "all"))
+        writer.writerows(_csv_lines(comparison.where_full_prefill_is_right(), "full prefill right"))
+    return text.getvalue()
 
 
 def one_line(text: str) -> str:
+    """Replace control characters, line separators and lone surrogates by spaces."""
     return re.sub("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", " ", text)
+
+
+def _main_table(title: str, comparison: Comparison) -> Table:
+    """Show each method's score and KL, and their paired differences from full prefill and from random selection."""
+    metric = comparison.metric
+    header = [*METHOD_COLUMNS, metric, "minus full prefill", "minus random", "kl", "kl minus random", "failed"]
+    if not comparison.rows:
+        return Table(title, header, [])
+    body = []
+    for method in comparison.methods:
+        full_prefill = None if method == comparison.full_prefill else comparison.full_prefill
+        random = comparison.random_baseline(method)
+        cells = [
+            _format_number(comparison.mean(method, metric).value),
+            _format_interval(comparison.difference(method, full_prefill, metric), sign="+"),
+            _format_interval(comparison.difference(method, random, metric), sign="+"),
+            _format_interval(comparison.mean(method, "kl")) if full_prefill else "",
+            _format_interval(comparison.difference(method, random, "kl"), sign="+"),
+            str(comparison.count_failures(method)),
+        ]
+        body.append(_method_cells(method) + cells)
+    return Table(title, header, body)
+
+
+def _csv_lines(comparison: Comparison, questions: str) -> Iterator[list[object]]:
+    for method in comparison.methods:
+        names = [comparison.model, comparison.task, questions, *_method_cells(method)]
+        names = [re.sub(r"^(?=\s*[=+\-@])", "'", one_line(name)) for name in names]  # or a spreadsheet sees a formula
+        for metric in ALL_METRICS:
+            mean = comparison.mean(method, metric)
+            minus_full = comparison.difference(method, comparison.full_prefill, metric)
+            minus_random = comparison.difference(method, comparison.random_baseline(method), metric)
+            figures = ["" if math.isnan(number) else f"{number:.6g}" for number in (*mean, *minus_full, *minus_random)]
+            yield [CSV_VERSION, *names, metric, len(comparison.rows), comparison.count_failures(method), *figures]
+
+
+def _method_cells(method: MethodKey) -> list[str]:
+    return [method.selector, method.preamble or "", f"{method.ratio:g}"]
+
+
+def _format_number(value: float, sign: str = "") -> str:
+    decimals = 4 if 0 < abs(value) < 0.1 else 3
+    return "" if math.isnan(value) else f"{value:{sign}.{decimals}f}"
+
+
+def _format_interval(interval: Interval, sign: str = "") -> str:
+    value, low, high = (_format_number(number, sign) for number in interval)
+    return f"{value} ({low}, {high})" if low else value

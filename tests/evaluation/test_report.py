@@ -9,7 +9,8 @@ import pytest
 from scipy.stats import bootstrap
 
 from jblend import Prompt, Sampling
-from jblend.evaluation.comparison import TOO_FEW, Comparison, Name
+from jblend.evaluation.comparison import TOO_FEW, Comparison
+from jblend.evaluation.methods import MethodKey
 from jblend.selectors import QCFuse
 from tests import tiny
 from tests.cli.test_generate import TINY
@@ -19,10 +20,10 @@ HOSTILE = "=cmd|<b>$x_1$ & 100%\\\x1b[2J"
 
 def rows_of(full, label="mine", **by_ratio):
     """Each keyword is a ratio in per cent, as r15, with its scores. None is a failure. Random always scores 0."""
-    methods = {Name("full prefill", 1.0, None): full}
+    methods = {MethodKey("full prefill", 1.0, None): full}
     for key, scores in by_ratio.items():
-        methods[Name(label, int(key[1:]) / 100, "none")] = scores
-        methods[Name("random", int(key[1:]) / 100, "none")] = [0] * len(full)
+        methods[MethodKey(label, int(key[1:]) / 100, "none")] = scores
+        methods[MethodKey("random", int(key[1:]) / 100, "none")] = [0] * len(full)
     settings = {"task": {"metric": "word_f1"}, "methods": [each._asdict() for each in methods]}
 
     def result(name, score):
@@ -46,7 +47,7 @@ def test_intervals_are_paired_and_equal_scipys():
     full = random.random(200)
     mine = full + random.normal(0.01, 0.02, 200)  # far inside the spread between questions
     found = Comparison(rows_of(full, r15=mine))
-    got = found.difference(found.methods[1], found.full, "word_f1")
+    got = found.difference(found.methods[1], found.full_prefill, "word_f1")
     want = bootstrap((mine - full,), np.mean, method="percentile", rng=0).confidence_interval
     assert got == pytest.approx(((mine - full).mean(), *want), abs=3e-4) and got.low > 0
 
@@ -54,9 +55,9 @@ def test_intervals_are_paired_and_equal_scipys():
 def test_a_failure_scores_zero_and_the_right_questions_are_those_of_full_prefill():
     found = Comparison(rows_of([1, 1, 0.6, 0.2], r15=[1, None, 0.2, 1]))
     mine = found.methods[1]
-    assert (found.mean(mine, "word_f1").value, found.failed(mine)) == (pytest.approx(0.55), 1)
+    assert (found.mean(mine, "word_f1").value, found.count_failures(mine)) == (pytest.approx(0.55), 1)
     assert found.mean(mine, "kl").value == pytest.approx(1.1 / 3)
-    assert found.where_right().mean(mine, "word_f1").value == pytest.approx(0.4)
+    assert found.where_full_prefill_is_right().mean(mine, "word_f1").value == pytest.approx(0.4)
 
 
 @pytest.mark.parametrize(

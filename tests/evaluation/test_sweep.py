@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 from scipy.stats import entropy
 
-from jblend import JblendError
-from jblend.evaluation import evaluate, sweep
+from jblend import Engine, JblendError
+from jblend.evaluation import evaluate
 from jblend.evaluation.configuration import read_sweep
-from jblend.evaluation.rows import appending, read_rows
+from jblend.evaluation.rows import open_rows, read_rows
 from jblend.selectors import EPIC, ProphetKV
 from tests import tiny
 from tests.evaluation.test_tasks import squad
@@ -53,11 +53,12 @@ def config(folder, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def whole(config, tmp_path_factory):
-    """The rows of one run, its file, and its engine's counts."""
+    """The rows of one run, its file, and its engine's stats."""
     path, kept = tmp_path_factory.mktemp("rows") / "rows.jsonl", []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sweep, "start", lambda *given, start=sweep.start: kept.append(start(*given)) or kept[0])
-        return evaluate(config, path), path, kept[0].loop.state.counts
+        load = Engine.from_settings
+        patch.setattr(Engine, "from_settings", lambda *given, **named: kept.append(load(*given, **named)) or kept[0])
+        return evaluate(config, path), path, kept[0].stats
 
 
 def timeless(rows):
@@ -100,7 +101,7 @@ def test_a_row_holds_the_controls_and_the_figures_of_the_reference(config, whole
 def test_each_chunk_is_encoded_once_behind_each_preamble(config, whole, engine):
     task = read_sweep(config).tasks[0]
     chunks = {ids for index in range(6) for ids in task.prompt(index, engine.input_processor).chunks}
-    assert whole[2]["chunk_misses"] == 2 * len(chunks) < 2 * 6 * 3
+    assert whole[2].chunk_misses == 2 * len(chunks) < 2 * 6 * 3
 
 
 def test_a_sweep_that_is_killed_resumes_to_the_same_rows(config, whole, tmp_path, jblend):
@@ -148,7 +149,7 @@ def test_changed_settings_are_refused_and_nothing_is_lost(config, whole, change,
 def test_a_changed_profile_is_refused_and_so_are_a_second_writer_and_a_file_of_another_kind(config, whole, profile):
     with pytest.raises(JblendError, match="profile was"):
         evaluate(config | {"engine": config["engine"] | {"profile": profile}}, whole[1])
-    with appending(whole[1]), pytest.raises(JblendError, match="another sweep is writing"):
+    with open_rows(whole[1]), pytest.raises(JblendError, match="another sweep is writing"):
         evaluate(config, whole[1])
     file = Path(config["tasks"][0]["file"])
     before = file.read_bytes()
@@ -182,7 +183,10 @@ def test_failures_are_counted_in_their_rows(config):
         ({"tasks": [{"generator": "needles"}] * 2}, "two tasks are called"),
         ({"tasks": [{"generator": "needles", "part": [0, 0.5]}]}, "no meaning for a generator"),
         ({"tasks": [{"generator": "needles", "question": "Well?"}]}, "holds {question}"),
-        ({"tasks": [{"generator": "needles", "examples": 10**9}]}, "at most 100,000"),
+        (
+            {"tasks": [{"generator": "needles", "examples": 10**9}]},
+            "examples must be less than or equal to 100000, not 1000000000",
+        ),
         ({"version": 2}, "version must be"),
     ],
 )
@@ -201,5 +205,5 @@ def test_a_store_is_found_from_the_configurations_folder(tmp_path, store, want):
 @pytest.mark.parametrize("path", [*CONFIGS.glob("eval-*.toml"), *CONFIGS.glob("quality/*.toml")], ids=lambda p: p.name)
 def test_the_shipped_configurations_are_valid(path, monkeypatch, config):
     examples = read_sweep(config).tasks[0].chosen * 200
-    monkeypatch.setattr("jblend.evaluation.tasks.task.Task.pool", examples)
+    monkeypatch.setattr("jblend.evaluation.tasks.task.Task.file_examples", examples)
     assert len(read_sweep(path).methods) >= 4

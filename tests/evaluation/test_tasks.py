@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jblend import JblendError
-from jblend.evaluation.tasks.generators import generate
+from jblend.evaluation.tasks.generators import generate_example
 from jblend.evaluation.tasks.readers import read_examples
 from jblend.evaluation.tasks.task import Task
 
@@ -40,6 +39,10 @@ SAVED = {
 
 def dumps(value, **options):
     return json.dumps(value, ensure_ascii=False, **options)
+
+
+def replace(task, **changes):
+    return Task.parse("task", {name: getattr(task, name) for name in Task.model_fields} | changes)
 
 
 def squad(path, articles=8):
@@ -91,7 +94,7 @@ def test_public_files_read_whole(name, count):
 
 def test_parts_share_no_article_and_more_examples_keep_the_first(tmp_path, engine):
     file = squad(tmp_path / "squad.json")
-    late = Task(file=file, part=[0.5, 1], system="")
+    late = Task(file=file, part=(0.5, 1), system="")
     assert replace(late, examples=5).chosen == late.chosen[:5] != replace(late, examples=5, seed=1).chosen
     for index, example in enumerate(late.chosen):
         names = [engine.detokenize(ids)[:2] for ids in late.prompt(index, engine.input_processor).chunks]
@@ -121,8 +124,8 @@ def test_cutting_a_generators_documents_drops_nothing(engine, size):
 @given(st.integers(0, 99), st.integers(1, 6), st.integers(1, 7))
 def test_generated_answers_are_what_a_reader_of_the_documents_finds(seed, facts, documents):
     def made(kind):
-        example = generate(kind, seed, 0, facts, documents, 3)
-        assert example == generate(kind, seed, 0, facts, documents, 3) != generate(kind, seed, 1, facts, documents, 3)
+        example, again, other = (generate_example(kind, seed, index, facts, documents, 3) for index in (0, 0, 1))
+        assert example == again != other
         assert len(example.documents) == documents
         return example, " ".join(example.documents)
 

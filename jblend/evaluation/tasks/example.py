@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 
-CHUNKS = 6  # in a prompt, where neither the file nor the task says how many
+DEFAULT_CHUNKS = 6  # in a prompt, where neither the file nor the task says how many
 
 
 @dataclass(frozen=True)
 class Example:
-    """`gold` indexes the documents that the answer needs. Examples of one `source`, such as an article, share text."""
+    """A question with its documents and its gold answers."""
 
     id: str
-    source: int
+    source: int  # the article or record that it comes from. Examples of one source share text
     question: str
     documents: tuple[str, ...]
     answers: tuple[str, ...]
-    gold: frozenset[int]
-    chunks: int | None = None  # to fill up to with distractors, unless the task says how many
+    gold: frozenset[int]  # the indices of the documents that the answer needs
+    default_chunks: int | None = None  # how many to fill up to with distractors, unless the task says

@@ -1,4 +1,4 @@
-"""Read the file forms of SQuAD, HotpotQA, LongBench, CacheBlend and QCFuse."""
+"""Read examples from files in the forms of SQuAD, HotpotQA, LongBench, CacheBlend and QCFuse."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -7,25 +7,25 @@ from typing import Any
 
 from jblend import errors
 from jblend.errors import JblendError
-from jblend.evaluation.tasks.example import CHUNKS, Example
+from jblend.evaluation.tasks.example import DEFAULT_CHUNKS, Example
 from jblend.host import files
 from jblend.text.prompt import titled
 
-LARGEST_FILE = 2**30
-PASSAGE = re.compile(r"^Passage \d+:\s*", re.MULTILINE)
-Row = dict[str, Any]
+MAX_FILE_BYTES = 2**30
+LONGBENCH_HEADING = re.compile(r"^Passage \d+:\s*", re.MULTILINE)
+Record = dict[str, Any]  # one object of a file: an article of SQuAD, or one question of the other forms
 
 
 def read_examples(path: Path, form: str | None, whole_article: bool) -> list[Example]:
-    """One JSON value or JSON Lines. Without `form`, the first row's fields decide."""
+    """Read a JSON or JSON Lines file. Without `form`, the first record's fields decide which it has."""
     examples: list[Example] = []
-    for source, (where, row) in enumerate(_rows(path)):
+    for source, (where, record) in enumerate(_read_records(path)):
         with errors.prefixed(f"{path}, {where}"):
-            form = form or _form_of(_table("it", row))
+            form = form or _detect_form(_require_object("it", record))
             if form == "squad":
-                examples += _squad(source, row, whole_article)
+                examples += _parse_squad(source, record, whole_article)
             else:
-                examples.append(ROWS[form](source, row))
+                examples.append(QUESTION_PARSERS[form](source, record))
     if whole_article and form != "squad":
         raise JblendError(f"whole_article needs a file in SQuAD's form, which {path} is not")
     if not examples:
@@ -33,136 +33,164 @@ def read_examples(path: Path, form: str | None, whole_article: bool) -> list[Exa
     return examples
 
 
-def _rows(path: Path) -> Iterator[tuple[str, Any]]:
-    for line, value in files.read_values(path, LARGEST_FILE):
-        rows = value["data"] if isinstance(value, dict) and isinstance(value.get("data"), list) else value
-        if isinstance(rows, list):
-            yield from ((f"item {index}", row) for index, row in enumerate(rows, 1))
+def _read_records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield where each record is, for messages, and the record. Records are lines, a list, or a list under "data"."""
+    for line_number, value in files.read_values(path, MAX_FILE_BYTES):
+        if isinstance(value, dict) and isinstance(value.get("data"), list):
+            value = value["data"]
+        if isinstance(value, list):
+            yield from ((f"item {number}", record) for number, record in enumerate(value, 1))
         else:
-            yield f"line {line}", rows
+            yield f"line {line_number}", value
 
 
-def _form_of(row: Row) -> str:
-    if "paragraphs" in row:
+def _detect_form(record: Record) -> str:
+    if "paragraphs" in record:
         return "squad"
-    if "ctxs" in row:
+    if "ctxs" in record:
         return "cacheblend"
-    if "input" in row and "context" in row:
-        return "longbench" if isinstance(row["context"], str) else "qcfuse"
-    if "question" in row and isinstance(row.get("context"), list | dict):
+    if "input" in record and "context" in record:
+        return "longbench" if isinstance(record["context"], str) else "qcfuse"
+    if "question" in record and isinstance(record.get("context"), list | dict):
         return "hotpotqa"
+    field_names = ", ".join(name[:30] for name in list(record)[:10])
     raise JblendError(
-        f"its fields ({', '.join(name[:30] for name in list(row)[:10])}) fit no form: SQuAD has paragraphs; HotpotQA, "
-        "question and context; CacheBlend, question and ctxs; LongBench and QCFuse, input and context"
+        f"its fields ({field_names}) fit no form: SQuAD has paragraphs; HotpotQA, question and context; "
+        "CacheBlend, question and ctxs; LongBench and QCFuse, input and context"
     )
 
 
-def _squad(source: int, article: Row, whole_article: bool) -> Iterator[Example]:
-    paragraphs = _list(article, "paragraphs")
-    passages = tuple(_text(each, "context") for each in paragraphs)
+def _parse_squad(source: int, article: Record, whole_article: bool) -> Iterator[Example]:
+    """Yield an article's questions, each with its own passage, or with all of the article's if `whole_article`."""
+    paragraphs = _get_list(article, "paragraphs")
+    passages = tuple(_get_text(paragraph, "context") for paragraph in paragraphs)
     if not all(map(str.strip, passages)):
         raise JblendError("a paragraph's context is empty")
     for index, paragraph in enumerate(paragraphs):
-        documents, gold = (passages, index) if whole_article else ((passages[index],), 0)
-        for number, asked in enumerate(_list(paragraph, "qas")):
-            question = _text(asked, "question")
-            answers = tuple(_text(each, "text") for each in _list(asked, "answers")) if "answers" in asked else ()
-            if not asked.get("is_impossible"):  # SQuAD 2.0's questions without an answer have nothing to score
-                id, chunks = _id(asked, f"{source}.{index}.{number}"), None if whole_article else CHUNKS
-                yield Example(id, source, question, documents, answers, frozenset([gold]), chunks)
+        for number, record in enumerate(_get_list(paragraph, "qas")):
+            question = _get_text(record, "question")
+            answer_records = _get_list(record, "answers") if "answers" in record else []
+            answers = tuple(_get_text(answer, "text") for answer in answer_records)
+            if record.get("is_impossible"):  # SQuAD 2.0's questions without an answer have nothing to score
+                continue
+            yield Example(
+                id=_get_id(record, default=f"{source}.{index}.{number}"),
+                source=source,
+                question=question,
+                documents=passages if whole_article else (passages[index],),
+                answers=answers,
+                gold=frozenset([index if whole_article else 0]),
+                default_chunks=None if whole_article else DEFAULT_CHUNKS,
+            )
 
 
-def _hotpotqa(source: int, row: Row) -> Example:
-    """The original pairs, or the columns of the hub's copy."""
-
-    def pairs(name: str, second: str) -> list[Any]:
-        given = _field(row, name)
-        if isinstance(given, dict):
-            columns = _list(given, "title"), _list(given, second)
-            if len(columns[0]) != len(columns[1]):
-                raise JblendError(f"{name} has {len(columns[0])} titles and {len(columns[1])} of {second}")
-            return list(zip(*columns, strict=True))
-        if not all(isinstance(each, list) and len(each) == 2 for each in _list(row, name)):
-            raise errors.invalid_value(name, f"a list of [title, {second}]", given)
-        return given
-
-    context = pairs("context", "sentences")
-    documents = [_titled(title, "".join(_strings("the sentences", sentences))) for title, sentences in context]
-    needed = [title for title, _ in pairs("supporting_facts", "sent_id")] if "supporting_facts" in row else []
-    gold = frozenset(index for index, (title, _) in enumerate(context) if title in needed)
-    return _example(source, row, "question", documents, "answer", gold)
+def _parse_hotpotqa(source: int, record: Record) -> Example:
+    context = _get_title_pairs(record, "context", "sentences")
+    documents = [_with_title(title, "".join(_as_strings("the sentences", sentences))) for title, sentences in context]
+    gold_titles = []
+    if "supporting_facts" in record:
+        gold_titles = [title for title, _ in _get_title_pairs(record, "supporting_facts", "sent_id")]
+    gold = frozenset(index for index, (title, _) in enumerate(context) if title in gold_titles)
+    return _make_example(source, record, documents, question_field="question", answers_field="answer", gold=gold)
 
 
-def _cacheblend(source: int, row: Row) -> Example:
-    documents = [
-        _titled(_table("a passage", each).get("title") or "", _text(each, "text")) for each in _list(row, "ctxs")
-    ]
-    return _example(source, row, "question", documents, "answers")
+def _parse_cacheblend(source: int, record: Record) -> Example:
+    documents = []
+    for passage in _get_list(record, "ctxs"):
+        title = _require_object("a passage", passage).get("title")
+        documents.append(_with_title(title, _get_text(passage, "text")))
+    return _make_example(source, record, documents, question_field="question", answers_field="answers")
 
 
-def _longbench(source: int, row: Row) -> Example:
-    return _example(source, row, "input", PASSAGE.split(_text(row, "context")), "answers")
+def _parse_longbench(source: int, record: Record) -> Example:
+    documents = LONGBENCH_HEADING.split(_get_text(record, "context"))
+    return _make_example(source, record, documents, question_field="input", answers_field="answers")
 
 
-def _qcfuse(source: int, row: Row) -> Example:
-    return _example(source, row, "input", _strings("context", _list(row, "context")), "answers")
+def _parse_qcfuse(source: int, record: Record) -> Example:
+    documents = _as_strings("context", _get_list(record, "context"))
+    return _make_example(source, record, documents, question_field="input", answers_field="answers")
 
 
-ROWS: dict[str, Callable[[int, Row], Example]] = {
-    "hotpotqa": _hotpotqa,
-    "longbench": _longbench,
-    "cacheblend": _cacheblend,
-    "qcfuse": _qcfuse,
+# The forms in which a record is one question.
+QUESTION_PARSERS: dict[str, Callable[[int, Record], Example]] = {
+    "hotpotqa": _parse_hotpotqa,
+    "longbench": _parse_longbench,
+    "cacheblend": _parse_cacheblend,
+    "qcfuse": _parse_qcfuse,
 }
-FORMS = ("squad", *ROWS)
+FORMS = ("squad", *QUESTION_PARSERS)
 
 
-def _example(
-    source: int, row: Row, question: str, documents: list[str], answers: str, gold: frozenset[int] | None = None
+def _make_example(
+    source: int,
+    record: Record,
+    documents: list[str],
+    question_field: str,
+    answers_field: str,
+    gold: frozenset[int] | None = None,
 ) -> Example:
-    """Where the file does not say which documents are gold, they are the first to hold each answer."""
-    if not any(each.strip() for each in documents):
+    """Read the question and the answers. Without `gold`, the gold documents are the first to hold each answer."""
+    if not any(document.strip() for document in documents):
         raise JblendError("it has no documents")
-    given = _strings(answers, row.get(answers, []))
+    answers = _as_strings(answers_field, record.get(answers_field, []))
     if not gold:
-        lower = [each.lower() for each in documents]
-        holding = ([index for index, text in enumerate(lower) if answer.lower() in text] for answer in given)
-        gold = frozenset(each[0] for each in holding if each)
-    return Example(_id(row, str(source)), source, _text(row, question), tuple(documents), tuple(given), gold)
+        lowered = [document.lower() for document in documents]
+        holders = ([index for index, text in enumerate(lowered) if answer.lower() in text] for answer in answers)
+        gold = frozenset(indices[0] for indices in holders if indices)
+    id = _get_id(record, default=str(source))
+    return Example(id, source, _get_text(record, question_field), tuple(documents), tuple(answers), gold)
 
 
-def _id(row: Row, otherwise: str) -> str:
-    return errors.require_text("the id", str(row.get("_id", row.get("id", otherwise))))
+def _get_title_pairs(record: Record, name: str, value_name: str) -> list[Any]:
+    """Return a HotpotQA field as (title, value) pairs. The original has those, and the hub's copy has two columns."""
+    field = _get(record, name)
+    if isinstance(field, dict):
+        titles = _get_list(field, "title")
+        values = _get_list(field, value_name)
+        if len(titles) != len(values):
+            raise JblendError(f"{name} has {len(titles)} titles and {len(values)} of {value_name}")
+        return list(zip(titles, values, strict=True))
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in _get_list(record, name)):
+        raise errors.invalid_value(name, f"a list of [title, {value_name}]", field)
+    return field
 
 
-def _titled(title: Any, text: str) -> str:
+def _with_title(title: Any, text: str) -> str:
     return titled(errors.require_text("a title", title), text) if title else text
 
 
-def _strings(name: str, value: Any) -> list[str]:
-    """One string or number, a list of them, or a list of such lists, as some of CacheBlend's answers are."""
-    rows = value if isinstance(value, list) else [value]
-    flat = [each for row in rows for each in (row if isinstance(row, list) else [row])]
-    return [errors.require_text(f"each of {name}", str(each) if type(each) in (int, float) else each) for each in flat]
+def _as_strings(name: str, value: Any) -> list[str]:
+    """Flatten a string or a number, a list of them, or a list of such lists, as some of CacheBlend's answers are."""
+    groups = value if isinstance(value, list) else [value]
+    items = []
+    for group in groups:
+        items += group if isinstance(group, list) else [group]
+    return [errors.require_text(f"each of {name}", str(item) if type(item) in (int, float) else item) for item in items]
 
 
-def _table(name: str, value: Any) -> Row:
+def _require_object(name: str, value: Any) -> Record:
     if not isinstance(value, dict):
         raise errors.invalid_value(name, "a JSON object", value)
     return value
 
 
-def _field(row: Any, name: str) -> Any:
-    if name not in _table(f"what holds {name}", row):
+def _get(record: Any, name: str) -> Any:
+    if name not in _require_object(f"what holds {name}", record):
         raise JblendError(f"{name} is missing")
-    return row[name]
+    return record[name]
 
 
-def _text(row: Any, name: str) -> str:
-    return errors.require_text(name, _field(row, name))
+def _get_id(record: Record, default: str) -> str:
+    return errors.require_text("the id", str(record.get("_id", record.get("id", default))))
 
 
-def _list(row: Any, name: str) -> list[Any]:
-    if not isinstance(value := _field(row, name), list):
+def _get_text(record: Any, name: str) -> str:
+    return errors.require_text(name, _get(record, name))
+
+
+def _get_list(record: Any, name: str) -> list[Any]:
+    value = _get(record, name)
+    if not isinstance(value, list):
         raise errors.invalid_value(name, "a list", value)
     return value

@@ -1,162 +1,196 @@
 """A task's settings, and how they turn its examples into prompts."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from jblend import errors
 from jblend.engine import InputProcessor
 from jblend.errors import JblendError
-from jblend.evaluation.tasks.example import CHUNKS, Example
-from jblend.evaluation.tasks.generators import GENERATORS, generate
+from jblend.evaluation.metrics import ANSWER_METRICS
+from jblend.evaluation.tasks.example import DEFAULT_CHUNKS, Example
+from jblend.evaluation.tasks.generators import GENERATORS, generate_example
 from jblend.evaluation.tasks.readers import FORMS, read_examples
+from jblend.host.schema import Schema
 from jblend.messages.request import Sampling
 from jblend.text.prompt import Prompt, TokenIds, TokenPrompt
 
+DEFAULT_GENERATED_EXAMPLES = 100
 ORDERS = ("given", "shuffled", "gold_first", "gold_last")
-SCORES = ("word_f1", "exact_match", "rouge_l", "string_match")
-MOST_EXAMPLES, MOST_CHUNKS = 100_000, 1_000
-Marked = tuple[TokenIds, bool]  # a chunk, and whether it is gold
+CHOICES = {"form": FORMS, "generator": tuple(GENERATORS), "order": ORDERS, "metric": ANSWER_METRICS}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Task:
-    """docs/evaluation.md describes the fields."""
+class LabelledChunk(NamedTuple):
+    """A chunk's tokens, and whether the answer needs them."""
 
-    name: str = ""
+    ids: TokenIds
+    is_gold: bool
+
+
+class Task(Schema):
+    """One of a sweep's `tasks`. docs/evaluation.md describes the fields. Rows record them by name and in this order."""
+
+    # Where the examples come from.
     file: str | None = None
     form: str | None = None
-    part: Sequence[float] = (0.0, 1.0)
+    part: tuple[float, ...] = (0.0, 1.0)
     whole_article: bool = False
     generator: str | None = None
-    facts: int = 3
-    sentences: int = 8
-    examples: int | None = None
-    seed: int = 0
-    chunks: int | None = None
-    chunk_tokens: int | None = None
+    facts: int = Field(default=3, ge=1, le=100)
+    sentences: int = Field(default=8, ge=1, le=1000)
+    examples: int | None = Field(default=None, ge=1, le=100_000)
+    seed: int = Field(default=0, ge=0)
+    # How an example becomes a prompt.
+    chunks: int | None = Field(default=None, ge=1, le=1000)
+    chunk_tokens: int | None = Field(default=None, ge=1, le=2**20)
     order: str = "given"
     system: str = "Answer from the documents."
     question: str = "Question: {question}"
     answer_start: str = 'The answer is "'
-    stop: str | Sequence[str] = '"'
-    max_tokens: int = 24
-    metric: str = ""
+    # How it is answered and reported.
+    stop: tuple[str, ...] = ('"',)
+    max_tokens: int = Field(default=24, ge=1)
+    metric: str = Field(default="", validate_default=True)
+    name: str = Field(default="", validate_default=True)
 
-    def __post_init__(self) -> None:
+    @field_validator(*CHOICES)
+    @classmethod
+    def _check_choice(cls, value: Any, info: ValidationInfo) -> Any:
+        name = str(info.field_name)
+        if value != cls.model_fields[name].default:
+            errors.require_known(name, [value], CHOICES[name])
+        return value
+
+    @field_validator("part", mode="before")
+    @classmethod
+    def _check_part(cls, value: Any) -> tuple[float, ...]:
+        part = [errors.require_finite("part", share, 0, 1) for share in errors.require_list("part", value, "numbers")]
+        if len(part) != 2 or part[0] >= part[1]:
+            raise errors.invalid_value("part", "a start and a later end, such as [0.5, 1]", part)
+        return tuple(part)
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _check_stop(cls, stop: Any) -> Any:
+        return Sampling(stop=stop).stop
+
+    @field_validator("metric")
+    @classmethod
+    def _default_metric(cls, metric: str, info: ValidationInfo) -> str:
+        return metric or ("string_match" if info.data.get("generator") else "word_f1")
+
+    @field_validator("name")
+    @classmethod
+    def _default_name(cls, name: str, info: ValidationInfo) -> str:
+        return name or info.data.get("generator") or Path(info.data.get("file") or "").stem
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
         if (self.file is None) == (self.generator is None):
             raise JblendError("give either a file or a generator")
-        settle = lambda name, value: object.__setattr__(self, name, value)
-        if self.file is not None:
-            errors.require_text("file", self.file)
-        for name, allowed in (("form", FORMS), ("generator", GENERATORS), ("order", ORDERS), ("metric", SCORES)):
-            if getattr(self, name) != getattr(Task, name):
-                errors.require_known(name, [errors.require_text(name, getattr(self, name))], allowed)
-        for name in ("name", "system", "question", "answer_start"):
-            errors.require_text(name, getattr(self, name))
-        sizes = {
-            "examples": MOST_EXAMPLES,
-            "chunks": MOST_CHUNKS,
-            "chunk_tokens": 2**20,
-            "facts": 100,
-            "sentences": 1000,
-        }
-        for name, most in sizes.items():
-            if getattr(self, name) is not None or name in ("facts", "sentences"):
-                errors.require_int(name, getattr(self, name), 1, most)
-        errors.require_int("seed", self.seed)
-        errors.require_bool("whole_article", self.whole_article)
-        settle(
-            "part",
-            tuple(
-                errors.require_finite("part", each, 0, 1) for each in errors.require_list("part", self.part, "numbers")
-            ),
-        )
-        if len(self.part) != 2 or self.part[0] >= self.part[1]:
-            raise errors.invalid_value("part", "a start and a later end, such as [0.5, 1]", list(self.part))
         if "{question}" not in self.question:
             raise errors.invalid_value("question", "a text that holds {question}", self.question)
-        foreign = ("form", "part", "whole_article") if self.generator else ("facts", "sentences")
-        if unused := [name for name in foreign if getattr(self, name) != getattr(Task, name)]:
-            raise JblendError(f"{unused[0]} has no meaning for a {'generator' if self.generator else 'file'}")
-        settle("stop", self.sampling.stop)
-        settle("name", self.name or self.generator or Path(self.file or "").stem)
-        settle("metric", self.metric or ("string_match" if self.generator else "word_f1"))
+        inapplicable = ("form", "part", "whole_article") if self.generator else ("facts", "sentences")
+        for name in inapplicable:
+            if getattr(self, name) != Task.model_fields[name].default:
+                raise JblendError(f"{name} has no meaning for a {'generator' if self.generator else 'file'}")
+        return self
 
     @property
     def sampling(self) -> Sampling:
         return Sampling(self.max_tokens, stop=self.stop)
 
     @cached_property
+    def file_examples(self) -> list[Example]:
+        """All examples in the file's `part`. It cuts between sources, so two parts of a file share no article."""
+        if self.file is None:
+            return []
+        examples = read_examples(Path(self.file), self.form, self.whole_article)
+        source_count = examples[-1].source + 1
+        start, stop = (round(share * source_count) for share in self.part)
+        examples = [example for example in examples if start <= example.source < stop]
+        if not examples:
+            raise JblendError(f"part {list(self.part)} of {self.file} holds no questions")
+        return examples
+
+    @cached_property
     def chosen(self) -> list[Example]:
-        """In a seeded order, so that asking for more keeps those before."""
+        """The examples to run. Their order is seeded, so that asking for more keeps the earlier ones."""
         if self.generator:
-            shape = self.facts, self.chunks or CHUNKS, self.sentences
-            return [generate(self.generator, self.seed, index, *shape) for index in range(self.examples or 100)]
-        if self.examples and self.examples > len(self.pool):
-            raise JblendError(f"examples is {self.examples:,}, and that part of {self.file} has {len(self.pool):,}")
-        return Random(self.seed).sample(self.pool, len(self.pool))[: self.examples]
+            documents = self.chunks or DEFAULT_CHUNKS
+            return [
+                generate_example(self.generator, self.seed, index, self.facts, documents, self.sentences)
+                for index in range(self.examples or DEFAULT_GENERATED_EXAMPLES)
+            ]
+        available = len(self.file_examples)
+        if self.examples and self.examples > available:
+            raise JblendError(f"examples is {self.examples:,}, and that part of {self.file} has {available:,}")
+        return Random(self.seed).sample(self.file_examples, available)[: self.examples]
 
     def settings(self) -> dict[str, Any]:
-        """All that shapes a row. A file counts by the examples in it, however it is named or encoded."""
-        data = hashlib.sha256()
-        for each in self.pool:
-            data.update(ascii((each.id, each.question, each.documents, each.answers, sorted(each.gold))).encode())
-        kept = {name: value for name, value in asdict(self).items() if name not in ("name", "file", "form", "examples")}
-        return kept | {"data": data.hexdigest()[:16]}
+        """Return all that shapes a row. A file counts by a hash of its examples, however it is named or encoded."""
+        data_hash = hashlib.sha256()
+        for example in self.file_examples:
+            contents = (example.id, example.question, example.documents, example.answers, sorted(example.gold))
+            data_hash.update(ascii(contents).encode())
+        recorded = [name for name in Task.model_fields if name not in ("name", "file", "form", "examples")]
+        return {name: getattr(self, name) for name in recorded} | {"data": data_hash.hexdigest()[:16]}
 
     def prompt(self, index: int, processor: InputProcessor) -> TokenPrompt:
-        example, random = self.chosen[index], Random(f"{self.seed} {index}")
+        """Tokenize one of the `chosen` examples, and give its chunks the task's size, number and order."""
+        example = self.chosen[index]
+        random = Random(f"{self.seed} {index}")
         question = self.question.replace("{question}", example.question)
-        text = Prompt(
+        text_prompt = Prompt(
             system=self.system or None, documents=example.documents, question=question, answer_start=self.answer_start
         )
-        prompt = processor.tokenize(text)
-        chunks = self._cut([(ids, at in example.gold) for at, ids in enumerate(prompt.chunks)])
-        if self.file and (count := self.chunks or example.chunks):
-            count = max(count, sum(gold for _, gold in chunks))
-            kept = sorted(sorted(range(len(chunks)), key=lambda at: not chunks[at][1])[:count])
-            chunks = [chunks[at] for at in kept]
+        prompt = processor.tokenize(text_prompt)
+        chunks = self._rechunk([LabelledChunk(ids, number in example.gold) for number, ids in enumerate(prompt.chunks)])
+
+        count = self.chunks or example.default_chunks
+        if self.file and count:
+            # Drop the last chunks, but never a gold one, or else add distractors at random places.
+            gold = [number for number, chunk in enumerate(chunks) if chunk.is_gold]
+            others = [number for number, chunk in enumerate(chunks) if not chunk.is_gold]
+            count = max(count, len(gold))
+            chunks = [chunks[number] for number in sorted((gold + others)[:count])]
             for distractor in islice(self._distractors(example, random, processor), count - len(chunks)):
                 chunks.insert(random.randint(0, len(chunks)), distractor)
             if self.chunks and len(chunks) < count:
                 raise JblendError(f"chunks is {count:,}, and the task's text makes only {len(chunks):,}")
+
         if self.order == "shuffled":
             random.shuffle(chunks)
         elif self.order != "given":
-            chunks.sort(key=lambda each: each[1] == (self.order == "gold_last"))
-        return replace(prompt, chunks=tuple(ids for ids, _ in chunks))
+            chunks.sort(key=lambda chunk: chunk.is_gold, reverse=self.order == "gold_first")
+        return replace(prompt, chunks=tuple(chunk.ids for chunk in chunks))
 
     @cached_property
-    def pool(self) -> list[Example]:
-        """`part` cuts between sources, so two parts of a file share no article."""
-        if self.file is None:
-            return []
-        examples = read_examples(Path(self.file), self.form, self.whole_article)
-        start, stop = (round(share * (examples[-1].source + 1)) for share in self.part)
-        if not (pool := [each for each in examples if start <= each.source < stop]):
-            raise JblendError(f"part {list(self.part)} of {self.file} holds no questions")
-        return pool
+    def _source_by_document(self) -> dict[str, int]:
+        return {document: example.source for example in self.file_examples for document in example.documents}
 
-    @cached_property
-    def _sources(self) -> dict[str, int]:
-        return {document: each.source for each in self.pool for document in each.documents}
-
-    def _distractors(self, example: Example, random: Random, processor: InputProcessor) -> Iterator[Marked]:
-        documents = list(self._sources)
+    def _distractors(self, example: Example, random: Random, processor: InputProcessor) -> Iterator[LabelledChunk]:
+        """Yield the chunks of other sources' documents. The documents come in a random order."""
+        documents = list(self._source_by_document)
         for document in random.sample(documents, len(documents)):
-            if self._sources[document] != example.source and document not in example.documents:
-                yield from self._cut([(processor.tokenize_document(document), False)])
+            if self._source_by_document[document] != example.source and document not in example.documents:
+                yield from self._rechunk([LabelledChunk(processor.tokenize_document(document), is_gold=False)])
 
-    def _cut(self, chunks: list[Marked]) -> list[Marked]:
-        """Every `chunk_tokens` tokens of the joined documents, wherever in a sentence that falls."""
-        if not (size := self.chunk_tokens):
-            return [each for each in chunks if each[0]]
-        ids = tuple(chain.from_iterable(ids for ids, _ in chunks))
-        gold = [marked for each, marked in chunks for _ in each]
-        return [(ids[at : at + size], any(gold[at : at + size])) for at in range(0, len(ids), size)]
+    def _rechunk(self, chunks: list[LabelledChunk]) -> list[LabelledChunk]:
+        """Join the chunks and cut every `chunk_tokens` tokens, even in mid-sentence. Without that, drop empty ones."""
+        size = self.chunk_tokens
+        if not size:
+            return [chunk for chunk in chunks if chunk.ids]
+        ids = tuple(chain.from_iterable(chunk.ids for chunk in chunks))
+        token_is_gold = [chunk.is_gold for chunk in chunks for _ in chunk.ids]
+        return [
+            LabelledChunk(ids[start : start + size], any(token_is_gold[start : start + size]))
+            for start in range(0, len(ids), size)
+        ]
