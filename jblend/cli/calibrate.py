@@ -1,20 +1,18 @@
-"""`jblend calibrate`."""
+"""`jblend calibrate`: learn a profile for a model, and write it to a file."""
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
-from jblend import JblendError, errors
+from jblend import Engine, JblendError, errors
 from jblend.cli import options
 from jblend.cli.terminal import quiet, show
 from jblend.config.settings import Settings
-from jblend.engine.startup import start
-from jblend.learn.corpus import read_passages
 from jblend.profiles import save_profile
 
-MOST_PROMPTS = 256
+MAX_PROMPTS = 256
 
 
 def calibrate(
@@ -35,30 +33,29 @@ def calibrate(
     setting: options.Settings = None,
 ) -> None:
     """Learn a model's profile against full prefill, with no labels."""
-    from jblend.learn import calibration  # loads jax
+    from jblend.learn import calibration, corpus  # loads jax
 
-    errors.require_int("--prompts", prompts, 1, MOST_PROMPTS)
+    errors.require_int("--prompts", prompts, 1, MAX_PROMPTS)
     if not 0 <= part[0] < part[1] <= 1:
         raise errors.invalid_value("--part", "a start and a later end from 0 to 1, such as 0 0.5", part)
     output = output or Path(f"{os.path.basename(os.path.abspath(model))}-profile.json")
     if output.suffix != ".json" or not os.access(output.parent, os.W_OK):
         raise errors.invalid_value("--output", "a .json file in a folder that can be written to", str(output))
-    if taken := [each for each in (output, output.with_suffix(".safetensors")) if os.path.lexists(each)]:
-        raise JblendError(f"{taken[0]} exists; remove it, or name another --output")
-    passages = read_passages(files or [], part)
-    settings: dict[str, Any] = {"dtype": dtype} | options.settings(setting)
-    started = start(model, Settings.parse(settings))
+    for path in (output, output.with_suffix(".safetensors")):
+        if os.path.lexists(path):
+            raise JblendError(f"{path} exists; remove it, or name another --output")
+
+    files = files or []
+    passages = corpus.read_passages(files, part)
+    engine = Engine.from_settings(model, Settings.parse({"dtype": dtype} | options.settings(setting)))
     with quiet("jblend.backends.chunks"):
-        profile, trial = calibration.calibrate(started, passages, prompts, layer or None)
-    source = {
-        "files": [each.name for each in files or []],
-        "part": part,
-        "prompts": prompts,
-        "layers_given": bool(layer),
-    }
-    save_profile(output, profile, started.processors[0].config, started.weights, {"source": source, "held_out": trial})
+        profile, trial = calibration.calibrate(engine, passages, context_count=prompts, critical_layers=layer or None)
+    source = {"files": [path.name for path in files], "part": part, "prompts": prompts, "layers_given": bool(layer)}
+    notes = {"source": source, "held_out": trial._asdict()}
+    save_profile(output, profile, engine.input_processor.config, engine.info.weights_hash, notes)
+
     show(f"Critical layers: {', '.join(map(str, profile.critical_layers))}")
-    show(f"KL to full prefill, as a geometric mean over {trial['questions']} held-out questions:")
-    for name, value in trial["geometric_mean_kl"].items():
-        show(f"  {name:22} {value:.4f}" + ("  (kept)" if name == trial["kept"] else ""))
+    show(f"KL to full prefill, as a geometric mean over {trial.questions} held-out questions:")
+    for name, kl in trial.geometric_mean_kl.items():
+        show(f"  {name:22} {kl:.4f}" + ("  (kept)" if name == trial.kept else ""))
     show(f"To use it: Engine.from_pretrained({model!r}, profile={str(output)!r})")

@@ -1,131 +1,105 @@
-"""From unlabelled prompts to a profile: the correction, then the scores, then the trial that each must win."""
+"""Learn a profile from unlabelled passages: the correction, then the scores, then a trial of both on held-out text."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from jblend.engine import Engine
-from jblend.engine.startup import Started
+from jblend.engine import Engine, raise_first_error
 from jblend.errors import JblendError
 from jblend.evaluation.metrics import kl
 from jblend.learn import corpus, scoring
-from jblend.learn.observing import Observer
-from jblend.profiles import ENDING_TOKENS, Learned, Profile, even_heads, preamble_hash
-from jblend.selectors import Calibrated, FullPrefill, Needs
+from jblend.learn.correction import fit_correction, make_training_examples
+from jblend.learn.inspecting import full_prefill_request
+from jblend.messages.request import Sampling
+from jblend.profiles import Learned, Profile, even_heads, preamble_hash
+from jblend.selectors import Needs
 from jblend.selectors.features import FEATURE_COUNT
 from jblend.selectors.named import DEFAULT_SELECTOR
-from jblend.text.prompt import TokenPrompt
 
 log = logging.getLogger(__name__)
-RIDGE = 2.0  # in tokens: a trait that few tokens have corrects little
-TRIALS = 8  # prompts, at most
-PLAIN = Profile((0,))
+
+MAX_TRIAL_CONTEXTS = 8
 
 
-class Seen(NamedTuple):
-    """What full prefill showed of some prompts over the same chunks, in the later half of the layers."""
+class Trial(NamedTuple):
+    """How the candidate profiles did on held-out passages. A profile's file has these fields under `held_out`."""
 
-    prompts: list[TokenPrompt]
-    features: Float[np.ndarray, "chunk_tokens features"]
-    error: Float[np.ndarray, "layers 2 chunk_tokens kv_heads head_dim"]  # true KV minus cached
-    variance: Float[np.ndarray, "layers 2 kv_heads"]  # of the true KV
-    answers: list[Float[np.ndarray, "layers kv_heads chunk_tokens"]]  # each answer's attention
+    questions: int
+    geometric_mean_kl: dict[str, float]  # by the candidate's name
+    kept: str  # the name of the best
+
+
+class Calibration(NamedTuple):
+    """The best profile, and the trial that it won."""
+
+    profile: Profile
+    trial: Trial
 
 
 def calibrate(
-    started: Started, passages: list[corpus.Passage], prompts: int, critical: Sequence[int] | None
-) -> tuple[Profile, dict[str, Any]]:
-    """The best profile, and each candidate's KL on held-out passages."""
-    observer = Observer(started)
-    processor = observer.processor
+    engine: Engine, passages: list[corpus.Passage], context_count: int, critical_layers: Sequence[int] | None
+) -> Calibration:
+    """Learn from `context_count` contexts of these passages. Without `critical_layers`, find those too."""
+    processor = engine.input_processor
     if processor.tokenizer is None:
         raise JblendError("calibration reads text, and this model has no tokenizer.json")
-    Needs(attention=critical)._layers((), processor.config.layers)
-    learning, held_out = (
-        corpus.scenes(each, Engine(processor, started.loop), processor) for each in corpus.split(passages)
+    Needs(attention=critical_layers)._layers((), processor.config.layers)  # refuses layers that the model lacks
+    training_passages, held_out_passages = corpus.split_held_out(passages)
+
+    fit = fit_correction(engine, list(islice(corpus.make_contexts(training_passages, engine), context_count)))
+    learned = Learned(  # only the correction is known so far
+        preamble=preamble_hash(processor.preamble),
+        layers=(0,),
+        heads=np.zeros(0),
+        staleness=np.zeros(FEATURE_COUNT, np.float32),
+        correction=fit.correction,
     )
-    seen, correction = _correction(observer, list(islice(learning, prompts)))
-    learned = Learned(
-        preamble_hash(processor.preamble), (0,), np.zeros(0), np.zeros(FEATURE_COUNT, np.float32), correction
-    )
-    lessons = []
-    for number, each in enumerate(seen, 1):
-        log.info("probing the corrected KV: %d of %d", number, len(seen))
-        lessons += _lessons(observer, each, learned)
+    examples = []
+    for number, context in enumerate(fit.contexts, 1):
+        log.info("probing the corrected KV: %d of %d", number, len(fit.contexts))
+        examples += make_training_examples(engine, context, learned)
+
     log.info("learning the scores")
-    critical = tuple(critical or scoring.critical_layers(lessons, DEFAULT_SELECTOR.ratio))
-    layers, heads, staleness = scoring.learn_scores(lessons, max(critical))
-    even = even_heads(len(critical), processor.config.heads)
+    critical_layers = tuple(critical_layers or scoring.find_critical_layers(examples, DEFAULT_SELECTOR.ratio))
+    layers, heads, staleness = scoring.learn_score_weights(examples, deepest_layer=max(critical_layers))
+    plain_heads = even_heads(len(critical_layers), processor.config.heads)
+    correction_only = replace(learned, layers=tuple(sorted(critical_layers)), heads=plain_heads)
+    correction_and_scores = replace(learned, layers=layers, heads=heads, staleness=staleness)
     candidates = {
-        "nothing learned": Profile(critical),
-        "correction": Profile(critical, replace(learned, layers=tuple(sorted(critical)), heads=even)),
-        "correction and scores": Profile(critical, replace(learned, layers=layers, heads=heads, staleness=staleness)),
+        "nothing learned": Profile(critical_layers),
+        "correction": Profile(critical_layers, correction_only),
+        "correction and scores": Profile(critical_layers, correction_and_scores),
     }
-    kls = _trial(observer, list(islice(held_out, min(-(-prompts // 3), TRIALS))), list(candidates.values()))
-    # A few questions have most of the KL, so the geometric mean tells candidates apart with far fewer of them.
-    typical = dict(zip(candidates, np.exp(np.log(kls + 1e-6).mean(0)).round(6).tolist(), strict=True))
-    best = min(typical, key=typical.__getitem__)
-    return candidates[best], {"questions": len(kls), "geometric_mean_kl": typical, "kept": best}
+
+    trial_count = min(math.ceil(context_count / 3), MAX_TRIAL_CONTEXTS)
+    trial = _run_trial(engine, list(islice(corpus.make_contexts(held_out_passages, engine), trial_count)), candidates)
+    return Calibration(candidates[trial.kept], trial)
 
 
-def _correction(
-    observer: Observer, scenes: list[list[TokenPrompt]]
-) -> tuple[list[Seen], Float[np.ndarray, "layers features 2 kv_heads head_dim"]]:
-    """The least-squares fit of each token's KV error to its traits."""
-    config, seen = observer.processor.config, []
-    later = slice(config.layers // 2, None)
-    gram = RIDGE * np.eye(FEATURE_COUNT)
-    moments = np.zeros((config.layers, 2, FEATURE_COUNT, config.kv_heads * config.head_dim))
-    for number, prompts in enumerate(scenes, 1):
-        log.info("comparing cached KV with full prefill's: %d of %d", number, len(scenes))
-        answers = []
-        for prompt in prompts:  # the prefix cache holds the documents after the first
-            (full,) = observer.run(observer.request(prompt, FullPrefill(), PLAIN, answer=True))
-            looked = observer.attention(full, len(full.answer))[0, later]
-            answers.append(looked.reshape(len(looked), config.kv_heads, -1, looked.shape[-1]).sum(2))
-        true = observer.kv(full)
-        error = true - observer.kv(*observer.run(observer.request(prompt, Calibrated(0), PLAIN, answer=False)))
-        features = observer.processor.features(prompt)
-        gram += features.T @ features
-        moments += features.T @ error.reshape(*error.shape[:3], -1)
-        seen.append(Seen(prompts, features, error[later].astype(jnp.bfloat16), true[later].var(2).sum(-1), answers))
-    fitted = (np.linalg.inv(gram) @ moments).swapaxes(1, 2)
-    return seen, fitted.reshape(*fitted.shape[:3], config.kv_heads, -1).astype(np.float16, "C")
-
-
-def _lessons(observer: Observer, seen: Seen, learned: Learned) -> list[scoring.Lesson]:
-    """A token's harm is the attention that full prefill's answer pays it, times the error left in its KV."""
-    table = learned.correction[-len(seen.error) :].astype(np.float32).swapaxes(1, 2)
-    left = seen.error.astype(np.float32) - (seen.features @ table.reshape(*table.shape[:3], -1)).reshape(
-        seen.error.shape
-    )
-    error = np.sqrt(((left**2).sum(-1) / (seen.variance[:, :, None] + 1e-6)).sum(1)).swapaxes(1, 2)
-    lessons = []
-    for prompt, answer in zip(seen.prompts, seen.answers, strict=True):
-        (placed,) = observer.run(observer.request(prompt, Calibrated(0), Profile((0,), learned), answer=False))
-        attention = observer.attention(placed, len(prompt.question), min(ENDING_TOKENS, len(prompt.question)))
-        harm = (answer * error).sum((0, 1)) + 1e-20
-        lessons.append(scoring.Lesson(attention.copy(), seen.features, harm / harm.sum()))
-    return lessons
-
-
-def _trial(
-    observer: Observer, scenes: list[list[TokenPrompt]], profiles: list[Profile]
-) -> Float[np.ndarray, "questions profiles"]:
-    """The default selector's KL to full prefill with each profile."""
-    kls = []
-    for number, prompts in enumerate(scenes, 1):
-        log.info("trying the profiles on held-out passages: %d of %d", number, len(scenes))
+def _run_trial(engine: Engine, contexts: list[corpus.Context], candidates: dict[str, Profile]) -> Trial:
+    """Find the profile with which the default selector has the lowest KL to full prefill."""
+    processors = [engine.input_processor.with_profile(profile) for profile in candidates.values()]
+    kls = []  # [questions, candidates]
+    for number, prompts in enumerate(contexts, 1):
+        log.info("trying the profiles on held-out passages: %d of %d", number, len(contexts))
         for prompt in prompts:
-            (full,) = observer.run(observer.request(prompt, FullPrefill(), PLAIN, answer=True, forced=(None,)))
-            forced = (tuple(full.answer),)
-            blends = observer.run(*(observer.request(prompt, DEFAULT_SELECTOR, p, False, forced) for p in profiles))
-            exact, *others = (np.concatenate(each.distributions[0]) for each in (full, *blends))
-            kls.append([kl(exact, each) for each in others])
-    return np.array(kls)
+            (full,) = engine.run_requests([full_prefill_request(engine, prompt, continuations=(None,))])
+            raise_first_error([full])
+            full_answer_ids = tuple(full.result().token_ids)
+            requests = [
+                processor.make_request(prompt, Sampling(1), DEFAULT_SELECTOR, continuations=(full_answer_ids,))
+                for processor in processors
+            ]
+            blends = engine.run_requests(requests)
+            raise_first_error(blends)
+            kls.append([kl(full.continuation_logprobs()[0], blend.continuation_logprobs()[0]) for blend in blends])
+
+    # A few questions have most of the KL, so the geometric mean tells candidates apart with far fewer of them.
+    geometric_means = np.exp(np.log(np.array(kls) + 1e-6).mean(0))
+    kl_by_name = dict(zip(candidates, geometric_means.round(6).tolist(), strict=True))
+    return Trial(questions=len(kls), geometric_mean_kl=kl_by_name, kept=min(kl_by_name, key=kl_by_name.__getitem__))

@@ -1,14 +1,15 @@
-"""Unlabelled passages, and the prompts that calibration makes of them."""
+"""Read unlabelled passages, and make calibration's prompts of them."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, count
+from enum import Enum, auto
+from itertools import chain, cycle
 from pathlib import Path
 from random import Random
 
-from jblend.engine import Engine, InputProcessor
+from jblend.engine import Engine
 from jblend.errors import JblendError
 from jblend.evaluation.tasks.task import Task
 from jblend.host import files
@@ -17,18 +18,36 @@ from jblend.selectors import FullPrefill
 from jblend.text import sample
 from jblend.text.prompt import Prompt, TokenPrompt
 
-FEWEST_PASSAGES, PASSAGES_IN_A_PROMPT, QUESTIONS_ON_A_PROMPT = 8, 6, 4
-SHORTEST_PASSAGE, LONGEST_PASSAGE, LONGEST_QUESTION = 200, 2000, 300  # characters
-LONGEST_CONTEXT = 1400  # tokens of chunks
+MIN_PASSAGES = 8
+MIN_HELD_OUT_PASSAGES = 3
+MIN_PASSAGE_CHARACTERS = 200
+MAX_PASSAGE_CHARACTERS = 2000
+MAX_QUESTION_CHARACTERS = 300
+MAX_CONTEXT_TOKENS = 1400  # of its chunks
+PASSAGES_PER_CONTEXT = 6
+QUESTIONS_PER_CONTEXT = 4
+CUT_CHUNK_TOKENS = (48, 64, 96, 128)
 # Several layouts, so that what is learned is not that of one system prompt or one way to open an answer.
 SYSTEMS = ("Answer from the documents.", None, "You answer questions briefly, using only the text that you are given.")
-ASKINGS = (("Question: {}", 'The answer is "'), ("{}", ""), ("Question: {}", 'The answer is "'), ("{}", 'Answer: "'))
-ASK = "Write one short question that the text above answers."
+QUESTION_LAYOUTS = (  # a template for the question, and the answer's start
+    ("Question: {}", 'The answer is "'), ("{}", ""), ("Question: {}", 'The answer is "'), ("{}", 'Answer: "'),
+)  # fmt: skip
+WRITE_A_QUESTION = "Write one short question that the text above answers."
+
+Context = list[TokenPrompt]  # prompts that ask different questions of the same system prompt and chunks
+
+
+class ContextKind(Enum):
+    """What a context's chunks are."""
+
+    UNRELATED = auto()  # passages from anywhere
+    RELATED = auto()  # neighbouring passages, in a new order
+    CUT = auto()  # neighbouring passages in their order, cut in mid-sentence
 
 
 @dataclass(frozen=True)
 class Passage:
-    """Passages of one `source` are parts of one text, in its order."""
+    """A paragraph, and any questions that came with it. Those of one `source` are parts of one text, in its order."""
 
     text: str
     source: int
@@ -36,80 +55,101 @@ class Passage:
 
 
 def read_passages(paths: Sequence[Path], part: Sequence[float]) -> list[Passage]:
-    """Task files give their questions, and never their answers. Other files are text. None means the sample."""
-    asked: dict[tuple[str, object], list[str]] = defaultdict(list)
+    """Read the share of each file from `part[0]` to `part[1]`, or the sample documents if there are no files.
+
+    Task files give their questions, and never their answers. Other files are text, and are split at blank lines.
+    """
+    questions_by_passage: dict[tuple[str, object], list[str]] = defaultdict(list)  # by text and source
     for path in paths:
         if path.suffix.lower() in (".json", ".jsonl"):
-            for example in Task(file=str(path), part=part).pool:
-                for at, document in enumerate(example.documents):
-                    mine = at in example.gold or not example.gold
-                    asked[document, (path, example.source)] += [example.question[:LONGEST_QUESTION]] * mine
+            for example in Task.parse(path, {"file": str(path), "part": part}).file_examples:
+                for index, document in enumerate(example.documents):
+                    questions = questions_by_passage[document, (path, example.source)]  # this also enters the passage
+                    if index in example.gold or not example.gold:
+                        questions.append(example.question[:MAX_QUESTION_CHARACTERS])
         else:
             paragraphs = re.split(r"\n\s*\n", files.read_text(path))
-            for each in paragraphs[round(part[0] * len(paragraphs)) : round(part[1] * len(paragraphs))]:
-                asked[each, path] += []
-    if not paths:
-        asked |= {(each, at // 3): [] for at, each in enumerate(sample.documents())}
-    sources: dict[object, int] = {}
-    passages = {
-        text: Passage(text[:LONGEST_PASSAGE], sources.setdefault(source, len(sources)), tuple(questions))
-        for (text, source), questions in asked.items()
-        if len(text.strip()) >= SHORTEST_PASSAGE
-    }
-    if len(passages) < FEWEST_PASSAGES:
+            start, stop = (round(share * len(paragraphs)) for share in part)
+            for paragraph in paragraphs[start:stop]:
+                questions_by_passage.setdefault((paragraph, path), [])
+    if not paths:  # every three sample documents count as one source
+        questions_by_passage = {(text, index // 3): [] for index, text in enumerate(sample.documents())}
+
+    source_numbers: dict[object, int] = {}
+    passages: dict[str, Passage] = {}
+    for (text, source), questions in questions_by_passage.items():
+        if len(text.strip()) >= MIN_PASSAGE_CHARACTERS:
+            source_number = source_numbers.setdefault(source, len(source_numbers))
+            passages[text] = Passage(text[:MAX_PASSAGE_CHARACTERS], source_number, tuple(questions))
+    if len(passages) < MIN_PASSAGES:
         raise JblendError(
-            f"calibration needs {FEWEST_PASSAGES} different passages of at least {SHORTEST_PASSAGE} characters, with "
-            f"blank lines between them, and found {len(passages)}"
+            f"calibration needs {MIN_PASSAGES} different passages of at least {MIN_PASSAGE_CHARACTERS} characters, "
+            f"with blank lines between them, and found {len(passages)}"
         )
     return list(passages.values())
 
 
-def split(passages: list[Passage]) -> tuple[list[Passage], list[Passage]]:
-    """To learn from, and to hold out: the last quarter, moved back to the start of a source if that is near."""
-    cut = len(passages) - max(len(passages) // 4, 3)
-    start = next(at for at, each in enumerate(passages) if each.source == passages[cut].source)
-    cut = start if start >= cut * 3 // 4 else cut
+def split_held_out(passages: list[Passage]) -> tuple[list[Passage], list[Passage]]:
+    """Return the passages to learn from, and the last quarter. The cut moves back to a source's start if it is near."""
+    cut = len(passages) - max(len(passages) // 4, MIN_HELD_OUT_PASSAGES)
+    source_start = [passage.source for passage in passages].index(passages[cut].source)
+    if source_start >= cut * 3 // 4:
+        cut = source_start
     return passages[:cut], passages[cut:]
 
 
-def scenes(passages: list[Passage], engine: Engine, processor: InputProcessor) -> Iterator[list[TokenPrompt]]:
-    """Without end, a few prompts over the same chunks: unrelated ones, a text cut in mid-sentence, or related ones."""
-    random, written = Random(0), dict[str, tuple[str, ...]]()
-    for number in count():
-        if kind := ("", "cut", "", "related")[number % 4]:
-            source = random.choice(passages).source
-            near = [each for each in passages if each.source == source]
-            first = random.randint(0, max(len(near) - PASSAGES_IN_A_PROMPT, 0))
-            chosen = near[first : first + PASSAGES_IN_A_PROMPT]
-            chosen = chosen if kind == "cut" else random.sample(chosen, len(chosen))
-        else:
-            chosen = random.sample(passages, min(PASSAGES_IN_A_PROMPT, len(passages)))
-        room = min(LONGEST_CONTEXT, processor.limits.context // 3)
-        while len(chosen) > 1 and sum(len(processor.tokenize_document(each.text)) for each in chosen) > room:
-            chosen.pop()
-        subjects = [each for each in chosen if each.questions] or chosen
-        subjects = (random.sample(subjects, len(subjects)) * QUESTIONS_ON_A_PROMPT)[:QUESTIONS_ON_A_PROMPT]
-        unasked = list({each.text: None for each in subjects if not each.questions and each.text not in written})
-        written |= dict(zip(unasked, _questions(engine, processor, unasked, room), strict=True))
-        system, size, prompts = random.choice(SYSTEMS), random.choice((48, 64, 96, 128)), []
-        for subject, (form, opening) in zip(subjects, random.sample(ASKINGS, len(ASKINGS)), strict=True):
-            question = form.format(random.choice(subject.questions or written[subject.text]))
-            documents = [each.text for each in chosen]
+def make_contexts(passages: list[Passage], engine: Engine) -> Iterator[Context]:
+    """Yield seeded contexts without end. Where none of a context's passages has a question, the model writes some."""
+    processor = engine.input_processor
+    max_tokens = min(MAX_CONTEXT_TOKENS, processor.limits.context // 3)
+    random = Random(0)
+    written_questions: dict[str, str] = {}  # by the passage's text
+    for kind in cycle([ContextKind.UNRELATED, ContextKind.CUT, ContextKind.UNRELATED, ContextKind.RELATED]):
+        drawn = _draw_passages(passages, kind, random)
+        while len(drawn) > 1 and sum(len(processor.tokenize_document(passage.text)) for passage in drawn) > max_tokens:
+            drawn.pop()
+        documents = [passage.text for passage in drawn]
+
+        # Each question is about one passage, its subject. Where there are too few, subjects repeat.
+        subjects = [passage for passage in drawn if passage.questions] or drawn
+        subjects = (random.sample(subjects, len(subjects)) * QUESTIONS_PER_CONTEXT)[:QUESTIONS_PER_CONTEXT]
+        unasked = dict.fromkeys(subject.text for subject in subjects if not subject.questions)
+        written_questions |= _write_questions(
+            engine, [text for text in unasked if text not in written_questions], max_tokens
+        )
+
+        system = random.choice(SYSTEMS)
+        cut_size = random.choice(CUT_CHUNK_TOKENS)
+        layouts = random.sample(QUESTION_LAYOUTS, len(QUESTION_LAYOUTS))
+        prompts = []
+        for subject, (template, answer_start) in zip(subjects, layouts, strict=True):
+            question = template.format(random.choice(subject.questions or [written_questions[subject.text]]))
             prompt = processor.tokenize(
-                Prompt(system=system, documents=documents, question=question, answer_start=opening)
+                Prompt(system=system, documents=documents, question=question, answer_start=answer_start)
             )
-            chunks = tuple(each[:room] for each in prompt.chunks)
-            if kind == "cut":
+            chunks = tuple(chunk[:max_tokens] for chunk in prompt.chunks)
+            if kind is ContextKind.CUT:
                 ids = tuple(chain(*chunks))
-                chunks = tuple(ids[at : at + size] for at in range(0, len(ids), size))
+                chunks = tuple(ids[start : start + cut_size] for start in range(0, len(ids), cut_size))
             prompts.append(replace(prompt, chunks=chunks))
         yield prompts
 
 
-def _questions(engine: Engine, processor: InputProcessor, texts: list[str], room: int) -> list[tuple[str, ...]]:
-    """The model's own, for passages that came with none."""
-    prompts = [processor.tokenize(Prompt(documents=[each], question=ASK, answer_start="Question:")) for each in texts]
-    prompts = [replace(each, chunks=(each.chunks[0][:room],)) for each in prompts]
-    return [
-        (each.text.strip() + "?",) for each in engine.generate(prompts, Sampling(24, stop=("?", "\n")), FullPrefill())
-    ]
+def _draw_passages(passages: list[Passage], kind: ContextKind, random: Random) -> list[Passage]:
+    if kind is ContextKind.UNRELATED:
+        return random.sample(passages, min(PASSAGES_PER_CONTEXT, len(passages)))
+    source = random.choice(passages).source
+    same_source = [passage for passage in passages if passage.source == source]
+    first = random.randint(0, max(len(same_source) - PASSAGES_PER_CONTEXT, 0))
+    neighbours = same_source[first : first + PASSAGES_PER_CONTEXT]
+    return neighbours if kind is ContextKind.CUT else random.sample(neighbours, len(neighbours))
+
+
+def _write_questions(engine: Engine, texts: list[str], max_passage_tokens: int) -> dict[str, str]:
+    """Have the model write a question about each text, as one batch."""
+    prompts = []
+    for text in texts:
+        prompt = engine.tokenize(Prompt(documents=[text], question=WRITE_A_QUESTION, answer_start="Question:"))
+        prompts.append(replace(prompt, chunks=(prompt.chunks[0][:max_passage_tokens],)))
+    completions = engine.generate(prompts, Sampling(24, stop=("?", "\n")), FullPrefill())
+    return {text: completion.text.strip() + "?" for text, completion in zip(texts, completions, strict=True)}

@@ -7,11 +7,8 @@ import numpy as np
 import pytest
 
 from jblend import Engine, JblendError
-from jblend.config.settings import Settings
-from jblend.engine.startup import start
-from jblend.learn import calibration, corpus, scoring
-from jblend.learn.observing import Observer
-from jblend.selectors import FullPrefill, QCFuse
+from jblend.learn import corpus, inspecting, scoring
+from jblend.selectors import QCFuse
 from tests import tiny
 from tests.cli.test_generate import TINY
 from tests.test_blending import FOUR, assert_same
@@ -24,25 +21,29 @@ def passages(count):
     return ["".join(random.choice(list("abcdef  "), 210)).strip() for _ in range(count)]
 
 
-def test_the_observer_sees_the_references_kv_and_attention(folder, reference):
-    observer, prompt = Observer(start(folder, Settings.parse(tiny.SETTINGS))), tiny.prompt(0, chunks=(50, 60, 40))
-    (full,) = observer.run(observer.request(prompt, FullPrefill(), calibration.PLAIN, answer=False))
-    attention = reference.run(prompt.ids, range(162), kv := reference.empty(162))[1][..., 5:155]
-    np.testing.assert_allclose(observer.kv(full), kv.swapaxes(0, 1)[:, :, 5:155], atol=2e-3)
-    want = [attention[:, :, -count:].mean(2) for count in (7, 2)]
-    np.testing.assert_allclose(observer.attention(full, 7, 2), want, atol=1e-4)
+def test_calibration_reads_the_references_kv_and_attention(engine, reference):
+    prompt = tiny.prompt(0, chunks=(50, 60, 40))  # 162 tokens, of which the question has 7
+    with engine.inspecting(inspecting.full_prefill_request(engine, prompt)) as inspector:
+        ids = [*prompt.ids, *inspector.handle.result().token_ids[:-1]]
+        attention = reference.run(ids, range(len(ids)), kv := reference.empty(len(ids)))[1][..., 5:155]
+        np.testing.assert_allclose(inspecting.chunk_kv(inspector), kv.swapaxes(0, 1)[:, :, 5:155], atol=2e-3)
+        want = [attention[:, :, 162 - count : 162].mean(2) for count in (7, 2)]
+        np.testing.assert_allclose(inspecting.question_attention(inspector), want, atol=1e-4)
+        np.testing.assert_allclose(inspecting.answer_attention(inspector), attention[:, :, 161:].mean(2), atol=1e-4)
+    assert len(ids) > 162
 
 
-def test_training_finds_the_head_and_the_trait_that_the_harm_follows():
-    random, lessons = np.random.default_rng(0), []
+def test_training_finds_the_head_and_the_feature_that_the_harm_follows():
+    random, examples = np.random.default_rng(0), []
     for _ in range(12):
         attention, features = random.dirichlet(np.full(80, 0.3), (2, 8, 3)), random.random((80, 2))
         harm = attention[1, 6, 2] * np.exp(2 * features[:, 0]) + attention[0, 4].mean(0) / 4
-        lessons.append(scoring.Lesson(*(each.astype(np.float32) for each in (attention, features, harm / harm.sum()))))
-    layers, heads, staleness = scoring.learn_scores(lessons, 7)
+        arrays = attention, features, harm / harm.sum()
+        examples.append(scoring.TrainingExample(*(each.astype(np.float32) for each in arrays)))
+    layers, heads, staleness = scoring.learn_score_weights(examples, 7)
     assert len(layers) == 6 and heads[1, layers.index(6), 2] > heads.sum() / 2
     assert staleness == pytest.approx([1.8, 0], abs=0.3)
-    assert scoring.critical_layers(lessons, 0.15)[0] == 4
+    assert scoring.find_critical_layers(examples, 0.15)[0] == 4
 
 
 def test_calibrate_writes_a_profile_that_the_engine_loads_and_keeps_only_a_winner(jblend, folder, tmp_path, new_engine):
@@ -60,9 +61,9 @@ def test_calibrate_writes_a_profile_that_the_engine_loads_and_keeps_only_a_winne
 
 def test_plain_text_gets_the_models_own_questions_and_a_part_is_held_out(tmp_path, engine):
     (path := tmp_path / "text.md").write_bytes("\r\n\r\n".join(["# Title", *passages(12)]).encode("utf-16"))
-    learning, held_out = corpus.split(corpus.read_passages([path], (0, 1)))
+    learning, held_out = corpus.split_held_out(corpus.read_passages([path], (0, 1)))
     assert [each.text for each in learning + held_out] == passages(12) and len(held_out) == 3
-    prompts = next(corpus.scenes(learning, engine, engine.input_processor))
+    prompts = next(corpus.make_contexts(learning, engine))
     assert len({each.chunks for each in prompts}) == 1 and all(
         "?" in engine.detokenize(each.question) for each in prompts
     )
