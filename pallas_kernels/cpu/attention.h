@@ -1,4 +1,4 @@
-// Paged attention by true position, with an online softmax.
+// Computes paged attention by true position, with an online softmax and split-K.
 #pragma once
 
 #include "decode.h"
@@ -9,7 +9,8 @@ namespace {
 
 constexpr int kLeastSplitKeys = 128;
 
-// Turns scores into weights, and gives the factor by which earlier blocks' sums fade.
+// Advances the online softmax by one block: turns `scores` into weights in place, and updates the running maximum
+// and sum. Sets `fade` to the factor that rescales the earlier blocks' accumulator.
 template <int V>
 INLINE void softmax_step(Floats* scores, int keys, const Partial& partial, Floats (&fade)[V]) {
   Floats peak[V], total[V];
@@ -28,7 +29,8 @@ INLINE void softmax_step(Floats* scores, int keys, const Partial& partial, Float
   }
 }
 
-// Adds a block's weighted values to C columns of the `mixed` panel. Meanwhile it fetches those of the `next` block.
+// Rescales C columns of the accumulator, `mixed`, and adds a block's weighted values to them.
+// Meanwhile it prefetches the values of the `next` block.
 template <int V, int C>
 NOINLINE void mix(Floats* mixed, const Floats* weights, const Floats (&fade)[V], const float* values,
                   const Block& block, const Block& next) {
@@ -41,7 +43,7 @@ NOINLINE void mix(Floats* mixed, const Floats* weights, const Floats (&fade)[V],
   UNROLL for (int i = 0; i < C * V; ++i) mixed[i] = sums[i / V][i % V];
 }
 
-// `memory` holds head_dim * V vectors.
+// Runs the online softmax of one tile over the keys of `walk`, into `partial`. `memory` holds head_dim * V vectors.
 template <int V>
 void attend_to_keys(const Attention& a, const Tile& tile, int64_t plane, KeyWalk walk, Floats* memory,
                     Partial partial) {
@@ -65,7 +67,8 @@ void attend_to_keys(const Attention& a, const Tile& tile, int64_t plane, KeyWalk
   }
 }
 
-// Joins the partials of a tile's `splits`, which lie one after another in `memory`, and writes its rows.
+// Merges the partials of a tile's `splits`, which lie one after another in `memory`, and writes its output rows,
+// or without values their log-sum-exp.
 template <int V>
 void finish_tile(const Attention& a, const Tile& tile, int64_t plane, Floats* memory, int64_t splits) {
   const Partial all(memory);
@@ -94,7 +97,7 @@ void finish_tile(const Attention& a, const Tile& tile, int64_t plane, Floats* me
   from_panel<V>(all.mixed, row_at, tile.rows, a.head_dim);
 }
 
-// Rows that are in no tile are padding, which comes last.
+// Zeroes the output of the rows that are in no tile. Those are padding, which comes last.
 void zero_the_padding(const Attention& a) {
   const int64_t real = a.live_tiles ? Tile(a, a.live_tiles - 1).first_row + Tile(a, a.live_tiles - 1).rows : 0;
   const int64_t arrays = a.values ? a.picked : a.picked * a.kv_heads;
@@ -104,7 +107,8 @@ void zero_the_padding(const Attention& a) {
   }
 }
 
-// One task is a tile and a KV head. Where those are too few for the threads, as in decoding, several share its keys.
+// Computes attention for all tiles. One task is one tile in one plane. Where those are too few for the threads, as
+// in decoding, several tasks share a tile's keys (split-K).
 bool attention(const Attention& a) {
   zero_the_padding(a);
   const int64_t units = a.picked * a.kv_heads * a.live_tiles;

@@ -1,4 +1,4 @@
-// Attention for a few rows, such as one token's query heads. It takes dot products along the head.
+// Computes attention for a few rows, such as one token's query heads, by dot products along the head.
 #pragma once
 
 #include "scores.h"
@@ -28,7 +28,7 @@ class Prefetcher {
   int wait_ = 0, done_ = 0;
 };
 
-// One row's scores, with the keys across the lanes.
+// Computes one row's scores against a block, with the keys across the lanes.
 INLINE void score_row(const Attention& a, const float* query, const Block& block, Prefetcher& ahead, Floats* scores) {
   for (int first = 0; first < kBlockKeys; first += kLanes) {
     Floats sums[kLanes];
@@ -45,7 +45,7 @@ INLINE void score_row(const Attention& a, const float* query, const Block& block
   }
 }
 
-// mixed = mixed * fade + the block's weighted values.
+// Rescales one row's accumulator, `mixed`, by `fade`, and adds the block's weighted values.
 INLINE void mix_row(const Attention& a, const float* weights, float fade, const Block& block, Prefetcher& ahead,
                     float* mixed) {
   for (int64_t d = 0; d < a.head_dim; d += kDecodeColumns) {
@@ -60,7 +60,8 @@ INLINE void mix_row(const Attention& a, const float* weights, float fade, const 
   }
 }
 
-// Fills `partial` as a panel of one vector. `memory` holds head_dim vectors.
+// Does the work of `attend_to_keys` one row at a time, and fills `partial` as a panel of one vector.
+// `memory` holds head_dim vectors.
 void decode(const Attention& a, const Tile& tile, int64_t plane, KeyWalk walk, Floats* memory, Partial partial) {
   float* mixed = reinterpret_cast<float*>(memory);  // [rows, head_dim]
   __builtin_memset(mixed, 0, tile.rows * a.head_dim * sizeof(float));

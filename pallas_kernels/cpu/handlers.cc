@@ -1,4 +1,4 @@
-// The library's exports: XLA's FFI handlers, and which instruction sets this CPU has. native.py is their one caller.
+// Exports XLA's FFI handlers, which native.py calls, and what this CPU can run, which library.py asks.
 
 #include <string_view>
 
@@ -20,7 +20,7 @@ using Ints = ffi::Buffer<ffi::S32>;
 using Bytes = ffi::Buffer<ffi::S8>;
 using Out = ffi::ResultBuffer<ffi::F32>;
 
-// Null if that set was not built, or this CPU lacks it.
+// Returns the kernels of the named instruction set, or null if it was not built or this CPU lacks it.
 const Kernels* find(std::string_view name) {
 #ifdef WITH_X86
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // which implies F16C
@@ -30,6 +30,7 @@ const Kernels* find(std::string_view name) {
   return name == "portable" ? &portable : nullptr;
 }
 
+// Runs one kernel of the named instruction set, and turns a failure into XLA's error.
 template <class Arguments>
 ffi::Error run(std::string_view name, bool (*Kernels::*kernel)(const Arguments&), const Arguments& arguments) {
   const Kernels* kernels = find(name);
@@ -38,6 +39,7 @@ ffi::Error run(std::string_view name, bool (*Kernels::*kernel)(const Arguments&)
   return ffi::Error::Success();
 }
 
+// Handles jblend_product.
 ffi::Error product(std::string_view name, Floats x, ffi::AnyBuffer weight, bool gated, Out out) {
   Product p{x.typed_data(), weight.untyped_data(), out->typed_data(), WeightType::kFloat32,
             x.dimensions()[0], x.dimensions()[1], out->dimensions()[1], gated};
@@ -50,6 +52,7 @@ ffi::Error product(std::string_view name, Floats x, ffi::AnyBuffer weight, bool 
   return run(name, &Kernels::product, p);
 }
 
+// Gathers the buffers and sizes that both attention kernels take.
 PagedQueries paged(Floats queries, Floats keys, Ints layers, Ints tables, Ints tiles, Ints live, Ints visible) {
   const auto shape = queries.dimensions(), pool = keys.dimensions(), table = tables.dimensions();
   return {queries.typed_data(), keys.typed_data(), layers.typed_data(), tables.typed_data(), tiles.typed_data(),
@@ -57,7 +60,7 @@ PagedQueries paged(Floats queries, Floats keys, Ints layers, Ints tables, Ints t
           table[0], table[1], *live.typed_data()};
 }
 
-// An empty `values` or `hidden` stands for none.
+// Handles jblend_attention. An empty `values` or `hidden` (the probe mask) stands for none.
 ffi::Error attention(std::string_view name, Floats queries, Floats keys, Ints layers, Ints tables, Ints tiles,
                      Ints live, Ints visible, Floats values, Bytes hidden, Out out) {
   const Attention a{paged(queries, keys, layers, tables, tiles, live, visible),
@@ -66,6 +69,7 @@ ffi::Error attention(std::string_view name, Floats queries, Floats keys, Ints la
   return run(name, &Kernels::attention, a);
 }
 
+// Handles jblend_received.
 ffi::Error received(std::string_view name, Floats queries, Floats keys, Ints layers, Ints tables, Ints tiles, Ints live,
                     Ints visible, Floats shifts, bool peak, Out out) {
   const Received r{paged(queries, keys, layers, tables, tiles, live, visible), shifts.typed_data(), peak,
@@ -73,8 +77,10 @@ ffi::Error received(std::string_view name, Floats queries, Floats keys, Ints lay
   return run(name, &Kernels::received, r);
 }
 
+// Starts a handler's signature with the attribute that they all take.
 auto bind() { return ffi::Ffi::Bind().Attr<std::string_view>("instruction_set"); }
 
+// Starts a handler's signature with the arguments of `paged`.
 auto bind_paged() {
   return bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>();
 }
@@ -88,13 +94,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_attention, attention, bind_paged().Arg<Floa
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_received, received, bind_paged().Arg<Floats>().Attr<bool>("peak").Ret<Floats>());
 #pragma GCC visibility pop
 
-// The most rows of a tile, or 0 if the instruction set cannot run here.
+// Returns the rows of a full tile, or 0 if the instruction set cannot run here.
 EXPORT int jblend_tile_rows(const char* instruction_set) {
   const Kernels* kernels = find(instruction_set);
   return kernels ? kernels->tile_rows : 0;
 }
 
-// Whether this CPU has AVX-512's bfloat16 instructions, which XLA uses and these kernels do not.
+// Returns whether this CPU has AVX-512's bfloat16 instructions, which XLA uses and these kernels do not.
 EXPORT int jblend_has_bfloat16_instructions() {
 #ifdef WITH_X86
   unsigned eax, ebx, ecx, edx;

@@ -1,4 +1,4 @@
-// The kernels of one instruction set. CMakeLists.txt compiles this file once for each, and names it INSTRUCTION_SET.
+// Defines the kernels of one instruction set. CMakeLists.txt compiles this once for each, and sets INSTRUCTION_SET.
 
 #include "attention.h"
 #include "product.h"

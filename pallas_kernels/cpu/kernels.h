@@ -1,4 +1,4 @@
-// What the XLA handlers, the kernels and the thread pool say to each other.
+// Declares the kernels' arguments and the thread pool. pallas_kernels/__init__.py defines row, tile, plane and slot.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,8 @@ namespace jblend {
 
 enum class WeightType { kFloat32, kBfloat16, kFloat16 };
 
-// out = x @ weight.T. If `gated`, the weight has twice the rows, and out = silu(x @ gate.T) * (x @ up.T).
+// The arguments of out = x @ weight.T.
+// If `gated`, the weight has twice the rows, and out = silu(x @ gate.T) * (x @ up.T).
 struct Product {
   const float* x;      // [rows, inputs]
   const void* weight;  // [outputs, inputs]
@@ -18,7 +19,7 @@ struct Product {
   bool gated;
 };
 
-// Query rows in tiles (see layout.py), and the paged keys that they meet.
+// The arguments that both attention kernels take: query rows in tiles (see layout.py), and the paged keys.
 struct PagedQueries {
   const float* queries;    // [picked, tokens, kv_heads, group, head_dim]; row = token * group + head
   const float* keys;       // [layers, kv_heads, pages, page_size, head_dim]
@@ -29,12 +30,14 @@ struct PagedQueries {
   int64_t picked, kv_heads, group, rows, head_dim, pool_layers, pages, page_size, sequences, width, live_tiles;
 };
 
+// The arguments of `attention`, in attention.h.
 struct Attention : PagedQueries {
   const float* values;   // as `keys`; or null, to get each row's log-sum-exp
-  const int8_t* hidden;  // [layers, pages, page_size], or null: slots that no row sees
+  const int8_t* hidden;  // [layers, pages, page_size], or null: the probe mask, nonzero at slots that no row sees
   float* out;            // as `queries`; or without values, [picked, kv_heads, rows]
 };
 
+// The arguments of `received`, in received.h.
 struct Received : PagedQueries {
   const float* shifts;  // [picked, kv_heads, rows]
   bool peak;            // take the largest over rows and heads, not the sum
@@ -51,14 +54,14 @@ struct Kernels {
 
 extern const Kernels portable, avx2, avx512;
 
-// The threads that share a parallel loop, the caller included.
+// Returns how many threads share a parallel loop, the caller included.
 int thread_count();
 
 // Calls `body(context, task, thread)` for every task below `tasks`, and returns when all are done.
 // A thread takes consecutive tasks for as long as it can, so a task may prefetch for the next.
 void run_tasks(int64_t tasks, void (*body)(const void*, int64_t, int), const void* context);
 
-// Memory aligned to a cache line, or null. It is valid until this thread asks again.
+// Returns memory aligned to a cache line, or null. It is valid until this thread asks again.
 void* scratch(size_t bytes);
 
 }  // namespace jblend

@@ -1,4 +1,4 @@
-// Float32 rows times weights that stay in the checkpoint's type.
+// Multiplies float32 rows by weights that stay in the checkpoint's type. simd.h says what a panel is.
 #pragma once
 
 #include "simd.h"
@@ -12,9 +12,10 @@ constexpr int64_t kPanelBytes = 768 * 1024;  // of a task's panels, which should
 constexpr int kDepth = 1024;                 // inputs widened at a time, which should stay in L1
 constexpr int kPrefetchBytes = 8192;         // how far ahead of a dot product its weights are fetched
 
+// Returns silu(gate) * up.
 INLINE Floats gated(Floats gate, Floats up) { return gate / (1 + exp2(-larger(splat(-127), gate * kLog2E))) * up; }
 
-// R rows against C outputs, with the inputs across the lanes.
+// Computes C outputs of R rows as dot products, with the inputs across the lanes.
 template <int R, int C, class T>
 INLINE void dot_products(const Product& p, int64_t row, int64_t output) {
   const float* x = p.x + row * p.inputs;
@@ -37,6 +38,7 @@ INLINE void dot_products(const Product& p, int64_t row, int64_t output) {
   }
 }
 
+// Computes the C outputs from `output` for every row, up to four rows at a time.
 template <int C, class T>
 void dot_products_of_all_rows(const Product& p, int64_t output) {
   int64_t row = 0;
@@ -45,7 +47,7 @@ void dot_products_of_all_rows(const Product& p, int64_t output) {
   if (row < p.rows) dot_products<1, C, T>(p, row, output);
 }
 
-// Too few rows to fill a vector, as in decoding. The time goes to reading the weights.
+// Multiplies rows that are too few to fill a vector, as in decoding. The time goes to reading the weights.
 template <class T>
 bool few_rows(const Product& p) {
   if (p.gated) {
@@ -81,12 +83,13 @@ struct Workspace {  // of one thread
   Widened widened;
 };
 
-// The panels [first, stop) of x, against `outputs` rows of the weight from `output`.
+// One task's share: the panels [first, stop) of x, against `outputs` rows of the weight from `output`.
 struct Task {
   int64_t first, stop, output, outputs;
 };
 
-// Adds `depth` inputs to kColumns columns of `out`, a panel. Meanwhile it fetches from `ahead`, `pace` bytes an input.
+// Adds the products of `depth` inputs to kColumns columns of the panel `out`, or if `starts` overwrites them.
+// Meanwhile it prefetches from `ahead`, `pace` bytes for each input.
 template <int V>
 NOINLINE void add_to_panel(Floats* out, bool starts, const Floats* panel, const Widened& weights, int64_t depth,
                            uintptr_t ahead, int64_t pace) {
@@ -135,6 +138,7 @@ void multiply(const Product& p, const Floats* packed, const Task& task, const T*
   }
 }
 
+// Runs one task: multiplies, applies the gate if there is one, and transposes the panels back into `p.out`.
 template <class T>
 void run(const Product& p, const Floats* packed, const Task& task, Workspace& space) {
   const T* weight = static_cast<const T*>(p.weight) + task.output * p.inputs;
@@ -152,7 +156,7 @@ void run(const Product& p, const Floats* packed, const Task& task, Workspace& sp
   }
 }
 
-// The rows go across the lanes, so x is transposed into panels first.
+// Multiplies many rows, as in prefill. The rows go across the lanes, so x is transposed into panels first.
 template <class T>
 bool many_rows(const Product& p) {
   const int64_t panels = ceil_div(p.rows, kTileRows);
@@ -184,11 +188,13 @@ bool many_rows(const Product& p) {
   return true;
 }
 
+// Computes the product for weights of type T.
 template <class T>
 bool product_of(const Product& p) {
   return p.rows <= kFewRows || p.inputs == 0 ? few_rows<T>(p) : many_rows<T>(p);
 }
 
+// Computes the product that `p` describes.
 bool product(const Product& p) {
   if (p.type == WeightType::kBfloat16) return product_of<Bfloat16>(p);
   if (p.type == WeightType::kFloat16) return product_of<Float16>(p);

@@ -1,4 +1,4 @@
-// The second pass of importance: the attention that each key receives.
+// Computes the attention that each key receives, which is the second pass of importance.
 #pragma once
 
 #include "scores.h"
@@ -8,7 +8,8 @@ namespace {
 
 constexpr int kTaskKeys = 256;
 
-// Adds exp(score - shift) to the `totals` of the keys from `begin`. Lanes are summed only at the end.
+// Adds one tile's exp(score - shift) to the `totals` of the kTaskKeys keys from `begin`, or with `r.peak` keeps the
+// largest. A total is a vector with the rows across its lanes, which are summed only at the end.
 template <int V>
 void receive(const Received& r, const Tile& tile, int64_t plane, int64_t begin, Floats* memory, Floats* totals) {
   const QueryPanel<V> queries(r, tile, plane, memory);
@@ -35,7 +36,7 @@ void receive(const Received& r, const Tile& tile, int64_t plane, int64_t begin, 
   }
 }
 
-// One task owns some keys of one sequence in one layer, so no two add to the same number.
+// Fills `r.out`. One task owns some keys of one sequence in one layer, so no two add to the same number.
 bool received(const Received& r) {
   const int64_t context = r.width * r.page_size;
   __builtin_memset(r.out, 0, r.picked * r.sequences * context * sizeof(float));

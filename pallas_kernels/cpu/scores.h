@@ -29,14 +29,15 @@ struct Tile {
   Visible any, all;  // what some row sees, and what every row sees
 };
 
-// Keys at ascending positions, wherever their pages lie.
+// A block of keys at ascending positions, wherever their pages lie.
 struct Block {
   int count;
   int32_t positions[kBlockKeys];
   int64_t offsets[kBlockKeys];  // in the pool's keys, and in its values
 };
 
-// Lists the keys in [begin, end) that some row of a tile sees. Page ids are clamped, as XLA clamps them.
+// Walks the page table, and lists the keys in [begin, end) that some row of a tile sees and that are not in the
+// probe mask, `hidden`. Page ids are clamped, as XLA clamps them.
 class KeyWalk {
  public:
   KeyWalk(const PagedQueries& q, const Tile& tile, int64_t plane, const int8_t* hidden, int64_t begin, int64_t end)
@@ -47,7 +48,7 @@ class KeyWalk {
     hidden_ = hidden ? hidden + layer * q.pages * q.page_size : nullptr;
   }
 
-  // The block is empty once the walk has ended.
+  // Fills `block` with the next keys. It is empty once the walk has ended.
   void next(Block& block) {
     int count = 0;
     while (count < kBlockKeys) {
@@ -76,7 +77,8 @@ class KeyWalk {
   int64_t first_slot_, at_, end_;
 };
 
-// The softmax of a tile over some of its keys, not yet divided by its total. It lives in `size(head_dim)` vectors.
+// The online softmax of a tile over some of its keys: FlashAttention's m, l and O, with O not yet divided by l.
+// It lives in `size(head_dim)` vectors.
 struct Partial {
   static int64_t size(int64_t head_dim) { return (2 + head_dim) * kVectors; }
   explicit Partial(Floats* memory) : peak(memory), total(memory + kVectors), mixed(memory + 2 * kVectors) {}
@@ -86,19 +88,21 @@ struct Partial {
   Floats* mixed;  // a panel: the sum of those weights times the values
 };
 
+// Returns whether some row of the tile may not see some key of the block.
 INLINE bool needs_mask(const Tile& tile, const Block& block) {
   return block.positions[0] < tile.all.start || block.positions[block.count - 1] >= tile.all.stop;
 }
 
-// Scores are in base 2.
+// Returns the softmax scale, times log2(e), since scores are in base 2.
 INLINE float score_scale(const PagedQueries& q) { return kLog2E / __builtin_sqrtf(q.head_dim); }
 
-// Where a row of a plane (a picked layer and a KV head) lies in an array of [picked, tokens, kv_heads, group].
+// Returns the index of a plane's row in an array of [picked, tokens, kv_heads, group].
 INLINE int64_t index_of(const PagedQueries& q, int64_t plane, uint32_t row) {
   const uint32_t group = q.group;
   return (plane / q.kv_heads * q.rows + row / group * group) * q.kv_heads + plane % q.kv_heads * group + row % group;
 }
 
+// Returns the query vector of one of the tile's rows.
 INLINE const float* query_of(const PagedQueries& q, const Tile& tile, int64_t plane, int64_t row) {
   return q.queries + index_of(q, plane, tile.first_row + row) * q.head_dim;
 }
@@ -112,7 +116,7 @@ INLINE void prefetch_head(const float* head, int64_t head_dim) {
 template <int V>
 class QueryPanel {
  public:
-  // `memory` holds head_dim * V vectors.
+  // Scales and transposes the queries into `memory`, which holds head_dim * V vectors.
   QueryPanel(const PagedQueries& q, const Tile& tile, int64_t plane, Floats* memory)
       : q_(q), tile_(tile), panel_(memory) {
     const auto row_at = [&](int64_t row) { return query_of(q, tile, plane, row); };

@@ -1,4 +1,4 @@
-// Vectors of the instruction set being compiled for, and the micro-kernel that products and attention share.
+// Defines vectors for the instruction set being compiled, and the micro-kernel that products and attention share.
 //
 // Everything is in an unnamed namespace, and no function of the standard library is instantiated. Otherwise the linker
 // could hand the AVX-512 copy of a function to a CPU without it.
@@ -54,6 +54,7 @@ INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }  // `b` where
 INLINE uintptr_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
 
+// Calls `body(task, thread)` for every task below `tasks`, on the thread pool.
 template <class Body>
 void parallel_for(int64_t tasks, const Body& body) {
   const auto call = [](const void* body, int64_t task, int thread) { (*static_cast<const Body*>(body))(task, thread); };
@@ -73,7 +74,7 @@ INLINE void with_vectors_for(int64_t rows, const Body& body) {
   body(Constant<3>{});
 }
 
-// Loading widens to float32, which is exact.
+// Each `load` reads kLanes numbers and widens them to float32, which is exact.
 INLINE Floats load(const float* from) {
   Floats x;
   __builtin_memcpy(&x, from, sizeof x);
@@ -105,7 +106,7 @@ INLINE Floats load(const Float16* from) {
 }
 #endif
 
-// Lanes past `count` are zero.
+// Loads `count` numbers. The lanes past them are zero.
 template <class T>
 NOINLINE Floats load_some(const T* from, int64_t count) {
   T some[kLanes] = {};
@@ -113,11 +114,13 @@ NOINLINE Floats load_some(const T* from, int64_t count) {
   return load(some);
 }
 
+// Loads a whole vector, or only `count` numbers if fewer are left.
 template <class T>
 INLINE Floats load(const T* from, int64_t count) {
   return count >= kLanes ? load(from) : load_some(from, count);
 }
 
+// Stores a whole vector, or only its first `count` lanes.
 INLINE void store(float* to, Floats x, int64_t count = kLanes) {
   if (count >= kLanes) {
     __builtin_memcpy(to, &x, sizeof x);
@@ -127,7 +130,7 @@ INLINE void store(float* to, Floats x, int64_t count = kLanes) {
   }
 }
 
-// The lanes of the first halves of `a` and `b` in turns; with Half = 1, of their second halves.
+// Interleaves the lanes of the first halves of `a` and `b`; with Half = 1, of their second halves.
 template <int Half, int... Lane>
 INLINE Floats zip(Floats a, Floats b, std::integer_sequence<int, Lane...>) {
 #ifdef __clang__
@@ -147,7 +150,7 @@ INLINE float sum_of_lanes(Floats x) {
   return x[0];
 }
 
-// Lane i of the result is the sum of the lanes of `square[i]`.
+// Returns the vector whose lane i is the sum of the lanes of `square[i]`. It overwrites `square`.
 INLINE Floats sums_of_lanes(Floats (&square)[kLanes]) {
   UNROLL for (int left = kLanes / 2; left > 0; left /= 2) {
     UNROLL for (int i = 0; i < left; ++i) {
@@ -162,6 +165,7 @@ INLINE float largest_lane(Floats x) {
   return x[0];
 }
 
+// Transposes a kLanes x kLanes matrix in place.
 INLINE void transpose(Floats (&square)[kLanes]) {
   UNROLL for (int left = kLanes; left > 1; left /= 2) {
     Floats next[kLanes];
@@ -173,8 +177,8 @@ INLINE void transpose(Floats (&square)[kLanes]) {
   }
 }
 
+// Fills a panel from the rows that start at `row_at(row)`, times `scale`. Lanes past `rows` are zero.
 // A panel is up to kTileRows rows of a matrix, transposed: `panel[column * V + v]` has kLanes rows across its lanes.
-// Fills one from the rows that start at `row_at(row)`, times `scale`. Lanes past `rows` are zero.
 template <int V, class RowAt>
 void to_panel(Floats* panel, const RowAt& row_at, int64_t rows, int64_t columns, float scale = 1) {
   for (int v = 0; v < V; ++v, rows -= kLanes) {
@@ -196,7 +200,7 @@ void to_panel(Floats* panel, const RowAt& row_at, int64_t rows, int64_t columns,
   }
 }
 
-// The reverse of `to_panel`.
+// Writes a panel back to the rows that start at `row_at(row)`: the reverse of `to_panel`.
 template <int V, class RowAt>
 void from_panel(const Floats* panel, const RowAt& row_at, int64_t rows, int64_t columns) {
   for (int v = 0; v < V; ++v, rows -= kLanes) {
@@ -216,7 +220,7 @@ void from_panel(const Floats* panel, const RowAt& row_at, int64_t rows, int64_t 
   }
 }
 
-// The micro-kernel: sums[c] += scalar(c, i) * panel[i], over i < count.
+// Computes sums[c] += scalar(c, i) * panel[i], over i < count. This is the micro-kernel.
 // Weights, keys and values are the scalars. They are only ever broadcast, so they need no transposing.
 template <int V, int C, class Scalar>
 INLINE void accumulate(Floats (&sums)[C][V], const Floats* panel, int64_t count, const Scalar& scalar) {
@@ -228,7 +232,7 @@ INLINE void accumulate(Floats (&sums)[C][V], const Floats* panel, int64_t count,
   }
 }
 
-// 2 ** x for x below 128, within 3e-7 of its value. It is exactly zero from -127 down, and NaN stays NaN.
+// Returns 2 ** x for x below 128, within 3e-7 of its value. It is exactly zero from -127 down, and NaN stays NaN.
 INLINE Floats exp2(Floats x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // adding this leaves round(x) + 127 in the lowest bits
   x = larger(splat(-127), x);

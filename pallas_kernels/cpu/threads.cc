@@ -1,4 +1,4 @@
-// A pool of threads for parallel loops, and each caller's scratch memory.
+// Runs parallel loops on a pool of threads, and keeps each caller's scratch memory.
 //
 // The pool is not XLA's, because a kernel that waits on that one can deadlock with several devices. It is not OpenMP's,
 // because a second OpenMP runtime beside torch's can crash a process.
@@ -29,17 +29,20 @@ namespace {
 // A decode step starts a loop every few tens of microseconds, and waking a thread takes about as long.
 constexpr auto kStayAwake = std::chrono::microseconds(300);
 
+// One parallel loop, as `run_tasks` is given it.
 struct Loop {
   void (*body)(const void*, int64_t, int);
   const void* context;
   std::fenv_t rounding;  // XLA flushes denormals to zero, and a result must not depend on the thread that made it
 };
 
+// The tasks [next, stop) that one thread has left. It has a cache line to itself.
 struct alignas(64) Share {
   std::atomic<int64_t> next;
   int64_t stop;
 };
 
+// Threads that run one loop at a time, and steal each other's tasks once their own are done.
 class Pool {
  public:
   explicit Pool(int threads) : shares_(threads) {
@@ -50,7 +53,8 @@ class Pool {
     }
   }
 
-  // False if another caller has the pool. The caller works too, and never waits for a thread that has not joined in.
+  // Runs the loop, or returns false if another caller has the pool.
+  // The caller works too, and never waits for a thread that has not joined in.
   bool try_run(int64_t tasks, const Loop& loop) {
     if (taken_.exchange(true)) return false;
     const int64_t threads = shares_.size();
@@ -72,7 +76,7 @@ class Pool {
   }
 
  private:
-  // Do this thread's own share, and then what is left of the others'.
+  // Does this thread's own share, and then what is left of the others'.
   void work(const Loop& loop, int thread) {
     for (size_t turn = 0; turn < shares_.size(); ++turn) {
       Share& share = shares_[(thread + turn) % shares_.size()];
@@ -83,6 +87,7 @@ class Pool {
     }
   }
 
+  // Joins in every loop that starts. This is a worker thread's whole life.
   void serve(int thread) {
     for (uint64_t seen = 0;;) {
       wait_for_a_loop_after(seen);
@@ -96,6 +101,7 @@ class Pool {
     }
   }
 
+  // Waits until more than `seen` loops have started: spinning for kStayAwake, and then asleep.
   void wait_for_a_loop_after(uint64_t seen) {
     const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
     while (std::chrono::steady_clock::now() < bedtime) {
@@ -117,6 +123,7 @@ class Pool {
   std::condition_variable wake_;
 };
 
+// Returns how many cores this process may run on.
 int allowed_cores() {
 #ifdef __linux__
   cpu_set_t cores;
@@ -126,7 +133,7 @@ int allowed_cores() {
   return count > 0 ? count : 1;
 }
 
-// Threads that wait awake would use up a container's CPU quota, so there are no more than it pays for.
+// Returns `allowed_cores`, capped by a container's CPU quota, which more spinning threads would use up.
 int usable_cores() {
   int64_t quota = 0, period = 0;
   const bool limited = bool(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period) && quota > 0 && period > 0;
