@@ -1,4 +1,4 @@
-"""Attention by true position over pages, and the attention that keys receive, on any back end."""
+"""The one interface to the kernels: paged attention, and the attention that each key receives, on any back end."""
 
 import warnings
 from collections.abc import Iterator
@@ -15,38 +15,35 @@ from jaxtyping import Float, Int
 from pallas_kernels import grid, xla
 from pallas_kernels.cpu.library import instruction_sets
 from pallas_kernels.cpu.native import Native
-from pallas_kernels.layout import Layout, lay_out
-from pallas_kernels.tuning import ANY, Tuning, tuned
+from pallas_kernels.layout import BatchTilings, Layout, lay_out
+from pallas_kernels.tuning import ANY_CARD, Tuning, load_tuning
 from pallas_kernels.visibility import AttentionWindow
 
 CAUSAL = AttentionWindow()
+MAX_INTERPRETED_SPLITS = 2  # an interpreter is slow on every program, so it gets few
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """A back end (xla, native, triton or mosaic), and a GPU one's tile sizes. With `interpret` a CPU runs that.
+    """An attention back end and its settings. Call `lay_out` once a step, and pass the result to the other methods.
 
     Keys in slots that a query cannot see may hold anything. Values must be finite, since they meet a weight of zero.
     """
 
-    name: str = "xla"
-    tuning: Tuning | None = None
-    interpret: bool = False
-    most_splits: int = 32  # of one tile's keys
-    native: Native | None = None  # for that back end, which also has products
+    name: str = "xla"  # or "native", "triton" or "mosaic"
+    tuning: Tuning | None = None  # the tile sizes of a GPU back end
+    interpret: bool = False  # run a GPU back end in Pallas's interpreter, on a CPU
+    most_splits: int = 32  # the limit on split-K: how many programs may share one tile's keys
+    native: Native | None = None  # the C++ kernels, for that back end; they also multiply by weights
 
     @staticmethod
-    def of(name: str, dtype: Any, head_dim: int, card: str = ANY, interpret: bool = False) -> "Kernels":
-        """With the table's tile sizes for this card. Few splits for an interpreter, which is slow on every program."""
+    def of(name: str, dtype: Any, head_dim: int, card: str = ANY_CARD, interpret: bool = False) -> "Kernels":
+        """Return the named back end, with the tile sizes for this card. Only `choice.choose` checks that it runs."""
         if name == "native":
             return Kernels(name, native=Native(instruction_sets()[0]))
-        most_splits = 2 if interpret else Kernels.most_splits
-        return Kernels(name, None if name == "xla" else tuned(card, name, dtype, head_dim), interpret, most_splits)
-
-    @property
-    def module(self) -> Any:
-        """What has this back end's `attend` and `received`."""
-        return self.native or import_module(f"pallas_kernels.{self.name}")
+        tuning = None if name == "xla" else load_tuning(card, name, dtype, head_dim)
+        max_splits = MAX_INTERPRETED_SPLITS if interpret else Kernels.most_splits
+        return Kernels(name, tuning, interpret, max_splits)
 
     def lay_out(
         self,
@@ -58,22 +55,24 @@ class Kernels:
         picked: int = 1,
         decodes_only: bool = False,
     ) -> Layout:
-        """Tile a batch for calls over `picked` layers at a time; see `layout.lay_out` for what it must look like.
+        """Tile a batch for calls that cover `picked` layers at a time. `layout.lay_out` says how it must be ordered.
 
-        `decodes_only` promises that each sequence has one token, so that no kernel for long runs is launched.
+        Only the shape of `keys` is read. `decodes_only` promises that each sequence has one token, so that no kernel
+        for long runs is launched.
         """
-        group, page_size = heads // keys.shape[1], keys.shape[3]
+        _, kv_heads, _, page_size, _ = keys.shape
+        group = heads // kv_heads
         rows = len(positions) * group
         if self.native:
-            short, narrow, wide = rows, self.native.tiling(page_size), None
+            tilings = BatchTilings(max_short_rows=rows, narrow=self.native.tiling(page_size), wide=None)
         elif self.tuning is None:
-            short, narrow, wide = xla.tilings(rows, group, page_size)
+            tilings = xla.choose_tilings(rows, group, page_size)
         else:
-            planes = picked * keys.shape[1]
-            short, narrow, wide = grid.tilings(self.tuning, rows, group, planes, len(tables), self.most_splits)
+            planes = picked * kv_heads
+            tilings = grid.choose_tilings(self.tuning, rows, group, planes, len(tables), self.most_splits)
         if decodes_only:
-            short, wide = group, None
-        return lay_out(jnp.repeat(positions, group), jnp.repeat(sequences, group), tables, group, short, narrow, wide)
+            tilings = tilings._replace(max_short_rows=group, wide=None)
+        return lay_out(jnp.repeat(positions, group), jnp.repeat(sequences, group), tables, group, tilings)
 
     def attend(
         self,
@@ -82,13 +81,17 @@ class Kernels:
         values: Float[Array, "layers kv_heads pages page_size head_dim"],
         layer: Int[Array, ""] | int,
         layout: Layout,
-        sight: AttentionWindow = CAUSAL,
-        hidden: Int[Array, "layers pages page_size"] | None = None,
+        window: AttentionWindow = CAUSAL,
+        probe_mask: Int[Array, "layers pages page_size"] | None = None,
     ) -> Float[Array, "tokens heads head_dim"]:
-        """Each query attends to what it can see of its own sequence, less the `hidden` slots. Padding gets zeros."""
-        rows = _in_rows(queries[None], keys)
-        mixed = self._over_tiles(rows, keys, values, jnp.array([layer], jnp.int32), layout, sight, hidden)[0]
-        return mixed.reshape(len(mixed), len(queries), -1, mixed.shape[-1]).swapaxes(0, 1).reshape(queries.shape)
+        """Return one layer's attention output. Padding tokens get zeros.
+
+        Each query attends to the keys of its own sequence that are in its window, less the slots in `probe_mask`.
+        """
+        rows = _pack_rows(queries[None], keys)
+        output = self._attend_rows(rows, keys, values, jnp.array([layer], jnp.int32), layout, window, probe_mask)[0]
+        kv_heads, _, head_dim = output.shape
+        return output.reshape(kv_heads, len(queries), -1, head_dim).swapaxes(0, 1).reshape(queries.shape)
 
     def importance(
         self,
@@ -97,16 +100,20 @@ class Kernels:
         layers: Int[Array, " picked"],
         layout: Layout,
         weights: Float[Array, " tokens"] | Float[Array, "picked tokens heads"],
-        sight: AttentionWindow = CAUSAL,
+        window: AttentionWindow = CAUSAL,
     ) -> Float[Array, "sequences context"]:
-        """Each key's softmax probability: the mean over layers and heads of queries' shares times `weights` (>= 0)."""
+        """Return the attention that each key receives, summed over the queries and averaged over layers and heads.
+
+        A query's softmax probabilities are multiplied by its entry of `weights`, which must not be negative. There
+        are two passes, so that no [queries x keys] array exists: each query's log-sum-exp, and then each key's sum.
+        """
         picked, _, heads, _ = queries.shape
-        rows = _in_rows(queries, keys)
-        lse = self._over_tiles(rows, keys, None, layers, layout, sight, None)[..., 0]
+        rows = _pack_rows(queries, keys)
+        lse = self._log_sum_exp(rows, keys, layers, layout, window)
         # weight * exp(score - lse) is exp(score - shift), and a weight of zero is a shift of infinity.
         weights = jnp.broadcast_to(weights[None, :, None] if weights.ndim == 1 else weights, queries.shape[:3])
-        shifts = lse - jnp.log(_in_rows(weights[..., None], keys)[..., 0] / (picked * heads))
-        return self._received(rows, keys, layers, layout, sight, shifts, False).sum(0)
+        shifts = lse - jnp.log(_pack_rows(weights[..., None], keys)[..., 0] / (picked * heads))
+        return self._received(rows, keys, layers, layout, window, shifts, take_max=False).sum(0)
 
     def peak(
         self,
@@ -114,38 +121,54 @@ class Kernels:
         keys: Float[Array, "layers kv_heads pages page_size head_dim"],
         layers: Int[Array, " picked"],
         layout: Layout,
-        sight: AttentionWindow = CAUSAL,
+        window: AttentionWindow = CAUSAL,
     ) -> Float[Array, "picked sequences context"]:
-        """In each layer, the most attention that a key gets from any head of any later query."""
-        rows = _in_rows(queries, keys)
-        lse = self._over_tiles(rows, keys, None, layers, layout, sight, None)[..., 0]
-        return self._received(rows, keys, layers, layout, sight, lse, True)
+        """Return, in each layer, the highest attention probability that a key gets from any head of any later query."""
+        rows = _pack_rows(queries, keys)
+        lse = self._log_sum_exp(rows, keys, layers, layout, window)
+        return self._received(rows, keys, layers, layout, window, shifts=lse, take_max=True)
 
-    def _received(self, *arguments: Any) -> Array:
-        return self.module.received(*arguments, self.tuning and self.tuning.received, self.interpret)
+    @property
+    def _backend(self) -> Any:
+        """The module or object with this back end's `attend` and `received`. xla.py describes the two."""
+        return self.native or import_module(f"pallas_kernels.{self.name}")
 
-    def _over_tiles(
+    def _attend_rows(
         self, rows: Array, keys: Array, values: Array | None, layers: Array,
-        layout: Layout, sight: AttentionWindow, hidden: Array | None,
+        layout: Layout, window: AttentionWindow, probe_mask: Array | None,
     ) -> Array:  # fmt: skip
-        attend = self.module.attend
-        parts = (attend(rows, keys, values, layers, layout, t, sight, hidden, self.interpret) for t in layout.tiles)
-        return reduce(jnp.add, parts)
+        """Launch a kernel for the short runs and one for the long. Each gives zeros for the other's rows."""
+        outputs = (
+            self._backend.attend(rows, keys, values, layers, layout, tiles, window, probe_mask, self.interpret)
+            for tiles in layout.tiles
+        )
+        return reduce(jnp.add, outputs)
+
+    def _log_sum_exp(self, rows: Array, keys: Array, layers: Array, layout: Layout, window: AttentionWindow) -> Array:
+        """Return the log-sum-exp of each row's scores, which is what the attention kernel gives without values."""
+        return self._attend_rows(rows, keys, None, layers, layout, window, probe_mask=None)[..., 0]
+
+    def _received(
+        self, rows: Array, keys: Array, layers: Array,
+        layout: Layout, window: AttentionWindow, shifts: Array, take_max: bool,
+    ) -> Array:  # fmt: skip
+        tiling = self.tuning.received if self.tuning else None
+        return self._backend.received(rows, keys, layers, layout, window, shifts, take_max, tiling, self.interpret)
 
 
 @contextmanager
 def ignoring_triton_deprecation() -> Iterator[None]:
-    """Lower kernels without JAX's notice that Triton is deprecated, which a user cannot act on."""
+    """Silence JAX's notice that Triton is deprecated while kernels are lowered. A user cannot act on it."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
         yield
 
 
-def _in_rows(
+def _pack_rows(
     queries: Float[Array, "picked tokens heads head_dim"], keys: Array
 ) -> Float[Array, "picked kv_heads rows head_dim"]:
+    """Gather the query heads under their KV head, as row = token * group + head. Only the shape of `keys` is read."""
     picked, tokens, _, head_dim = queries.shape
     kv_heads = keys.shape[1]
-    return (
-        queries.reshape(picked, tokens, kv_heads, -1, head_dim).swapaxes(1, 2).reshape(picked, kv_heads, -1, head_dim)
-    )
+    by_kv_head = queries.reshape(picked, tokens, kv_heads, -1, head_dim).swapaxes(1, 2)
+    return by_kv_head.reshape(picked, kv_heads, -1, head_dim)

@@ -6,19 +6,20 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels.attention import Kernels
+from pallas_kernels.attention import CAUSAL, Kernels
 from pallas_kernels.layout import Tiling
-from pallas_kernels.visibility import AttentionWindow, visible
+from pallas_kernels.visibility import visible
 
 LAYERS = 3
 PAGE_SIZE = 64
+BFLOAT16_BYTES = 2
 # (rows, keys, warps, stages), the most promising first.
 CANDIDATES = {
     "triton": {
@@ -34,106 +35,127 @@ CANDIDATES = {
 }
 
 
-def candidates(backend: str, kernel: str) -> list[Tiling]:
-    return [Tiling(rows, keys, 1, warps, stages) for rows, keys, warps, stages in CANDIDATES[backend][kernel]]
+def candidate_tilings(backend: str, kernel: str) -> list[Tiling]:
+    """Return the tilings that a sweep tries for `kernel`, which is a field of `Tuning`."""
+    return [Tiling(rows, keys, warps=warps, stages=stages) for rows, keys, warps, stages in CANDIDATES[backend][kernel]]
+
+
+class Arrays(NamedTuple):
+    """The inputs of a `Workload`, on the device. `queries` has a leading axis of `LAYERS`."""
+
+    queries: Array
+    keys: Array
+    values: Array
+    positions: Array
+    sequences: Array
+    tables: Array
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Sequences of `keys` tokens in bfloat16, with queries scattered over them, or with `at_end` in the last places."""
+    """A batch of equal sequences in bfloat16, to time one op on."""
 
-    op: str
+    op: str  # "attention" or "importance"
     sequences: int
-    queries: int
-    keys: int
-    at_end: bool = False
+    queries: int  # tokens of each sequence that attend
+    keys: int  # the length of each sequence
+    at_end: bool = False  # the queries are the last tokens, and not scattered over the sequence
     heads: int = 32
     kv_heads: int = 8
     head_dim: int = 128
 
     @property
     def positions(self) -> np.ndarray:
-        chosen = np.arange(self.keys) if self.at_end else np.random.default_rng(0).permutation(self.keys)
-        return np.sort(chosen[-self.queries :]).astype(np.int32)
+        """The positions of one sequence's queries, ascending."""
+        order = np.arange(self.keys) if self.at_end else np.random.default_rng(0).permutation(self.keys)
+        return np.sort(order[-self.queries :]).astype(np.int32)
 
     @property
-    def operations(self) -> int:
-        """Two products for each visible pair: QK and PV, or for importance QK twice in every layer."""
+    def flops(self) -> int:
+        """The operations of two products for each visible pair: QK and PV, or for importance QK twice a layer."""
         pairs = self.sequences * int((self.positions.astype(np.int64) + 1).sum()) * self.heads
         return 4 * self.head_dim * pairs * (LAYERS if self.op == "importance" else 1)
 
     @property
-    def bytes(self) -> int:
-        """Each array once: K, V, the queries and the output; or for importance K and the queries twice a layer."""
-        vectors = self.sequences * (self.keys * self.kv_heads + self.queries * self.heads)
-        return 2 * vectors * self.head_dim * 2 * (LAYERS if self.op == "importance" else 1)
+    def bytes_moved(self) -> int:
+        """The bytes of K, V, the queries and the output; or for importance, of K and the queries twice a layer."""
+        vectors = 2 * self.sequences * (self.keys * self.kv_heads + self.queries * self.heads)
+        return vectors * self.head_dim * BFLOAT16_BYTES * (LAYERS if self.op == "importance" else 1)
 
-    def arrays(self) -> tuple[Array, ...]:
-        """Queries, keys, values, positions, sequences and scattered page tables."""
+    def make_arrays(self) -> Arrays:
+        """Make random inputs, with the pages scattered over the pool."""
+
+        def normal(seed: int, shape: tuple[int, ...]) -> Array:
+            return jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16)
+
         width = math.ceil(self.keys / PAGE_SIZE)
-        normal = lambda seed, *shape: jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16)
-        pool = (LAYERS, self.kv_heads, self.sequences * width, PAGE_SIZE, self.head_dim)
-        owners = np.repeat(np.arange(self.sequences), self.queries)
-        indices = (
-            np.tile(self.positions, self.sequences),
-            owners,
-            np.random.default_rng(0).permutation(pool[2]).reshape(-1, width),
+        pages = self.sequences * width
+        pool_shape = (LAYERS, self.kv_heads, pages, PAGE_SIZE, self.head_dim)
+        return Arrays(
+            queries=normal(0, (LAYERS, self.sequences * self.queries, self.heads, self.head_dim)),
+            keys=normal(1, pool_shape),
+            values=normal(2, pool_shape),
+            positions=jnp.asarray(np.tile(self.positions, self.sequences), jnp.int32),
+            sequences=jnp.asarray(np.repeat(np.arange(self.sequences), self.queries), jnp.int32),
+            tables=jnp.asarray(np.random.default_rng(0).permutation(pages).reshape(-1, width), jnp.int32),
         )
-        queries = normal(0, LAYERS, len(owners), self.heads, self.head_dim)
-        return queries, normal(1, *pool), normal(2, *pool), *(jnp.asarray(each, jnp.int32) for each in indices)
 
 
-def time_kernel(kernels: Kernels, workload: Workload, arrays: tuple[Array, ...]) -> float:
-    """Seconds for importance, or for one layer's attention. As in a step, the layers share one tile map."""
+def time_kernel(kernels: Kernels, workload: Workload, arrays: Arrays) -> float:
+    """Return the seconds for importance, or for one layer's attention. As in a step, the layers share one layout."""
 
     def run(queries: Array, keys: Array, values: Array, positions: Array, sequences: Array, tables: Array) -> Any:
         if workload.op == "importance":
-            layout = kernels.lay_out(positions, sequences, tables, keys, workload.heads, LAYERS)
-            return kernels.importance(queries, keys, jnp.arange(LAYERS), layout, jnp.ones(len(positions)))
+            layout = kernels.lay_out(positions, sequences, tables, keys, workload.heads, picked=LAYERS)
+            return kernels.importance(queries, keys, jnp.arange(LAYERS), layout, weights=jnp.ones(len(positions)))
         layout = kernels.lay_out(positions, sequences, tables, keys, workload.heads)
         return [kernels.attend(queries[layer], keys, values, layer, layout) for layer in range(LAYERS)]
 
-    return seconds(run, *arrays) / (1 if workload.op == "importance" else LAYERS)
+    return _time_jitted(run, *arrays) / (1 if workload.op == "importance" else LAYERS)
 
 
-def time_stock(implementation: Any, workload: Workload, arrays: tuple[Array, ...]) -> float:
-    """Seconds for one layer of JAX's own attention. At all positions or the last alone, it is given dense KV;
-    otherwise it needs a gather and a dense mask."""
-    queries, keys, values, _, _, tables = arrays
+def time_jax_attention(implementation: Any, workload: Workload, arrays: Arrays) -> float:
+    """Return the seconds for one layer of `jax.nn.dot_product_attention`, the baseline.
+
+    For a full prefill or a decode it is handed contiguous KV. Scattered queries need a gather and a dense mask.
+    """
     attend = partial(jax.nn.dot_product_attention, implementation=implementation)
-    queries = queries.reshape(LAYERS, workload.sequences, workload.queries, workload.heads, -1)
+    queries = arrays.queries.reshape(LAYERS, workload.sequences, workload.queries, workload.heads, -1)
+    tables = arrays.tables
 
     def gather(pool: Array, layer: int) -> Array:
+        """Return one layer as [sequences, keys, kv_heads, head_dim]."""
         return jnp.moveaxis(pool[layer][:, tables].reshape(workload.kv_heads, len(tables), -1, workload.head_dim), 0, 2)
 
-    if workload.queries in (1, workload.keys):
-        layers = [(queries[layer], gather(keys, layer), gather(values, layer)) for layer in range(LAYERS)]
-        return (
-            seconds(lambda layers: [attend(*each, is_causal=workload.queries > 1) for each in layers], layers) / LAYERS
-        )
+    def contiguous(qkv_by_layer: list[tuple[Array, Array, Array]]) -> list[Array]:
+        return [attend(*qkv, is_causal=workload.queries > 1) for qkv in qkv_by_layer]
 
     def masked(queries: Array, keys: Array, values: Array, positions: Array) -> list[Array]:
-        mask = visible(positions[:, None], jnp.arange(tables.shape[1] * PAGE_SIZE)[None], AttentionWindow())[None, None]
-        return [attend(queries[n], gather(keys, n), gather(values, n), mask=mask) for n in range(LAYERS)]
+        mask = visible(positions[:, None], jnp.arange(tables.shape[1] * PAGE_SIZE)[None], CAUSAL)[None, None]
+        return [attend(queries[i], gather(keys, i), gather(values, i), mask=mask) for i in range(LAYERS)]
 
-    return seconds(masked, queries, keys, values, jnp.asarray(workload.positions)) / LAYERS
+    if workload.queries in (1, workload.keys):
+        qkv_by_layer = [(queries[i], gather(arrays.keys, i), gather(arrays.values, i)) for i in range(LAYERS)]
+        return _time_jitted(contiguous, qkv_by_layer) / LAYERS
+    return _time_jitted(masked, queries, arrays.keys, arrays.values, jnp.asarray(workload.positions)) / LAYERS
 
 
-def ceilings(size: int) -> tuple[float, float]:
-    """The device's operations and bytes a second, from a large matrix product and a large copy."""
+def measure_roofline(size: int) -> tuple[float, float]:
+    """Return the device's FLOPs and bytes a second, from a product of [size, size] matrices and a large copy."""
     square = jax.random.normal(jax.random.key(0), (size, size), jnp.bfloat16)
-    long = jnp.tile(square, (8, 1))
-    return 2 * size**3 / seconds(jnp.dot, square, square), 2 * long.nbytes / seconds(jnp.negative, long)
+    tall = jnp.tile(square, (8, 1))
+    return 2 * size**3 / _time_jitted(jnp.dot, square, square), 2 * tall.nbytes / _time_jitted(jnp.negative, tall)
 
 
-def seconds(function: Callable[..., Any], *arguments: Any) -> float:
-    """The median of five bursts after a warm-up. A burst keeps the device busy, so dispatch is not counted."""
-    jitted, bursts = jax.jit(function), []
-    rounds, calls = (1, 1) if jax.default_backend() == "cpu" else (5, 10)
-    for _ in range(1 + rounds):
+def _time_jitted(function: Callable[..., Any], *arguments: Any) -> float:
+    """Return the median seconds of a call. Calls go in bursts that keep the device busy, so dispatch is not counted."""
+    jitted = jax.jit(function)
+    bursts, calls = (1, 1) if jax.default_backend() == "cpu" else (5, 10)
+    seconds = []
+    for _ in range(1 + bursts):  # the first is a warm-up
         started = perf_counter()
         for _ in range(calls):
             result = jitted(*arguments)
         jax.block_until_ready(result)
-        bursts.append((perf_counter() - started) / calls)
-    return median(bursts[1:])
+        seconds.append((perf_counter() - started) / calls)
+    return median(seconds[1:])

@@ -1,11 +1,11 @@
-"""Where jblend keeps what it can work out again."""
+"""Find the folder where jblend caches what it can work out again."""
 
 import os
 from pathlib import Path
 
 
 def user_cache() -> Path:
-    """The user's cache folder for jblend. It may not exist yet, and is safe to delete.
+    """Return the user's cache folder for jblend. It may not exist yet, and is safe to delete.
 
     For a user without a home it is a path where nothing can be read or written.
     """

@@ -1,7 +1,7 @@
 """Compile for a GPU on a machine with none, and read what each kernel takes of the card.
 
-Needs JAX's CUDA plugin, ptxas and JAX_PLATFORMS=cpu. Use one process an architecture: XLA remembers kernels by their
-source alone, and would report success for a second architecture without compiling.
+Needs JAX's CUDA plugin, ptxas and JAX_PLATFORMS=cpu. Use one process for each architecture: XLA remembers kernels by
+their source alone, and would report success for a second architecture without compiling.
 """
 
 import os
@@ -21,6 +21,8 @@ from pallas_kernels.attention import ignoring_triton_deprecation
 
 
 class Card(NamedTuple):
+    """A GPU to compile for."""
+
     name: str
     capability: tuple[int, int]
     shared_bytes: int  # the most that one program can have
@@ -33,11 +35,11 @@ CARDS = {
     "sm_100": Card("NVIDIA B200", (10, 0), 227 * 1024),
     "sm_120": Card("NVIDIA RTX PRO 6000", (12, 0), 99 * 1024),
 }
-OURS = ("paged_attention", "attention_received")
+KERNEL_NAMES = ("paged_attention", "attention_received")
 
 
 class Resources(NamedTuple):
-    """Of all the variants of one kernel in a program."""
+    """What one kernel takes of the card. The lists have the distinct figures of its variants in a program."""
 
     kernel: str
     registers: list[int]
@@ -48,58 +50,73 @@ class Resources(NamedTuple):
 
 @dataclass(frozen=True)
 class Compiled:
+    """What the compilers report about one program."""
+
     kernels: list[Resources]
     hlo: str
-    launches: str  # XLA's thunks, indented under the command buffer that replays them
-    memory: Any
+    launches: str  # XLA's thunks, one a line, indented under the command buffer that replays them
+    memory: Any  # JAX's memory analysis
 
 
 def compile_for(card: Card, jitted: Any, *arguments: Any, options: dict[str, Any] | None = None) -> Compiled:
-    """`arguments` may be shapes. Those that are sharded over `devices` stay so, and the others go whole to each."""
-    meshes = [each.sharding.mesh for each in jax.tree.leaves(arguments) if _is_sharded(each)]
-    mesh = meshes[0] if meshes else jax.sharding.Mesh(devices(card, 1), ("card",))
-    whole = jax.NamedSharding(mesh, jax.P())
-    placed = lambda x: x if _is_sharded(x) else jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole)
+    """Compile a jitted function for a card that need not be present.
+
+    `arguments` may be shapes. Those that are sharded over `fake_devices` stay so, and the others are replicated.
+    """
+    meshes = [leaf.sharding.mesh for leaf in jax.tree.leaves(arguments) if _is_sharded(leaf)]
+    mesh = meshes[0] if meshes else jax.sharding.Mesh(fake_devices(card, 1), ("card",))
+    replicated = jax.NamedSharding(mesh, jax.P())
+
+    def on_mesh(leaf: Any) -> Any:
+        return leaf if _is_sharded(leaf) else jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=replicated)
+
     with (
-        tempfile.TemporaryDirectory() as name,
+        tempfile.TemporaryDirectory() as dump_to,
         jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
         ignoring_triton_deprecation(),
     ):
-        folder = Path(name)
-        os.environ.update(MOSAIC_GPU_DUMP_TO=name, MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_RESOURCES="1")
-        dump = {"xla_dump_to": name, "xla_dump_emitter_re": "ptx"}
-        compiled = jitted.lower(*jax.tree.map(placed, arguments)).compile(dump | (options or {}))
-        launches = "".join(path.read_text() for path in folder.glob("*thunk_sequence_after_thunk_passes.txt"))
-        kernels = [found for kernel in OURS if (found := _resources(kernel, folder, launches))]
-        return Compiled(kernels, compiled.as_text(), launches, compiled.memory_analysis())
+        dumps = Path(dump_to)
+        os.environ.update(MOSAIC_GPU_DUMP_TO=dump_to, MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_RESOURCES="1")
+        dump_options = {"xla_dump_to": dump_to, "xla_dump_emitter_re": "ptx"}
+        compiled = jitted.lower(*jax.tree.map(on_mesh, arguments)).compile(dump_options | (options or {}))
+        launches = "".join(path.read_text() for path in dumps.glob("*thunk_sequence_after_thunk_passes.txt"))
+        resources = [_read_resources(kernel, dumps, launches) for kernel in KERNEL_NAMES]
+        return Compiled(list(filter(None, resources)), compiled.as_text(), launches, compiled.memory_analysis())
 
 
 def _is_sharded(shape: Any) -> bool:
     return isinstance(getattr(shape, "sharding", None), jax.NamedSharding)
 
 
-def _resources(kernel: str, folder: Path, launches: str) -> Resources | None:
-    """Mosaic states its shared memory in files of its own, which cannot be matched to their PTX on every version."""
+def _read_resources(kernel: str, dumps: Path, launches: str) -> Resources | None:
+    """Run ptxas on a kernel's dumped PTX, and read its report. Returns None if the program lacks the kernel."""
     ptxas = next(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas"), None) or shutil.which("ptxas")
     report = ""
-    for path in folder.glob("*.ptx"):
-        if re.search(rf"\.entry \w*{kernel}", source := path.read_text()):
-            target = re.findall(r"\.target (\w+)", source)[0]
+    for path in dumps.glob("*.ptx"):
+        ptx = path.read_text()
+        if re.search(rf"\.entry \w*{kernel}", ptx):
+            target = re.findall(r"\.target (\w+)", ptx)[0]
             command = [str(ptxas), "-v", "--gpu-name", target, str(path), "-o", os.devnull]
             report += subprocess.run(command, capture_output=True, text=True, check=True).stderr
     if not report:
         return None
-    numbers = lambda pattern, text: sorted(set(map(int, re.findall(pattern, text))))
-    mosaic = "".join(path.read_text() for path in folder.glob(f"{kernel}*.resources.txt"))
-    shared = numbers(r"smem_scratch_bytes=(\d+)", mosaic)
-    shared += numbers(rf"{kernel}.*(?:shared_memory: |shmem_bytes=)(\d+)", launches)
-    spilled = max(numbers(r"(\d+) bytes spill stores", report))
-    return Resources(kernel, numbers(r"Used (\d+) registers", report), shared, spilled, "Performance Loss" in report)
+    # Mosaic states its shared memory in files of its own, which cannot be matched to their PTX on every version.
+    mosaic_report = "".join(path.read_text() for path in dumps.glob(f"{kernel}*.resources.txt"))
+    shared_bytes = _distinct_numbers(r"smem_scratch_bytes=(\d+)", mosaic_report)
+    shared_bytes += _distinct_numbers(rf"{kernel}.*(?:shared_memory: |shmem_bytes=)(\d+)", launches)
+    registers = _distinct_numbers(r"Used (\d+) registers", report)
+    spilled_bytes = max(_distinct_numbers(r"(\d+) bytes spill stores", report))
+    return Resources(kernel, registers, shared_bytes, spilled_bytes, serialized="Performance Loss" in report)
 
 
-def devices(card: Card, count: int) -> Any:
-    """Only the capability and the shared memory matter to our kernels. The rest is an H100's, for XLA's cost model.
+def _distinct_numbers(pattern: str, text: str) -> list[int]:
+    return sorted(set(map(int, re.findall(pattern, text))))
 
+
+def fake_devices(card: Card, count: int) -> Any:
+    """Return `count` JAX devices that describe the card, and can be compiled for but not run on.
+
+    Only the capability and the shared memory matter to our kernels. The rest is an H100's, for XLA's cost model.
     Without a driver version, XLA would keep cuBLAS out of its command buffers.
     """
     limits = {

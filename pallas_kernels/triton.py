@@ -11,9 +11,9 @@ from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Float, Int
 
 from pallas_kernels import grid
-from pallas_kernels.grid import Refs
+from pallas_kernels.grid import Refs, SoftmaxState
 from pallas_kernels.layout import Layout, Tiles, Tiling
-from pallas_kernels.visibility import MASKED, AttentionWindow, key_blocks, visible
+from pallas_kernels.visibility import MASKED, AttentionWindow, visible, visible_blocks
 
 
 def attend(
@@ -23,54 +23,67 @@ def attend(
     layers: Int[Array, " picked"],
     layout: Layout,
     tiles: Tiles,
-    sight: AttentionWindow,
-    hidden: Int[Array, "layers pages page_size"] | None,
+    window: AttentionWindow,
+    probe_mask: Int[Array, "layers pages page_size"] | None,
     interpret: bool,
 ) -> Float[Array, "picked kv_heads rows _"]:
-    """Attention for the rows of `tiles`, zero for the others. Without `values`, each row's log-sum-exp."""
-    picked, heads, _, head_dim = queries.shape
-    tiling, page_size = tiles.tiling, keys.shape[3]
+    """Return attention for the rows of `tiles`, and zero for the others. Without `values`, each row's log-sum-exp.
+
+    This is FlashAttention over a page table, with split-K. One program takes one split of one tile in one plane.
+    """
+    picked, kv_heads, _, head_dim = queries.shape
+    page_size = keys.shape[3]
+    tiling = tiles.tiling
 
     def kernel(refs: Refs, outs: Refs) -> None:
-        plane, split = lax.div(pl.program_id(0), tiling.splits), lax.rem(pl.program_id(0), tiling.splits)
-        task = grid.task(refs, plane, heads, pl.program_id(1))
+        plane = lax.div(pl.program_id(0), tiling.splits)
+        split = lax.rem(pl.program_id(0), tiling.splits)
+        task = grid.read_task(refs, plane, kv_heads, pl.program_id(1))
 
         @pl.when(task.exists)
-        def _() -> None:
-            mine = pl.ds(task.start, tiling.rows)
-            query, query_at = refs["queries"][plane, mine, :], refs["positions"][mine]
-            count, block_at = key_blocks(task.first, task.last, task.sight, tiling.keys)
+        def attend_tile() -> None:
+            tile_rows = pl.ds(task.start_row, tiling.rows)
+            query_tile = refs["queries"][plane, tile_rows, :]
+            query_positions = refs["positions"][tile_rows]
+            blocks = visible_blocks(task.first_position, task.last_position, task.window, tiling.keys)
 
-            def one_block(masks: bool, i: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-                first = block_at(i) * tiling.keys
-                slots = _slots(refs, task.sequence, first, task.last, tiling, page_size)
-                scores = _product(query, refs["keys"][task.source, slots, :], 1)
-                if masks:
-                    seen = visible(query_at[:, None], (first + jnp.arange(tiling.keys))[None], task.sight)
-                    if hidden is not None:
-                        seen &= (refs["hidden"][task.layer, slots] == 0)[None]
-                    scores = jnp.where(seen, scores, -jnp.inf)
-                weights, fade, peak, total = grid.softmax_step(scores, carry[0], carry[1], head_dim)
-                if values is None:
-                    return peak, total
-                block = refs["values"][task.source, slots, :]
-                return peak, total, carry[2] * fade[:, None] + _product(weights.astype(block.dtype), block, 0)
+            def visit_block(needs_mask: bool, i: Array, state: SoftmaxState) -> SoftmaxState:
+                first_key = blocks.block_at(i) * tiling.keys
+                slots = _block_slots(refs, task.sequence, first_key, task.last_position, tiling, page_size)
+                scores = _dot(query_tile, refs["keys"][task.pool_plane, slots, :], right_axis=1)
+                if needs_mask:
+                    mask = visible(query_positions[:, None], (first_key + jnp.arange(tiling.keys))[None], task.window)
+                    if probe_mask is not None:
+                        mask &= (refs["is_masked"][task.layer, slots] == 0)[None]
+                    scores = jnp.where(mask, scores, -jnp.inf)
+                step = grid.softmax_step(scores, state, head_dim)
+                accumulator = state.accumulator
+                if accumulator is not None:
+                    value_block = refs["values"][task.pool_plane, slots, :]
+                    accumulator *= step.rescale[:, None]
+                    accumulator += _dot(step.weights.astype(value_block.dtype), value_block, right_axis=0)
+                return SoftmaxState(step.row_max, step.row_sum, accumulator)
 
-            filled = lambda value, *columns: jnp.full((tiling.rows, *columns), value, jnp.float32)
-            nothing = (filled(MASKED), filled(0)) + (() if values is None else (filled(0, head_dim),))
-            begin, end = grid.share(count, split, tiling.splits)
-            peak, total, *mixed = grid.over_blocks(one_block, nothing, task, begin, end, tiling, hidden)
-            total = jnp.maximum(total, grid.TINY)
-            outs["lse"][split, plane, task.tile, :] = peak + jnp.log(total) * grid.LOG2_E
-            if values is not None:
-                outs["mixed"][split, plane, task.tile, :, :] = (mixed[0] * (1 / total)[:, None]).astype(queries.dtype)
+            state = SoftmaxState(
+                row_max=jnp.full((tiling.rows,), MASKED, jnp.float32),
+                row_sum=jnp.full((tiling.rows,), 0, jnp.float32),
+                accumulator=None if values is None else jnp.full((tiling.rows, head_dim), 0, jnp.float32),
+            )
+            begin, end = grid.split_range(blocks.total, split, tiling.splits)
+            state = grid.loop_over_blocks(visit_block, state, task, begin, end, tiling, probe_mask)
+            row_sum = jnp.maximum(state.row_sum, grid.MIN_ROW_SUM)
+            outs["lse"][split, plane, task.tile, :] = state.row_max + jnp.log(row_sum) * grid.LOG2_E
+            if state.accumulator is not None:
+                output = state.accumulator * (1 / row_sum)[:, None]
+                outs["output"][split, plane, task.tile, :, :] = output.astype(queries.dtype)
 
-    inputs = grid.tile_inputs(queries, keys, values, layers, layout, tiles, sight)
-    if hidden is not None:
-        inputs["hidden"] = hidden.reshape(len(hidden), -1)
-    outputs = grid.tile_outputs(queries, tiles, values is not None)
-    programs = (picked * heads * tiling.splits, len(tiles.start))
-    return grid.merge(_call(kernel, "paged_attention", programs, tiling, outputs, inputs, interpret), queries, tiles)
+    inputs = grid.attention_inputs(queries, keys, values, layers, layout, tiles, window)
+    if probe_mask is not None:
+        inputs["is_masked"] = probe_mask.reshape(len(probe_mask), -1)  # [layers, slots]
+    out_shapes = grid.attention_outputs(queries, tiles, has_values=values is not None)
+    programs = (picked * kv_heads * tiling.splits, len(tiles.start_row))
+    outputs = _launch(kernel, "paged_attention", programs, tiling, out_shapes, inputs, interpret)
+    return grid.merge_splits(outputs, queries, tiles)
 
 
 def received(
@@ -78,61 +91,79 @@ def received(
     keys: Float[Array, "layers kv_heads pages page_size head_dim"],
     layers: Int[Array, " picked"],
     layout: Layout,
-    sight: AttentionWindow,
+    window: AttentionWindow,
     shifts: Float[Array, "picked kv_heads rows"],
-    peak: bool,
+    take_max: bool,
     tiling: Tiling,
     interpret: bool,
 ) -> Float[Array, "picked sequences context"]:
-    """exp(score - shift) at each key: summed over rows and heads, or with `peak` the largest from a later row.
+    """Return each key's sum of exp(score - shift) over rows and heads; with `take_max`, the largest from a later row.
 
     One program owns a block of keys and visits all of its sequence's rows, so nothing needs atomics.
     """
-    picked, heads, _, head_dim = queries.shape
-    page_size, (sequences, width) = keys.shape[3], layout.tables.shape
+    picked, kv_heads, _, head_dim = queries.shape
+    page_size = keys.shape[3]
+    sequences, width = layout.tables.shape
 
     def kernel(refs: Refs, outs: Refs) -> None:
-        block, sequence, pick = (pl.program_id(axis) for axis in range(3))
-        start, end, last = (refs[name][sequence] for name in ("start", "end", "last"))
-        sight, layer = grid.sight(refs), refs["layers"][pick]
-        key_at = (block * tiling.keys + jnp.arange(tiling.keys))[:, None]
-        slots = _slots(refs, sequence, block * tiling.keys, jnp.maximum(last, 0), tiling, page_size)
-        steps = jnp.where(block * tiling.keys <= last, lax.div(end - start + tiling.rows - 1, tiling.rows), 0)
+        block, sequence, layer_index = (pl.program_id(axis) for axis in range(3))
+        start_row, end_row, last_position = (refs[name][sequence] for name in ("start_row", "end_row", "last_position"))
+        window = grid.read_window(refs)
+        layer = refs["layers"][layer_index]
+        key_positions = (block * tiling.keys + jnp.arange(tiling.keys))[:, None]
+        slots = _block_slots(refs, sequence, block * tiling.keys, jnp.maximum(last_position, 0), tiling, page_size)
+        block_has_keys = block * tiling.keys <= last_position
+        tiles_per_head = jnp.where(block_has_keys, lax.div(end_row - start_row + tiling.rows - 1, tiling.rows), 0)
 
         # One loop over heads and row tiles together lets Triton prefetch the next head's keys.
-        def one_tile(i: Array, total: Array) -> Array:
-            head, row = lax.div(i, steps), start + lax.rem(i, steps) * tiling.rows
-            plane, mine = pick * heads + head, pl.ds(row, tiling.rows)
-            scores = _product(refs["keys"][layer * heads + head, slots, :], refs["queries"][plane, mine, :], 1)
-            query_at, shift = refs["positions"][mine][None], refs["shifts"][plane, mine][None]
-            heard = (row + jnp.arange(tiling.rows) < end)[None]
-            return grid.receive(total, scores, shift, heard, query_at, key_at, sight, head_dim, peak)
+        def visit_tile(i: Array, totals: Array) -> Array:
+            head = lax.div(i, tiles_per_head)
+            first_row = start_row + lax.rem(i, tiles_per_head) * tiling.rows
+            plane = layer_index * kv_heads + head
+            tile_rows = pl.ds(first_row, tiling.rows)
+            key_block = refs["keys"][layer * kv_heads + head, slots, :]
+            scores = _dot(key_block, refs["queries"][plane, tile_rows, :], right_axis=1)
+            query_positions = refs["positions"][tile_rows][None]
+            row_shifts = refs["shifts"][plane, tile_rows][None]
+            in_run = (first_row + jnp.arange(tiling.rows) < end_row)[None]
+            return grid.add_received(
+                totals, scores, row_shifts, in_run, query_positions, key_positions, window, head_dim, take_max
+            )
 
-        total = lax.fori_loop(0, heads * steps, one_tile, jnp.zeros(tiling.keys, jnp.float32))
-        outs["received"][pick, sequence, pl.ds(block * tiling.keys, tiling.keys)] = total
+        totals = lax.fori_loop(0, kv_heads * tiles_per_head, visit_tile, jnp.zeros(tiling.keys, jnp.float32))
+        outs["received"][layer_index, sequence, pl.ds(block * tiling.keys, tiling.keys)] = totals
 
     blocks = pl.cdiv(width * page_size, tiling.keys)
-    outputs = {"received": jax.ShapeDtypeStruct((picked, sequences, blocks * tiling.keys), jnp.float32)}
-    inputs = grid.run_inputs(queries, keys, layers, layout, sight, shifts)
-    out = _call(kernel, "attention_received", (blocks, sequences, picked), tiling, outputs, inputs, interpret)
-    return out["received"][..., : width * page_size]
+    out_shapes = {"received": jax.ShapeDtypeStruct((picked, sequences, blocks * tiling.keys), jnp.float32)}
+    inputs = grid.received_inputs(queries, keys, layers, layout, window, shifts)
+    outputs = _launch(kernel, "attention_received", (blocks, sequences, picked), tiling, out_shapes, inputs, interpret)
+    return outputs["received"][..., : width * page_size]
 
 
-def _slots(refs: Refs, sequence: Array, first: Array, last: Array, tiling: Tiling, page_size: int) -> Any:
-    """The slots of a block of keys: one slice if it lies within a page, else a gather that stays in the page table."""
+def _block_slots(
+    refs: Refs, sequence: Array, first_key: Array, last_position: Array, tiling: Tiling, page_size: int
+) -> Any:
+    """Return the slots of the block of keys from position `first_key`: a slice if it lies in one page, else a gather.
+
+    Positions past `last_position` are replaced by earlier ones, so that the look-up stays in the page table.
+    """
     if page_size % tiling.keys == 0:
-        return pl.ds(grid.slots(refs, sequence, jnp.where(first <= last, first, 0), page_size), tiling.keys)
-    return grid.slots(refs, sequence, jnp.minimum(first + jnp.arange(tiling.keys), last), page_size)
+        position = jnp.where(first_key <= last_position, first_key, 0)
+        return pl.ds(grid.look_up_slots(refs, sequence, position, page_size), tiling.keys)
+    positions = jnp.minimum(first_key + jnp.arange(tiling.keys), last_position)
+    return grid.look_up_slots(refs, sequence, positions, page_size)
 
 
-def _product(left: Array, right: Array, axis: int) -> Array:
-    return lax.dot_general(left, right, (((1,), (axis,)), ((), ())), lax.Precision.HIGHEST, jnp.float32)
+def _dot(left: Array, right: Array, right_axis: int) -> Array:
+    """Return `left @ right` if `right_axis` is 0, and `left @ right.T` if it is 1, in float32."""
+    return lax.dot_general(left, right, (((1,), (right_axis,)), ((), ())), lax.Precision.HIGHEST, jnp.float32)
 
 
-def _call(
+def _launch(
     kernel: Callable[[Refs, Refs], None], name: str, programs: tuple[int, ...], tiling: Tiling,
-    outputs: dict[str, jax.ShapeDtypeStruct], inputs: dict[str, Array], interpret: bool,
+    out_shapes: dict[str, jax.ShapeDtypeStruct], inputs: dict[str, Array], interpret: bool,
 ) -> dict[str, Array]:  # fmt: skip
+    """Run `kernel(input refs, output refs)` over a grid of `programs`, and return its outputs by name."""
     options = pltriton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages)
-    call = pl.pallas_call(kernel, [outputs], grid=programs, name=name, compiler_params=options, interpret=interpret)
+    call = pl.pallas_call(kernel, [out_shapes], grid=programs, name=name, compiler_params=options, interpret=interpret)
     return call(inputs)[0]

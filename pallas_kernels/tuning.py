@@ -1,4 +1,4 @@
-"""Tile sizes by card: the table that ships, and over it the user's own, which `scripts/gpu_check.py` writes."""
+"""Read and write tile sizes by card. The user's table, which the GPU check writes, overrides the one that ships."""
 
 import hashlib
 import json
@@ -13,48 +13,57 @@ import jax.numpy as jnp
 from pallas_kernels.folders import user_cache
 from pallas_kernels.layout import Tiling
 
-SHIPPED = Path(__file__).with_name("tilings.json")
+SHIPPED_TABLE = Path(__file__).with_name("tilings.json")
 VERSION = 1
-ANY = "any"  # untuned sizes that fit every card
+ANY_CARD = "any"  # the entry with untuned sizes that fit every card
 
 
 class Tuning(NamedTuple):
+    """The tile sizes of a GPU back end's three kernels. The tables spell these fields by name."""
+
     narrow: Tiling  # attention for short runs, such as decodes
     wide: Tiling  # attention for long runs
     received: Tiling  # the second pass of importance
 
 
-def tuned(card: str, backend: str, dtype: Any, head_dim: int) -> Tuning:
-    table, shape = _read(SHIPPED) | _read(user_table()), _shape(dtype, head_dim)
-    return table.get((card, backend, shape)) or table[ANY, backend, shape]
+def load_tuning(card: str, backend: str, dtype: Any, head_dim: int) -> Tuning:
+    """Return the tile sizes that were tuned for this card, or else the untuned ones."""
+    table = _read_table(SHIPPED_TABLE) | _read_table(user_table())
+    shape = _shape_key(dtype, head_dim)
+    return table.get((card, backend, shape)) or table[ANY_CARD, backend, shape]
 
 
 def has_passed(card: str, backend: str) -> bool:
-    """A card is in a table only once this back end's conformance has passed on it."""
-    return card != ANY and any(key[:2] == (card, backend) for key in _read(SHIPPED) | _read(user_table()))
+    """Return whether the back end has passed the GPU check on this card. Only then does it get an entry in a table."""
+    if card == ANY_CARD:
+        return False
+    return any(key[:2] == (card, backend) for key in _read_table(SHIPPED_TABLE) | _read_table(user_table()))
 
 
 def save(card: str, backend: str, dtype: Any, head_dim: int, tuning: Tuning) -> None:
+    """Add or replace one entry of the user's table."""
     path = user_table()
+    entries = _read_table(path) | {(card, backend, _shape_key(dtype, head_dim)): tuning}
     cards: dict[str, Any] = {}
-    for (name, kind, shape), each in (_read(path) | {(card, backend, _shape(dtype, head_dim)): tuning}).items():
-        entry = {kernel: asdict(tiling) for kernel, tiling in each._asdict().items()}
-        cards.setdefault(name, {}).setdefault(kind, {})[shape] = entry
+    for (card_name, backend_name, shape), entry in entries.items():
+        tilings = {kernel: asdict(tiling) for kernel, tiling in entry._asdict().items()}
+        cards.setdefault(card_name, {}).setdefault(backend_name, {})[shape] = tilings
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"version": VERSION, "checked_with": _software(), "cards": cards}, indent=2) + "\n")
+    path.write_text(json.dumps({"version": VERSION, "checked_with": _fingerprint(), "cards": cards}, indent=2) + "\n")
 
 
 def user_table() -> Path:
-    return user_cache() / SHIPPED.name
+    """Return the path of the user's table, which may not exist."""
+    return user_cache() / SHIPPED_TABLE.name
 
 
-def _read(path: Path) -> dict[tuple[str, str, str], Tuning]:
-    """By card, back end and shape. A table that cannot be read only costs speed, so it is passed over."""
+def _read_table(path: Path) -> dict[tuple[str, str, str], Tuning]:
+    """Return a table's entries by (card, back end, shape). A damaged or stale one only costs speed, and is empty."""
     try:
         table = json.loads(path.read_bytes())
         if table["version"] != VERSION:
             raise ValueError(f"its version is {table['version']}, not {VERSION}")
-        if path != SHIPPED and table["checked_with"] != _software():
+        if path != SHIPPED_TABLE and table["checked_with"] != _fingerprint():
             raise ValueError("jax or the kernels have changed since; run scripts/gpu_check.py again")
         return {
             (card, backend, shape): Tuning(**{kernel: Tiling(**sizes) for kernel, sizes in entry.items()})
@@ -69,11 +78,12 @@ def _read(path: Path) -> dict[tuple[str, str, str], Tuning]:
         return {}
 
 
-def _software() -> str:
-    """A kernel that passed on a card has passed only as it then was. The user's table outlives upgrades."""
-    sources = b"".join(SHIPPED.with_name(name).read_bytes() for name in ("grid.py", "mosaic.py", "triton.py"))
+def _fingerprint() -> str:
+    """Identify this jax and these kernels. The user's table outlives upgrades, and what passed before may not now."""
+    sources = b"".join(SHIPPED_TABLE.with_name(name).read_bytes() for name in ("grid.py", "mosaic.py", "triton.py"))
     return f"jax {jax.__version__}, kernels {hashlib.sha256(sources).hexdigest()[:16]}"
 
 
-def _shape(dtype: Any, head_dim: int) -> str:
+def _shape_key(dtype: Any, head_dim: int) -> str:
+    """Return the name under which a table lists this dtype and head size."""
     return "32 bits" if jnp.dtype(dtype).itemsize == 4 else f"16 bits, heads of {max(head_dim, 64)}"

@@ -1,26 +1,50 @@
-"""The reference kernels, in plain XLA: serial loops over tiles. They run anywhere, and are the fallback."""
+"""The reference kernels, in plain XLA: serial loops over tiles. They run anywhere, and are the fallback.
 
+Every back end has `attend` and `received` with these signatures, so here `interpret` and `tiling` are unused.
+"""
+
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from pallas_kernels.layout import Layout, Tiles, Tiling
-from pallas_kernels.visibility import MASKED, AttentionWindow, key_blocks, visible
+from pallas_kernels.layout import BatchTilings, Layout, Tiles, Tiling
+from pallas_kernels.visibility import MASKED, AttentionWindow, visible, visible_blocks
 
-BUNCH = 4
-SAFE_TOTALS = 2.0**-80, 2.0**80  # what underflows is then negligible, and a sum of values is far from overflow
+MAX_SHORT_TOKENS = 8  # of a run that is tiled one token at a time
+MAX_TILE_ROWS = 512
+BLOCKS_AT_ONCE = 4
+# Between these softmax denominators what underflows is negligible, and a sum of values is far from overflow.
+MIN_SAFE_SUM = 2.0**-80
+MAX_SAFE_SUM = 2.0**80
 Carry = TypeVar("Carry")
 
 
-def tilings(rows: int, group: int, page_size: int) -> tuple[int, Tiling, Tiling]:
-    """The longest short run, and the tilings of short and of long runs."""
-    whole_pages = lambda count: max(1, count // page_size) * page_size
-    even = -(-rows // -(-rows // 512))  # tiles of up to 512 rows that divide a full bucket with nothing over
-    return 8 * group, Tiling(group, whole_pages(128)), Tiling(even, whole_pages(256))
+def choose_tilings(rows: int, group: int, page_size: int) -> BatchTilings:
+    """Return the tilings for a batch of `rows`. A block of keys is always whole pages."""
+
+    def in_whole_pages(keys: int) -> int:
+        return max(1, keys // page_size) * page_size
+
+    wide_tiles = math.ceil(rows / MAX_TILE_ROWS)  # of equal size, so that they divide a full bucket with nothing over
+    return BatchTilings(
+        max_short_rows=MAX_SHORT_TOKENS * group,
+        narrow=Tiling(rows=group, keys=in_whole_pages(128)),
+        wide=Tiling(rows=math.ceil(rows / wide_tiles), keys=in_whole_pages(256)),
+    )
+
+
+class _Attempt(NamedTuple):
+    """The softmax of one tile after `tries` passes over its keys. The arrays are [kv_heads, tile rows, columns]."""
+
+    tries: Array
+    shift: Array  # what was subtracted from each row's scores
+    accumulator: Array  # the sum of exp(score - shift) times the values
+    row_sum: Array  # the sum of exp(score - shift)
 
 
 def attend(
@@ -30,53 +54,67 @@ def attend(
     layers: Int[Array, " picked"],
     layout: Layout,
     tiles: Tiles,
-    sight: AttentionWindow,
-    hidden: Int[Array, "layers pages page_size"] | None,
+    window: AttentionWindow,
+    probe_mask: Int[Array, "layers pages page_size"] | None,
     interpret: bool,
 ) -> Float[Array, "picked kv_heads rows _"]:
-    """Attention for the rows of `tiles`, zero for the others. Without `values`, each row's log-sum-exp.
+    """Return attention for the rows of `tiles`, and zero for the others. Without `values`, each row's log-sum-exp.
 
-    Keeping a running maximum would take a fifth of the time, and float32 has the range to do without one for nearly
-    every row. So scores go into `exp` as they are. A tile in which some row's total then lies outside `SAFE_TOTALS`
-    finds that row's maximum, and goes again.
+    This is not an online softmax. A running maximum would take a fifth of the time, and float32 has the range to do
+    without one for nearly every row. So scores go into `exp` as they are. A tile in which some row's sum then lies
+    outside the safe range finds that row's maximum, and goes again.
     """
-    _, heads, rows, head_dim = queries.shape
-    size = tiles.tiling.rows
-    width = 1 if values is None else head_dim
-    wide = jnp.float32 if queries.dtype == jnp.float16 else queries.dtype  # weights need float32's exponents
-    filled = lambda columns, value: jnp.full((heads, size, columns), value, jnp.float32)
+    _, kv_heads, rows, head_dim = queries.shape
+    tile_rows = tiles.tiling.rows
+    out_columns = 1 if values is None else head_dim
+    weight_dtype = jnp.float32 if queries.dtype == jnp.float16 else queries.dtype  # weights need float32's exponents
 
-    def one_layer(queries: Array, layer: Array) -> Array:
-        queries = jnp.pad(queries, ((0, 0), (0, size), (0, 0)))
+    def full(columns: int, value: float | int) -> Array:
+        return jnp.full((kv_heads, tile_rows, columns), value, jnp.float32)
 
-        def one_tile(tile: Array, out: Array) -> Array:
-            real = (jnp.arange(size) < tiles.count[tile])[None, :, None]
-            over_keys = partial(_over_keys, queries, keys, layer, layout, tiles, tile, sight, hidden)
-            unsafe = lambda total: real & ((total < SAFE_TOTALS[0]) | (total > SAFE_TOTALS[1]))
+    def attend_layer(queries: Array, layer: Array) -> Array:
+        queries = jnp.pad(queries, ((0, 0), (0, tile_rows), (0, 0)))
 
-            def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
-                def add(scores: Array, pages: Array, key_at: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-                    (mixed, total), weights = sums, jnp.exp(scores - shift)
+        def attend_tile(tile: Array, out: Array) -> Array:
+            in_tile = (jnp.arange(tile_rows) < tiles.row_count[tile])[None, :, None]
+            fold_over_keys = partial(_fold_over_keys, queries, keys, layer, layout, tiles, tile, window, probe_mask)
+
+            def is_unsafe(row_sum: Array) -> Array:
+                return in_tile & ((row_sum < MIN_SAFE_SUM) | (row_sum > MAX_SAFE_SUM))
+
+            def try_softmax(previous: _Attempt) -> _Attempt:
+                def max_of_unsafe_rows() -> Array:
+                    unsafe = is_unsafe(previous.row_sum)
+                    return jnp.where(unsafe, fold_over_keys(_update_max, full(1, MASKED), blocks_at_once=1), 0)
+
+                shift = lax.cond(previous.tries > 0, max_of_unsafe_rows, lambda: full(1, 0))
+
+                def add_block(scores: Array, pages: Array, _: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+                    accumulator, row_sum = sums
+                    weights = jnp.exp(scores - shift)
                     if values is not None:
-                        block = _gather(values, layer, pages).astype(wide)
-                        mixed += _product("hqk,hkd->hqd", weights.astype(wide), block)
-                    return mixed, total + weights.sum(-1, keepdims=True)
+                        value_block = _gather_pages(values, layer, pages).astype(weight_dtype)
+                        accumulator += _einsum("hqk,hkd->hqd", weights.astype(weight_dtype), value_block)
+                    return accumulator, row_sum + weights.sum(-1, keepdims=True)
 
-                tries, _, _, total = state
-                peaks = lambda: jnp.where(unsafe(total), over_keys(_higher, filled(1, MASKED), bunch=1), 0)
-                shift = lax.cond(tries > 0, peaks, lambda: filled(1, 0))
-                return tries + 1, shift, *over_keys(add, (filled(width, 0), filled(1, 0)))
+                tries = previous.tries + 1
+                accumulator, row_sum = fold_over_keys(add_block, (full(out_columns, 0), full(1, 0)))
+                return _Attempt(tries, shift, accumulator, row_sum)
 
-            nothing: tuple[Array, ...] = jnp.int32(0), filled(1, 0), filled(width, 0), filled(1, 0)
-            _, shift, mixed, total = lax.while_loop(lambda s: (s[0] < 2) & unsafe(s[-1]).any(), attempt, nothing)
-            new = shift + jnp.log(total) if values is None else (mixed / total).astype(out.dtype)
+            # A sum of zero is unsafe, so the loop runs once, and a second time only if it must.
+            untried = _Attempt(jnp.int32(0), shift=full(1, 0), accumulator=full(out_columns, 0), row_sum=full(1, 0))
+            final = lax.while_loop(lambda last: (last.tries < 2) & is_unsafe(last.row_sum).any(), try_softmax, untried)
+            if values is None:
+                result = final.shift + jnp.log(final.row_sum)
+            else:
+                result = (final.accumulator / final.row_sum).astype(out.dtype)
             # Tiles go in ascending order, so the zeros past this one's end overwrite nothing.
-            return lax.dynamic_update_slice_in_dim(out, jnp.where(real, new, 0), tiles.start[tile], 1)
+            return lax.dynamic_update_slice_in_dim(out, jnp.where(in_tile, result, 0), tiles.start_row[tile], 1)
 
-        out = jnp.zeros((heads, rows + size, width), jnp.float32 if values is None else queries.dtype)
-        return lax.fori_loop(0, tiles.live, one_tile, out)[:, :rows]
+        out = jnp.zeros((kv_heads, rows + tile_rows, out_columns), jnp.float32 if values is None else queries.dtype)
+        return lax.fori_loop(0, tiles.num_tiles, attend_tile, out)[:, :rows]
 
-    return _each(one_layer, queries, layers)
+    return _map_layers(attend_layer, queries, layers)
 
 
 def received(
@@ -84,95 +122,110 @@ def received(
     keys: Float[Array, "layers kv_heads pages page_size head_dim"],
     layers: Int[Array, " picked"],
     layout: Layout,
-    sight: AttentionWindow,
+    window: AttentionWindow,
     shifts: Float[Array, "picked kv_heads rows"],
-    peak: bool,
+    take_max: bool,
     tiling: None,
     interpret: bool,
 ) -> Float[Array, "picked sequences context"]:
-    """exp(score - shift) at each key: summed over rows and heads, or with `peak` the largest from a later row."""
+    """Return each key's sum of exp(score - shift) over rows and heads; with `take_max`, the largest from a later row.
+
+    Where a row's shift is its log-sum-exp, exp(score - shift) is the attention probability that it gives the key.
+    """
     sequences, width = layout.tables.shape
+    page_size = keys.shape[3]
 
-    def one_layer(queries: Array, shifts: Array, layer: Array) -> Array:
-        out = jnp.zeros((sequences, width * keys.shape[3]), jnp.float32)
+    def received_in_layer(queries: Array, shifts: Array, layer: Array) -> Array:
+        totals = jnp.zeros((sequences, width * page_size), jnp.float32)
         for tiles in layout.tiles:
-            out = _add_received(out, queries, shifts, keys, layer, layout, tiles, sight, peak)
-        return out
+            totals = _add_received(totals, queries, shifts, keys, layer, layout, tiles, window, take_max)
+        return totals
 
-    return _each(one_layer, queries, shifts, layers)
+    return _map_layers(received_in_layer, queries, shifts, layers)
 
 
 def _add_received(
-    out: Array, queries: Array, shifts: Array, keys: Array, layer: Array,
-    layout: Layout, tiles: Tiles, sight: AttentionWindow, peak: bool,
+    totals: Array, queries: Array, shifts: Array, keys: Array, layer: Array,
+    layout: Layout, tiles: Tiles, window: AttentionWindow, take_max: bool,
 ) -> Array:  # fmt: skip
-    size = tiles.tiling.rows
-    queries = jnp.pad(queries, ((0, 0), (0, size), (0, 0)))
-    shifts, positions = jnp.pad(shifts, ((0, 0), (0, size))), jnp.pad(layout.positions, (0, size))
+    """Add to the [sequences, context] `totals` what the keys of one layer receive from the rows of `tiles`."""
+    tile_rows = tiles.tiling.rows
+    queries = jnp.pad(queries, ((0, 0), (0, tile_rows), (0, 0)))
+    shifts = jnp.pad(shifts, ((0, 0), (0, tile_rows)))
+    positions = jnp.pad(layout.positions, (0, tile_rows))
 
-    def one_tile(tile: Array, out: Array) -> Array:
-        shift = lax.dynamic_slice_in_dim(shifts, tiles.start[tile], size, 1)[..., None]
-        query_at = lax.dynamic_slice_in_dim(positions, tiles.start[tile], size)[:, None]
-        counts = jnp.arange(size)[:, None] < tiles.count[tile]
+    def add_tile(tile: Array, totals: Array) -> Array:
+        shift = lax.dynamic_slice_in_dim(shifts, tiles.start_row[tile], tile_rows, 1)[..., None]
+        query_positions = lax.dynamic_slice_in_dim(positions, tiles.start_row[tile], tile_rows)[:, None]
+        in_tile = jnp.arange(tile_rows)[:, None] < tiles.row_count[tile]
 
-        def visit(scores: Array, pages: Array, key_at: Array, out: Array) -> Array:
-            heard = counts & (key_at[None] < query_at) if peak else counts
-            shares = jnp.where(heard, jnp.exp(scores - shift), 0).reshape(-1, len(key_at))
-            mine = out.at[tiles.sequence[tile], key_at]
-            return mine.max(shares.max(0), mode="drop") if peak else mine.add(shares.sum(0), mode="drop")
+        def add_block(scores: Array, pages: Array, key_positions: Array, totals: Array) -> Array:
+            counted = (in_tile & (key_positions[None] < query_positions)) if take_max else in_tile
+            probabilities = jnp.where(counted, jnp.exp(scores - shift), 0).reshape(-1, len(key_positions))
+            block_totals = totals.at[tiles.sequence[tile], key_positions]
+            if take_max:
+                return block_totals.max(probabilities.max(0), mode="drop")
+            return block_totals.add(probabilities.sum(0), mode="drop")
 
-        return _over_keys(queries, keys, layer, layout, tiles, tile, sight, None, visit, out)
+        return _fold_over_keys(queries, keys, layer, layout, tiles, tile, window, None, add_block, totals)
 
-    return lax.fori_loop(0, tiles.live, one_tile, out)
-
-
-def _higher(scores: Array, pages: Array, key_at: Array, peak: Array) -> Array:
-    return jnp.maximum(peak, scores.max(-1, keepdims=True))
+    return lax.fori_loop(0, tiles.num_tiles, add_tile, totals)
 
 
-def _over_keys(
-    queries: Array, keys: Array, layer: Array, layout: Layout, tiles: Tiles, tile: Array, sight: AttentionWindow,
-    hidden: Array | None, visit: Callable[[Array, Array, Array, Carry], Carry], carry: Carry, bunch: int = BUNCH,
+def _update_max(scores: Array, pages: Array, key_positions: Array, row_max: Array) -> Array:
+    return jnp.maximum(row_max, scores.max(-1, keepdims=True))
+
+
+def _fold_over_keys(
+    queries: Array, keys: Array, layer: Array, layout: Layout, tiles: Tiles, tile: Array,
+    window: AttentionWindow, probe_mask: Array | None,
+    visit: Callable[[Array, Array, Array, Carry], Carry], carry: Carry, blocks_at_once: int = BLOCKS_AT_ONCE,
 ) -> Carry:  # fmt: skip
-    """Fold `visit(masked scores, pages, key positions, carry)` over the keys that a tile can see.
+    """Fold `visit(masked scores, pages, key positions, carry)` over the blocks of keys that one tile can see.
 
-    Large products run a third faster and small ones overshoot less, so blocks go in bunches until few are left.
+    Large products run a third faster and small ones overshoot less, so blocks go several at once until few are left.
     """
-    size, block_size = tiles.tiling.rows, tiles.tiling.keys
+    tile_rows = tiles.tiling.rows
+    block_size = tiles.tiling.keys
     *_, page_size, head_dim = keys.shape
-    mine = lax.dynamic_slice_in_dim(queries, tiles.start[tile], size, 1)
-    query_at = layout.positions.at[tiles.start[tile] + jnp.arange(size)].get(mode="clip")[:, None]
-    count, block_at = key_blocks(tiles.first[tile], tiles.last[tile], sight, block_size)
+    query_tile = lax.dynamic_slice_in_dim(queries, tiles.start_row[tile], tile_rows, 1)
+    query_positions = layout.positions.at[tiles.start_row[tile] + jnp.arange(tile_rows)].get(mode="clip")[:, None]
+    blocks = visible_blocks(tiles.first_position[tile], tiles.last_position[tile], window, block_size)
 
-    def visit_blocks(blocks: Array, carry: Carry) -> Carry:
-        key_at = (block_at(blocks)[:, None] * block_size + jnp.arange(block_size)[None]).ravel()
-        pages = layout.tables.at[tiles.sequence[tile], key_at[::page_size] // page_size].get(mode="clip")
-        seen = visible(query_at, key_at[None], sight)
-        if hidden is not None:
-            seen &= hidden.at[layer, pages].get(mode="clip").reshape(1, -1) == 0
-        scores = _product("hqd,hkd->hqk", mine, _gather(keys, layer, pages).astype(mine.dtype)) * head_dim**-0.5
-        return visit(jnp.where(seen[None], scores, MASKED), pages, key_at, carry)
+    def visit_blocks(indices: Array, carry: Carry) -> Carry:
+        key_positions = (blocks.block_at(indices)[:, None] * block_size + jnp.arange(block_size)[None]).ravel()
+        pages = layout.tables.at[tiles.sequence[tile], key_positions[::page_size] // page_size].get(mode="clip")
+        mask = visible(query_positions, key_positions[None], window)
+        if probe_mask is not None:
+            mask &= probe_mask.at[layer, pages].get(mode="clip").reshape(1, -1) == 0
+        key_block = _gather_pages(keys, layer, pages).astype(query_tile.dtype)
+        scores = _einsum("hqd,hkd->hqk", query_tile, key_block) * head_dim**-0.5
+        return visit(jnp.where(mask[None], scores, MASKED), pages, key_positions, carry)
 
-    bunches = jnp.int32(0)
-    if bunch > 1 and layout.tables.shape[1] * page_size >= bunch * block_size:
-        bunches = count // bunch
-        carry = lax.fori_loop(0, bunches, lambda i, carry: visit_blocks(i * bunch + jnp.arange(bunch), carry), carry)
-    return lax.fori_loop(bunches * bunch, count, lambda i, carry: visit_blocks(i[None], carry), carry)
+    def visit_several(i: Array, carry: Carry) -> Carry:
+        return visit_blocks(i * blocks_at_once + jnp.arange(blocks_at_once), carry)
 
-
-def _gather(pool: Array, layer: Array, pages: Array) -> Float[Array, "kv_heads keys head_dim"]:
-    """Whole pages of one layer. Indexing a flat view keeps XLA from slicing or transposing the pool."""
-    _, heads, count, page_size, head_dim = pool.shape
-    index = (layer * heads + jnp.arange(heads))[:, None] * count + pages[None]
-    return pool.reshape(-1, page_size, head_dim).at[index].get(mode="clip").reshape(heads, -1, head_dim)
+    large_steps = jnp.int32(0)
+    if blocks_at_once > 1 and layout.tables.shape[1] * page_size >= blocks_at_once * block_size:
+        large_steps = blocks.total // blocks_at_once
+        carry = lax.fori_loop(0, large_steps, visit_several, carry)
+    blocks_done = large_steps * blocks_at_once
+    return lax.fori_loop(blocks_done, blocks.total, lambda i, carry: visit_blocks(i[None], carry), carry)
 
 
-def _product(spec: str, left: Array, right: Array) -> Array:
+def _gather_pages(pool: Array, layer: Array, pages: Array) -> Float[Array, "kv_heads keys head_dim"]:
+    """Gather whole pages of one layer. Indexing a flat view keeps XLA from slicing or transposing the pool."""
+    _, kv_heads, num_pages, page_size, head_dim = pool.shape
+    index = (layer * kv_heads + jnp.arange(kv_heads))[:, None] * num_pages + pages[None]
+    return pool.reshape(-1, page_size, head_dim).at[index].get(mode="clip").reshape(kv_heads, -1, head_dim)
+
+
+def _einsum(spec: str, left: Array, right: Array) -> Array:
     return jnp.einsum(spec, left, right, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
 
 
-def _each(function: Callable[..., Array], *stacked: Array) -> Array:
-    """Map over layers one at a time, so that one layer's scores stay in the CPU's cache."""
+def _map_layers(function: Callable[..., Array], *stacked: Array) -> Array:
+    """Map over the leading axis one layer at a time, so that one layer's scores stay in the CPU's cache."""
     if len(stacked[0]) == 1:
         return function(*(array[0] for array in stacked))[None]
     return lax.map(lambda arrays: function(*arrays), stacked)

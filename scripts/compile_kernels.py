@@ -11,39 +11,56 @@ from pathlib import Path
 TARGETS = ("mosaic:sm_90", "triton:sm_90", "triton:sm_89", "triton:sm_80", "triton:sm_100", "triton:sm_120")
 BLACKWELL = ("sm_100", "sm_120")  # their programs have four layers, which run the same code, to keep CI short
 CONFIGS = Path(__file__).resolve().parents[1] / "configs"
-WHOLE, SPLIT = CONFIGS / "llama-3.1-8b.json", CONFIGS / "qwen3-32b.json"
+ONE_CARD_CONFIG = CONFIGS / "llama-3.1-8b.json"
+TENSOR_PARALLEL_CONFIG = CONFIGS / "qwen3-32b.json"
 
 
-def check(target: str) -> bool:
+def check(target: str, brief: bool) -> bool:
+    """Compile everything for one "backend:architecture", print the findings, and return whether none has a fault."""
+    # These load jax, which must come after `main` has set the environment.
     from jblend.diagnostics.gpu import compiling
     from pallas_kernels.offline import CARDS
 
-    (backend, architecture), passed = target.split(":"), True
+    backend, architecture = target.split(":")
     card = CARDS[architecture]
-    for line, faults in itertools.chain(
-        compiling.check_kernels(card, backend, given.brief),
-        compiling.check_programs(card, backend, WHOLE, 4 if architecture in BLACKWELL else None),
-        compiling.check_options(card, backend, WHOLE),
-        compiling.check_split(card, backend, SPLIT) if architecture == "sm_90" and not given.brief else (),
-    ):
-        print(f"{target}: {line}", *(f"    FAILED: {fault}" for fault in faults), sep="\n", flush=True)
-        passed &= not faults
+    checks = [
+        compiling.check_kernels(card, backend, brief),
+        compiling.check_programs(card, backend, ONE_CARD_CONFIG, layers=4 if architecture in BLACKWELL else None),
+        compiling.check_options(card, backend, ONE_CARD_CONFIG),
+    ]
+    if architecture == "sm_90" and not brief:
+        checks.append(compiling.check_tensor_parallel(card, backend, TENSOR_PARALLEL_CONFIG))
+    passed = True
+    for report, faults in itertools.chain(*checks):
+        print(f"{target}: {report}", *(f"    FAILED: {fault}" for fault in faults), sep="\n", flush=True)
+        if faults:
+            passed = False
     return passed
 
 
-def check_apart(target: str) -> bool:
-    """In a process of its own, whose complaints about the missing GPU are shown only if it fails."""
-    done = subprocess.run([sys.executable, __file__, target, *sys.argv[1:]], stderr=subprocess.PIPE, text=True)
-    if done.returncode:
-        print(f"{target} FAILED\n{done.stderr[-3000:]}", flush=True)
-    return not done.returncode
+def check_in_subprocess(target: str) -> bool:
+    """Run `check` in a process of its own, whose complaints about the missing GPU are shown only if it fails."""
+    process = subprocess.run([sys.executable, __file__, target, *sys.argv[1:]], stderr=subprocess.PIPE, text=True)
+    if process.returncode:
+        print(f"{target} FAILED\n{process.stderr[-3000:]}", flush=True)
+    return process.returncode == 0
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("target", nargs="?", choices=TARGETS, help="by default, all")
-parser.add_argument("--brief", action="store_true", help="only sm_90, half of the kernels' 16-bit shapes, and one card")
-given = parser.parse_args()
-targets = [each for each in TARGETS if each.endswith("sm_90") or not given.brief]
-os.environ.update(JAX_PLATFORMS="cpu", JAX_ENABLE_COMPILATION_CACHE="false")
-with ThreadPoolExecutor(min(os.cpu_count() or 1, len(targets))) as workers:
-    sys.exit(not (check(given.target) if given.target else all(list(workers.map(check_apart, targets)))))
+def main() -> bool:
+    """Check the target on the command line, or all of them side by side. Returns whether all passed."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", nargs="?", choices=TARGETS, help="by default, all")
+    parser.add_argument(
+        "--brief", action="store_true", help="only sm_90, half of the kernels' 16-bit shapes, and one card"
+    )
+    arguments = parser.parse_args()
+    os.environ.update(JAX_PLATFORMS="cpu", JAX_ENABLE_COMPILATION_CACHE="false")
+    if arguments.target:
+        return check(arguments.target, arguments.brief)
+    targets = [target for target in TARGETS if target.endswith("sm_90") or not arguments.brief]
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, len(targets))) as workers:
+        return all(list(workers.map(check_in_subprocess, targets)))
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else 1)

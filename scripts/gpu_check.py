@@ -11,10 +11,14 @@ from jblend.diagnostics.gpu import check  # noqa: E402
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", action="append", choices=check.LIMITS, help="repeat it for several; by default, all")
+    parser.add_argument(
+        "--part", action="append", choices=check.PART_SECONDS, help="repeat it for several; by default, all"
+    )
     parser.add_argument("--tiny", action="store_true", help="small sizes in the interpreters, for a CPU")
     parser.add_argument("--patience", type=float, default=1, help="a factor on each part's time limit")
     parser.add_argument("--output", type=Path, default=Path("gpu_check.json"))
-    given = parser.parse_args()
-    config = ROOT / "configs" / ("tiny.json" if given.tiny else "llama-3.1-8b.json")
-    sys.exit(not check.run(given.part or list(check.LIMITS), config, given.tiny, given.patience, given.output))
+    arguments = parser.parse_args()
+    config = ROOT / "configs" / ("tiny.json" if arguments.tiny else "llama-3.1-8b.json")
+    parts = arguments.part or list(check.PART_SECONDS)
+    passed = check.run(parts, config, arguments.tiny, arguments.patience, arguments.output)
+    sys.exit(0 if passed else 1)

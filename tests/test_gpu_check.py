@@ -6,7 +6,7 @@ import time
 import pytest
 
 from jblend.diagnostics.gpu import check
-from jblend.diagnostics.gpu.compiling import copies
+from jblend.diagnostics.gpu.compiling import find_copies
 from pallas_kernels.benchmark import Workload
 
 
@@ -19,33 +19,33 @@ def part_that(ends):
     ("ends", "cause"), [("raises", "ZeroDivisionError"), ("dies", "status 7"), ("hangs", "stopped after")]
 )
 def test_a_failing_part_keeps_its_earlier_rows(ends, cause):
-    *kept, failure = check.apart(part_that, (ends,), 1 if ends == "hangs" else 120)
+    *kept, failure = check.run_in_subprocess(part_that, (ends,), 1 if ends == "hangs" else 120)
     assert kept == [{"kept": True}] or ends == "hangs"  # which may be stopped before it has started
     assert failure["ok"] is False and cause in failure["error"]
 
 
 def test_a_target_is_met_missed_or_not_measured():
     rows = [{"case": "ratio 0.15", "times_sooner": 4.4}, *({"workload": "importance", "ms": ms} for ms in (0.3, 0.2))]
-    found = [line.split(": ")[1] for line in check.verdicts(rows)]
+    found = [line.split(": ")[1] for line in check.compare_with_targets(rows)]
     assert found == ["not measured", "4.4, MISSED", *["not measured"] * 4, "0.2, met"]
 
 
 def test_nothing_is_timed_before_the_checks_have_run():
     checks = {f"{kind}-{backend}" for kind in ("conformance", "engine") for backend in ("triton", "mosaic")}
-    assert set(list(check.LIMITS)[:4]) == checks
-    assert check.with_checks(["throughput"], set()) == checks | {"throughput"}
-    assert check.with_checks(["throughput"], checks) == {"throughput"}
-    assert check.with_checks(["sweep-mosaic"], checks) == {"sweep-mosaic", "conformance-mosaic", "engine-mosaic"}
-    assert check.with_checks(["engine-triton"], set()) == {"engine-triton"}
-    assert check._conforms([{"part": "conformance-triton", "ok": True}, {"part": "engine-triton", "ok": False}]) == {
-        "triton": False
-    }
+    assert set(list(check.PART_SECONDS)[:4]) == checks
+    assert check.with_prerequisites(["throughput"], set()) == checks | {"throughput"}
+    assert check.with_prerequisites(["throughput"], checks) == {"throughput"}
+    assert check.with_prerequisites(["sweep-mosaic"], checks) == {"sweep-mosaic", "conformance-mosaic", "engine-mosaic"}
+    assert check.with_prerequisites(["engine-triton"], set()) == {"engine-triton"}
+    assert check._passed_checks(
+        [{"part": "conformance-triton", "ok": True}, {"part": "engine-triton", "ok": False}]
+    ) == {"triton": False}
 
 
 def test_a_workload_counts_only_the_visible_pairs():
     load = Workload("attention", 2, 4, 4, heads=6, kv_heads=2, head_dim=8)
-    assert load.operations == 2 * 10 * 6 * (2 * 8 + 2 * 8)
-    assert load.bytes == 2 * (2 * 4 * 2 + 2 * 4 * 6) * 8 * 2
+    assert load.flops == 2 * 10 * 6 * (2 * 8 + 2 * 8)
+    assert load.bytes_moved == 2 * (2 * 4 * 2 + 2 * 4 * 6) * 8 * 2
 
 
 def test_a_copy_of_a_large_array_is_found_and_a_scatter_is_not_one():
@@ -56,4 +56,4 @@ ENTRY %main {
   %small = bf16[4]{0} copy(%x)
   %wrapped_transpose = bf16[8,4]{1,0} fusion(%w), kind=kLoop
 }"""
-    assert copies(hlo, {32}) == ["%wrapped_transpose [8,4]"]
+    assert find_copies(hlo, {32}) == ["%wrapped_transpose [8,4]"]

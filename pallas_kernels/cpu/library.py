@@ -11,28 +11,30 @@ HANDLERS = ("jblend_product", "jblend_attention", "jblend_received")
 
 
 class NotBuilt(Exception):
-    """Says why there is no library to load."""
+    """The native library is missing or does not load. The message says why."""
 
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU can run, the fastest first. Raises `NotBuilt`."""
+    """Return the instruction sets that this CPU can run, the fastest first. Raises `NotBuilt`."""
     return [name for name in INSTRUCTION_SETS if tile_rows(name)]
 
 
 def tile_rows(instruction_set: str) -> int:
-    """The most query rows that its attention takes in one tile, or 0 if it cannot run here."""
+    """Return the query rows in a full attention tile for this instruction set, or 0 if it cannot run here."""
     return load().jblend_tile_rows(instruction_set.encode())
 
 
 def has_bfloat16_instructions() -> bool:
+    """Return whether this CPU has AVX-512's bfloat16 instructions, which XLA uses and these kernels do not."""
     return bool(load().jblend_has_bfloat16_instructions())
 
 
 def path() -> str:
-    found = find_spec("pallas_kernels.cpu.libkernels")
-    if found is None or found.origin is None:
+    """Return the path of the compiled library. Raises `NotBuilt`."""
+    spec = find_spec("pallas_kernels.cpu.libkernels")
+    if spec is None or spec.origin is None:
         raise NotBuilt("this install has no native kernels; install jblend again where there is a C++ compiler")
-    return found.origin
+    return spec.origin
 
 
 @cache

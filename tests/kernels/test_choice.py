@@ -21,9 +21,9 @@ def h100(monkeypatch, tmp_path):
     monkeypatch.setattr(choice, "this_card", lambda: ("H100", 9.0))
     monkeypatch.setattr(Kernels, "of", lambda *arguments: replace(of(*arguments), interpret=True))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    choice._proven.cache_clear()
+    choice._tested_kernels.cache_clear()
     yield
-    choice._proven.cache_clear()
+    choice._tested_kernels.cache_clear()
 
 
 def test_on_a_cpu_auto_is_native_and_a_named_gpu_kernel_raises():
@@ -52,22 +52,22 @@ def test_a_card_before_ampere_has_neither_bfloat16_nor_triton(monkeypatch):
 
 
 def test_tuned_tiles_go_to_the_users_cache_and_a_damaged_table_is_passed_over(h100, tmp_path):
-    shipped, untuned = tuning.SHIPPED.read_bytes(), tuning.tuned("H100", "triton", "bfloat16", 128)
+    shipped, untuned = tuning.SHIPPED_TABLE.read_bytes(), tuning.load_tuning("H100", "triton", "bfloat16", 128)
     for card, rows in (("H100", 32), ("H200", 64)):
         tuning.save(card, "triton", "bfloat16", 128, untuned._replace(wide=Tiling(rows, 16)))
-    assert [tuning.tuned(card, "triton", "float16", 128).wide.rows for card in ("H100", "H200")] == [32, 64]
-    assert tuning.SHIPPED.read_bytes() == shipped
+    assert [tuning.load_tuning(card, "triton", "float16", 128).wide.rows for card in ("H100", "H200")] == [32, 64]
+    assert tuning.SHIPPED_TABLE.read_bytes() == shipped
     older = tuning.user_table().read_text().replace(jax.__version__, "0.1")
     for damage in ("{", "[]", '{"version": 2, "cards": {}}', older):
         (tmp_path / "jblend" / "tilings.json").write_text(damage)
         with pytest.warns(RuntimeWarning, match="are not used"):
-            assert tuning.tuned("H100", "triton", "bfloat16", 128) == untuned
+            assert tuning.load_tuning("H100", "triton", "bfloat16", 128) == untuned
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="Mosaic GPU needs jax 0.11.2")
 def test_auto_picks_mosaic_only_once_it_has_passed_on_the_card_and_then_with_the_cards_tiles(h100):
     assert choose("auto", *SHAPE).name == "triton"
-    winners = tuning.tuned("H100", "mosaic", "bfloat16", 64)._replace(wide=Tiling(64, 64))
+    winners = tuning.load_tuning("H100", "mosaic", "bfloat16", 64)._replace(wide=Tiling(64, 64))
     tuning.save("H100", "mosaic", "bfloat16", 64, winners)
     assert choose("auto", *SHAPE) == Kernels("mosaic", winners, interpret=True)
     assert not tuning.has_passed("H200", "mosaic")

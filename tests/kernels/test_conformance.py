@@ -16,7 +16,7 @@ CASES = {
     "ragged": Case(((37, 150), (1, 70), (1, 1), (3, 17), (16, 16)), kv_heads=1),
     "float32, groups of 3": Case(((50, 129), (2, 63)), group=3, dtype="float32", page_size=64),
     "float16, groups of 7, heads of 128": Case(((20, 65), (1, 64)), 7, 1, 128, 32, "float16", padding=0),
-    "groups of 1, a digest": Case(((70, 130), (1, 9)), group=1, hides=True),
+    "groups of 1, a digest": Case(((70, 130), (1, 9)), group=1, has_probe_mask=True),
     "window and sinks": Case(((12, 400), (1, 333)), kv_heads=1, window=50, sinks=4, page_size=128),
     "long": Case(((9, 1400), (1, 1100)), kv_heads=1, page_size=64),
 }
@@ -35,12 +35,12 @@ def native(backend):
     return Native(name)
 
 
-def interpret(backend, op, given):
+def interpret(backend, op, inputs):
     if backend in NATIVE:
         kernels = Kernels("native", native=native(backend))
     else:
-        kernels = Kernels.of(backend, given.keys.dtype, given.keys.shape[-1], interpret=True)
-    return np.asarray(conformance.compute(kernels, op, given))
+        kernels = Kernels.of(backend, inputs.keys.dtype, inputs.keys.shape[-1], interpret=True)
+    return np.asarray(conformance.compute(kernels, op, inputs))
 
 
 @pytest.fixture(autouse=True)
@@ -56,24 +56,24 @@ def test_a_kernel_equals_float64(backend, name, op):
     case = (
         replace(CASES[name], dtype="bfloat16") if (backend, CASES[name].dtype) == ("mosaic", "float32") else CASES[name]
     )
-    given = conformance.inputs(case)
-    error = conformance.error(interpret(backend, op, given), conformance.expected(op, given))
+    inputs = conformance.random_inputs(case)
+    error = conformance.error(interpret(backend, op, inputs), conformance.expected(op, inputs))
     assert error < TOLERANCE[case.dtype if op == "attention" else "float32"]
 
 
 def test_the_suite_would_catch_queries_taken_for_the_last_rows():
-    given = conformance.inputs(Case(((9, 100),), padding=0))
-    stock = given._replace(positions=np.arange(91, 100, dtype=np.int32))
+    inputs = conformance.random_inputs(Case(((9, 100),), padding=0))
+    stock = inputs._replace(positions=np.arange(91, 100, dtype=np.int32))
     for op in ("attention", "importance", "peak"):
-        assert conformance.error(conformance.expected(op, stock), conformance.expected(op, given)) > 0.3
+        assert conformance.error(conformance.expected(op, stock), conformance.expected(op, inputs)) > 0.3
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_huge_values_after_a_query_change_nothing(backend):
-    given = conformance.inputs(Case(((2, 12),), kv_heads=1, padding=0))._replace(positions=np.int32([1, 4]))
+    inputs = conformance.random_inputs(Case(((2, 12),), kv_heads=1, padding=0))._replace(positions=np.int32([1, 4]))
     huge = lambda pool: np.where(np.arange(16)[:, None] > 4, 1e30, pool).astype(pool.dtype)
-    spoiled = given._replace(keys=huge(given.keys), values=huge(given.values))
-    assert (interpret(backend, "attention", spoiled) == interpret(backend, "attention", given)).all()
+    spoiled = inputs._replace(keys=huge(inputs.keys), values=huge(inputs.values))
+    assert (interpret(backend, "attention", spoiled) == interpret(backend, "attention", inputs)).all()
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -82,10 +82,10 @@ def test_random_batches_tile_without_loss(seed):
     keys = random.integers(1, 300, random.integers(1, 7))
     runs = tuple((int(random.integers(1, min(count, random.choice([3, 12, 300])) + 1)), int(count)) for count in keys)
     case = Case(runs, int(random.integers(1, 9)), 1, 16, int(random.integers(1, 40)), "float32", padding=seed % 2)
-    given = conformance.inputs(replace(case, window=int(random.integers(1, 400)), sinks=seed), seed)
+    inputs = conformance.random_inputs(replace(case, window=int(random.integers(1, 400)), sinks=seed), seed)
     for name in ("xla", "triton"):
-        got = interpret(name, "attention", given)
-        assert conformance.error(got, conformance.expected("attention", given)) < TOLERANCE["float32"]
+        got = interpret(name, "attention", inputs)
+        assert conformance.error(got, conformance.expected("attention", inputs)) < TOLERANCE["float32"]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -95,15 +95,19 @@ def test_the_native_kernels_take_any_group_head_and_page_size(backend, seed):
     keys = random.integers(1, 700, random.integers(1, 5))
     runs = tuple((int(random.integers(1, min(count, random.choice([2, 9, 90])) + 1)), int(count)) for count in keys)
     group, head_dim = (1, 2, 3, 5, 7, 8, 13, 50)[seed], (256, 128, 64, 96, 80, 34, 18, 2)[seed]
-    case = Case(runs, group, 1 + seed % 3, head_dim, int(random.integers(1, 200)), "float32", hides=seed % 2 == 1)
-    given = conformance.inputs(replace(case, window=int(random.integers(1, 600)), sinks=seed, padding=seed % 3), seed)
+    case = Case(
+        runs, group, 1 + seed % 3, head_dim, int(random.integers(1, 200)), "float32", has_probe_mask=seed % 2 == 1
+    )
+    inputs = conformance.random_inputs(
+        replace(case, window=int(random.integers(1, 600)), sinks=seed, padding=seed % 3), seed
+    )
     for op in conformance.OPS:
-        assert conformance.error(interpret(backend, op, given), conformance.expected(op, given)) < 3e-4
+        assert conformance.error(interpret(backend, op, inputs), conformance.expected(op, inputs)) < 3e-4
 
 
 @pytest.mark.parametrize("backend", ["xla", "triton", *NATIVE])
 def test_decodes_alone_need_only_the_kernel_for_short_runs(backend):
-    given = conformance.inputs(Case(((1, 300), (1, 1), (1, 70), (1, 64), (1, 9)), kv_heads=1, dtype="float32"))
+    inputs = conformance.random_inputs(Case(((1, 300), (1, 1), (1, 70), (1, 64), (1, 9)), kv_heads=1, dtype="float32"))
     kernels = (
         Kernels("native", native=native(backend))
         if backend in NATIVE
@@ -111,19 +115,19 @@ def test_decodes_alone_need_only_the_kernel_for_short_runs(backend):
     )
 
     @jax.jit
-    def attend(given):
-        layout = kernels.lay_out(given.positions, given.sequences, given.tables, given.keys, 4, decodes_only=True)
+    def attend(inputs):
+        layout = kernels.lay_out(inputs.positions, inputs.sequences, inputs.tables, inputs.keys, 4, decodes_only=True)
         assert len(layout.tiles) == 1
-        return kernels.attend(given.queries[0], given.keys, given.values, int(conformance.LAYERS[0]), layout)
+        return kernels.attend(inputs.queries[0], inputs.keys, inputs.values, int(conformance.LAYERS[0]), layout)
 
-    assert conformance.error(attend(given), conformance.expected("attention", given)) < TOLERANCE["float32"]
+    assert conformance.error(attend(inputs), conformance.expected("attention", inputs)) < TOLERANCE["float32"]
 
 
 @pytest.mark.parametrize("op", ["attention", "importance"])
 def test_no_array_of_queries_by_keys_exists(op):
     def temporaries(keys):
-        given = conformance.inputs(Case(((512, keys),), 2, 1, 16, dtype="float32"))
-        return conformance.compute.lower(Kernels(), op, given).compile().memory_analysis().temp_size_in_bytes
+        inputs = conformance.random_inputs(Case(((512, keys),), 2, 1, 16, dtype="float32"))
+        return conformance.compute.lower(Kernels(), op, inputs).compile().memory_analysis().temp_size_in_bytes
 
     assert temporaries(16384) - temporaries(2048) < 16 * 16384 * 4
 
@@ -133,7 +137,9 @@ def test_the_triton_kernels_lower_for_cuda(op):
     card = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="gpu")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("x",), abstract_device=card)):
         traced = conformance.compute.trace(
-            Kernels.of("triton", "bfloat16", 64), op, conformance.inputs(replace(CASES["ragged"], hides=True))
+            Kernels.of("triton", "bfloat16", 64),
+            op,
+            conformance.random_inputs(replace(CASES["ragged"], has_probe_mask=True)),
         )
         assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
@@ -141,8 +147,8 @@ def test_the_triton_kernels_lower_for_cuda(op):
 @pytest.mark.parametrize("offset", [-1000, -70, 50, 70, 1000])
 @pytest.mark.parametrize("backend", ["xla", "triton", *NATIVE])
 def test_scores_past_the_range_of_exp_are_still_a_softmax(backend, offset):
-    given = conformance.inputs(Case(((37, 150), (1, 70)), kv_heads=1, dtype="float32"))
-    given.keys[..., 0], given.queries[..., 0] = 8, 0
-    given.queries[:, ::3, :, 0] = offset  # added to every score of these rows, which share their tiles with others
+    inputs = conformance.random_inputs(Case(((37, 150), (1, 70)), kv_heads=1, dtype="float32"))
+    inputs.keys[..., 0], inputs.queries[..., 0] = 8, 0
+    inputs.queries[:, ::3, :, 0] = offset  # added to every score of these rows, which share their tiles with others
     for op in conformance.OPS:
-        assert conformance.error(interpret(backend, op, given), conformance.expected(op, given)) < 2e-3
+        assert conformance.error(interpret(backend, op, inputs), conformance.expected(op, inputs)) < 2e-3

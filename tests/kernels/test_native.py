@@ -65,9 +65,11 @@ def test_a_gate_far_from_zero_is_shut_or_open(backend):
 
 @pytest.mark.parametrize("backend", NATIVE)
 def test_a_nan_key_reaches_the_rows_that_see_it_and_no_others(backend):
-    given = conformance.inputs(Case(((30, 30), (1, 9), (1, 9)), kv_heads=1, dtype="float32", page_size=32, padding=0))
-    given.keys[:, :, given.tables[0, 0], 20], given.keys[:, :, given.tables[1, 0], 3] = np.nan, np.nan
-    failed = np.isnan(interpret(backend, "attention", given)).all((1, 2))
+    inputs = conformance.random_inputs(
+        Case(((30, 30), (1, 9), (1, 9)), kv_heads=1, dtype="float32", page_size=32, padding=0)
+    )
+    inputs.keys[:, :, inputs.tables[0, 0], 20], inputs.keys[:, :, inputs.tables[1, 0], 3] = np.nan, np.nan
+    failed = np.isnan(interpret(backend, "attention", inputs)).all((1, 2))
     assert np.flatnonzero(failed).tolist() == list(range(20, 31))
 
 
@@ -81,21 +83,21 @@ def test_only_many_bfloat16_rows_go_to_xla_and_only_where_the_cpu_has_instructio
 
 
 def test_callers_on_several_threads_get_the_same_bits_as_one():
-    given, kernels = (
-        conformance.inputs(Case(((60, 900), (1, 700)), dtype="float32")),
+    inputs, kernels = (
+        conformance.random_inputs(Case(((60, 900), (1, 700)), dtype="float32")),
         Kernels.of("native", "float32", 64),
     )
     x = np.random.default_rng(0).standard_normal((100, 300), np.float32)
     product = jax.jit(kernels.native.product)
-    run = lambda _: np.append(conformance.compute(kernels, "attention", given), product(x, x)).tobytes()
+    run = lambda _: np.append(conformance.compute(kernels, "attention", inputs), product(x, x)).tobytes()
     with ThreadPoolExecutor(4) as threads:
         assert set(threads.map(run, range(200))) == {run(0)}
 
 
 @pytest.mark.parametrize(
-    "sight", [AttentionWindow(), AttentionWindow(1, 0), AttentionWindow(5, 3), AttentionWindow(2, 40)]
+    "window", [AttentionWindow(), AttentionWindow(1, 0), AttentionWindow(5, 3), AttentionWindow(2, 40)]
 )
-def test_the_ranges_that_the_native_kernels_take_are_what_is_visible(sight):
+def test_the_ranges_that_the_native_kernels_take_are_what_is_visible(window):
     at = jnp.arange(20)[None]
-    sinks, start, stop = visible_ranges(at[0], sight).T[:, :, None]
-    assert (((at < sinks) | ((start <= at) & (at < stop))) == visible(at.T, at, sight)).all()
+    sinks, start, stop = visible_ranges(at[0], window).T[:, :, None]
+    assert (((at < sinks) | ((start <= at) & (at < stop))) == visible(at.T, at, window)).all()

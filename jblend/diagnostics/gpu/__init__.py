@@ -1,1 +1,1 @@
-"""Check and time the GPU path: compiled without a card, and run on one."""
+"""Check and time the GPU path: compiling.py needs no card, and check.py runs the other files' parts on one."""

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from jblend.host.files import read_json
 
-Row = dict[str, Any]
+Row = dict[str, Any]  # one line of results. The check fails if a row's "ok" is false.
 
-# The seconds that each part may take. The checks come first: what fails them is not timed.
-LIMITS = {
+# The parts in the order that they run, and the time that each may take. What fails the first four is not timed.
+PART_SECONDS = {
     "conformance-triton": 45,
     "conformance-mosaic": 45,
     "engine-triton": 80,
@@ -26,70 +26,92 @@ LIMITS = {
     "end-to-end": 190,
     "throughput": 150,
 }
-CHECKS = ("conformance", "engine")  # of each back end
-# For an H100: the row, its figure, and the goal. The best back end counts.
+CORRECTNESS_CHECKS = ("conformance", "engine")  # each back end has both, as the parts "CHECK-BACKEND"
+TINY_TIME_FACTOR = 5  # interpreted kernels are slow
+
+
+class Target(NamedTuple):
+    """A goal for the speed on an H100. The best back end counts."""
+
+    name: str  # the "case" or "workload" of the rows
+    figure: str  # the key of the number in those rows
+    comparison: str  # "at least" or "under"
+    goal: float
+
+
 TARGETS = (
-    ("ratio 0.05", "times_sooner", "at least", 10),
-    ("ratio 0.15", "times_sooner", "at least", 4.5),
-    ("ratio 0.5", "times_sooner", "at least", 1.8),
-    ("all positions", "times_the_baseline", "at least", 0.85),
-    ("15% of positions", "times_the_baseline", "at least", 1.8),
-    ("decode", "of_bandwidth", "at least", 0.75),
-    ("importance", "ms", "under", 0.25),
+    Target("ratio 0.05", "times_sooner", "at least", 10),
+    Target("ratio 0.15", "times_sooner", "at least", 4.5),
+    Target("ratio 0.5", "times_sooner", "at least", 1.8),
+    Target("all positions", "times_the_baseline", "at least", 0.85),
+    Target("15% of positions", "times_the_baseline", "at least", 1.8),
+    Target("decode", "of_bandwidth", "at least", 0.75),
+    Target("importance", "ms", "under", 0.25),
 )
 
 
 def run(parts: Sequence[str], config_file: Path, tiny: bool, patience: float, output: Path) -> bool:
-    """Print every row and keep `output` up to date. Returns whether nothing failed; a missed target is no failure."""
+    """Run the parts, print their rows, and return whether none failed. A missed target is no failure.
+
+    The JSON file `output` is rewritten after every row, and keeps an earlier run's rows for the other parts.
+    `patience` multiplies the time limits.
+    """
     # JAX would take three quarters of the card, and transformers needs its share.
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.55")
     earlier = read_json(output, optional=True) if output.is_file() and output.stat().st_size else {}
     rows: list[Row] = earlier.get("rows", []) if earlier.get("tiny") == tiny else []
-    needed = with_checks(parts, {row["part"] for row in rows})
-    rows = [row for row in rows if row["part"] not in needed]
-    for part in filter(needed.__contains__, LIMITS):
+    to_run = with_prerequisites(parts, done={row["part"] for row in rows})
+    rows = [row for row in rows if row["part"] not in to_run]
+    for part in PART_SECONDS:
+        if part not in to_run:
+            continue
         print(f"\n{part}", flush=True)
-        seconds = LIMITS[part] * patience * (5 if tiny else 1)
-        for row in apart(_rows_of, (part, config_file, tiny, seconds, _conforms(rows)), seconds):
-            print(
-                "  " + ", ".join(f"{k}: {v:.4g}" if isinstance(v, float) else f"{k}: {v}" for k, v in row.items()),
-                flush=True,
-            )
+        seconds = PART_SECONDS[part] * patience * (TINY_TIME_FACTOR if tiny else 1)
+        for row in run_in_subprocess(_run_part, (part, config_file, tiny, seconds, _passed_checks(rows)), seconds):
+            print(f"  {_format_row(row)}", flush=True)
             rows.append({"part": part} | row)
             output.write_text(json.dumps({"version": 1, "tiny": tiny, "rows": rows}, indent=1))
-    print("\ntargets, on an H100", *verdicts([] if tiny else rows), sep="\n  ")
-    return all(row.get("ok", True) for row in rows if row["part"] in needed)
+    print("\ntargets, on an H100", *compare_with_targets([] if tiny else rows), sep="\n  ")
+    return all(row.get("ok", True) for row in rows if row["part"] in to_run)
 
 
-def with_checks(parts: Sequence[str], done: set[str]) -> set[str]:
-    """Add the checks that timing needs: any that are not `done`, and for a sweep those of its back end again."""
-    checks = {part for part in LIMITS if part.startswith(CHECKS)}
-    needed = set(parts) | (checks - done if set(parts) - checks else set())
-    return needed | {part.replace("sweep", kind) for part in parts for kind in CHECKS}
+def with_prerequisites(parts: Sequence[str], done: set[str]) -> set[str]:
+    """Return `parts`, and the correctness checks that must run before those of them that time anything.
+
+    These are the checks that are not yet `done`, and for a sweep, which saves its winners, its back end's again.
+    """
+    checks = {part for part in PART_SECONDS if part.startswith(CORRECTNESS_CHECKS)}
+    to_run = set(parts)
+    if to_run - checks:
+        to_run |= checks - done
+    return to_run | {part.replace("sweep", check) for part in parts for check in CORRECTNESS_CHECKS}
 
 
-def verdicts(rows: Sequence[Row]) -> Iterator[str]:
-    for name, figure, side, goal in TARGETS:
+def compare_with_targets(rows: Sequence[Row]) -> Iterator[str]:
+    """Yield a line for each target: the best figure in `rows`, and whether it meets the goal."""
+    for name, figure, comparison, goal in TARGETS:
         values = [row[figure] for row in rows if name in (row.get("case"), row.get("workload")) and figure in row]
-        best = (min if side == "under" else max)(values, default=None)
-        found = (
-            "not measured"
-            if best is None
-            else f"{best:.3g}, {'met' if (best < goal) == (side == 'under') else 'MISSED'}"
-        )
-        yield f"{name}, {figure.replace('_', ' ')} {side} {goal}: {found}"
+        verdict = "not measured"
+        if values:
+            lower_is_better = comparison == "under"
+            best = min(values) if lower_is_better else max(values)
+            is_met = (best < goal) == lower_is_better
+            verdict = f"{best:.3g}, {'met' if is_met else 'MISSED'}"
+        yield f"{name}, {figure.replace('_', ' ')} {comparison} {goal}: {verdict}"
 
 
-def apart(rows_of: Callable[..., Iterator[Row]], arguments: tuple, seconds: float) -> Iterator[Row]:
-    """The rows that a new process yields in time, then a failing one if it raised, died or hung."""
-    context, deadline = multiprocessing.get_context("spawn"), perf_counter() + seconds
+def run_in_subprocess(make_rows: Callable[..., Iterator[Row]], arguments: tuple, seconds: float) -> Iterator[Row]:
+    """Yield the rows of `make_rows(*arguments)` from a new process, then a failing one if it raised, died or hung."""
+    context = multiprocessing.get_context("spawn")
+    deadline = perf_counter() + seconds
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_send_rows, args=(sender, rows_of, arguments))
+    process = context.Process(target=_send_rows, args=(sender, make_rows, arguments))
     process.start()
     sender.close()
     try:
         while receiver.poll(max(deadline - perf_counter(), 0)):
-            if (row := receiver.recv()) is None:
+            row = receiver.recv()
+            if row is None:
                 return
             yield row
         yield {"ok": False, "error": f"stopped after {seconds:.0f} s; run this part alone with more --patience"}
@@ -102,16 +124,18 @@ def apart(rows_of: Callable[..., Iterator[Row]], arguments: tuple, seconds: floa
         receiver.close()
 
 
-def _send_rows(sender: Connection, rows_of: Callable[..., Iterator[Row]], arguments: tuple) -> None:
+def _send_rows(sender: Connection, make_rows: Callable[..., Iterator[Row]], arguments: tuple) -> None:
+    """In the child process, send each row to the parent, and then None."""
     try:
-        for row in rows_of(*arguments):
+        for row in make_rows(*arguments):
             sender.send(row)
     except Exception:
         sender.send({"ok": False, "error": traceback.format_exc()})
     sender.send(None)
 
 
-def _rows_of(part: str, config_file: Path, tiny: bool, seconds: float, conforms: dict[str, bool]) -> Iterator[Row]:
+def _run_part(part: str, config_file: Path, tiny: bool, seconds: float, passed: dict[str, bool]) -> Iterator[Row]:
+    """In the child process, yield a row about the device and then the rows of one part."""
     deadline = perf_counter() + seconds
     import jax  # only here, so that the parent never holds the card
 
@@ -122,17 +146,27 @@ def _rows_of(part: str, config_file: Path, tiny: bool, seconds: float, conforms:
     if jax.default_backend() != "gpu" and not tiny:
         yield {"ok": False, "error": "JAX finds no GPU; install jblend[cuda], or try --tiny"}
         return
-    setup, (kind, _, backend) = parts.Setup(config_file, tiny, deadline, conforms), part.partition("-")
-    of_a_backend = {"conformance": parts.conform, "engine": engine_parts.correctness, "sweep": parts.sweep}
-    others = {"kernels": parts.kernels, "end-to-end": engine_parts.end_to_end, "throughput": engine_parts.throughput}
+    setup = parts.Setup(config_file, tiny, deadline, passed)
+    by_backend = {"conformance": parts.check_conformance, "engine": engine_parts.correctness, "sweep": parts.sweep}
+    once = {"kernels": parts.time_kernels, "end-to-end": engine_parts.end_to_end, "throughput": engine_parts.throughput}
     with ignoring_triton_deprecation():
-        yield from others[part](setup) if part in others else of_a_backend[kind](backend, setup)
+        if part in once:
+            yield from once[part](setup)
+        else:
+            kind, _, backend = part.partition("-")
+            yield from by_backend[kind](backend, setup)
 
 
-def _conforms(rows: Sequence[Row]) -> dict[str, bool]:
-    found: dict[str, bool] = {}
+def _passed_checks(rows: Sequence[Row]) -> dict[str, bool]:
+    """Return, for each back end that `rows` has correctness checks of, whether it passed them all."""
+    passed: dict[str, bool] = {}
     for row in rows:
         kind, _, backend = row["part"].partition("-")
-        if kind in CHECKS and "ok" in row:
-            found[backend] = found.get(backend, True) and row["ok"]
-    return found
+        if kind in CORRECTNESS_CHECKS and "ok" in row:
+            passed[backend] = passed.get(backend, True) and row["ok"]
+    return passed
+
+
+def _format_row(row: Row) -> str:
+    fields = (f"{key}: {value:.4g}" if isinstance(value, float) else f"{key}: {value}" for key, value in row.items())
+    return ", ".join(fields)

@@ -3,10 +3,10 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -36,186 +36,248 @@ from pallas_kernels.conformance import Case, Inputs
 from pallas_kernels.offline import Card, Compiled
 
 Shape: Any = jax.ShapeDtypeStruct
-CHANGES = programs.Tables(*np.zeros((2, 3, CHANGES_AT_ONCE), np.int32))
-# A line to print, and what is wrong, if anything.
-Finding = tuple[str, list[str]]
+GIB = 2**30
+PAGE_SIZE = 64
+BLOCK_TOKENS = 64  # in one block of cached KV
+MAX_SEQUENCES = 64
+TABLE_CHANGES = programs.Tables(*np.zeros((2, 3, CHANGES_AT_ONCE), np.int32))
+
+
+class Finding(NamedTuple):
+    """The outcome of compiling one program: text to print, and what is wrong with it, if anything."""
+
+    report: str
+    faults: list[str]
+
+
+class _Call(NamedTuple):
+    """One of the engine's executables, and arguments of the right shapes."""
+
+    program: Callable[..., Any]
+    on_device: tuple
+    from_host: Any
+    static: dict[str, Any]
+    num_kernels: int  # how many of `offline.KERNEL_NAMES` it must hold
 
 
 def check_kernels(card: Card, backend: str, brief: bool) -> Iterator[Finding]:
-    """Group size changes no kernel's code, so the shapes take turns at it."""
+    """Compile the kernels alone, for each dtype, head size and page size."""
     shapes = [*itertools.product(("bfloat16", "float16"), (64, 128), (64, 16))]
     if brief:  # these still hold every pair of dtype, head size and page size
-        shapes = [shapes[at] for at in (1, 2, 4, 7)]
-    shapes += [("float32", 64, 64), ("float32", 128, 64)] if backend == "triton" else []
+        shapes = [shapes[index] for index in (1, 2, 4, 7)]
+    if backend == "triton":
+        shapes += [("float32", 64, 64), ("float32", 128, 64)]
+    # Group size changes no kernel's code, so the shapes take turns at it.
     for (dtype, head_dim, page_size), group in zip(shapes, itertools.cycle((3, 1, 4, 7))):
         kernels = Kernels.of(backend, dtype, head_dim, card.name)
-        given = conformance.inputs(Case(((200, 1000), (1, 70)), group, 2, head_dim, page_size, dtype, hides=True))
-        pool = Shape((32, 2, 2**20 // page_size, page_size, head_dim), dtype)  # large enough for 64-bit offsets
-        given = given._replace(keys=pool, values=pool, hidden=Shape((32, *pool.shape[2:4]), np.int8))
+        runs = ((200, 1000), (1, 70))
+        case = Case(runs, group, kv_heads=2, head_dim=head_dim, page_size=page_size, dtype=dtype, has_probe_mask=True)
+        pages = 2**20 // page_size  # enough for 64-bit offsets
+        pool = Shape((32, case.kv_heads, pages, page_size, head_dim), dtype)
+        probe_mask = Shape((32, pages, page_size), np.int8)
+        inputs = conformance.random_inputs(case)._replace(keys=pool, values=pool, probe_mask=probe_mask)
 
-        def every_op(given: Inputs, kernels: Kernels = kernels) -> list[jax.Array]:
-            plain = given._replace(hidden=None)
-            probing = conformance.compute(kernels, "attention", given)
-            return [probing, *(conformance.compute(kernels, op, plain) for op in conformance.OPS)]
+        def every_op(inputs: Inputs, kernels: Kernels = kernels) -> list[jax.Array]:
+            unmasked = inputs._replace(probe_mask=None)
+            probe = conformance.compute(kernels, "attention", inputs)
+            return [probe, *(conformance.compute(kernels, op, unmasked) for op in conformance.OPS)]
 
-        compiled = offline.compile_for(card, jax.jit(every_op), given)
-        yield _kernel_finding(
-            f"{dtype}, heads of {head_dim} in groups of {group}, pages of {page_size}", compiled, card, 2
-        )
+        compiled = offline.compile_for(card, jax.jit(every_op), inputs)
+        title = f"{dtype}, heads of {head_dim} in groups of {group}, pages of {page_size}"
+        yield _check_resources(title, compiled, card, num_kernels=2)
 
 
-def check_programs(card: Card, backend: str, config_file: Path, depth: int | None = None) -> Iterator[Finding]:
-    """The engine's own executables for decoding, recomputing, probing, encoding and placing.
+def check_programs(card: Card, backend: str, config_file: Path, layers: int | None = None) -> Iterator[Finding]:
+    """Compile the engine's executables for decoding, recomputing, probing, encoding and placing.
 
-    With `depth`, the model has only so many layers.
+    Each must be one command buffer that updates the pool in place. `layers` overrides the model's number of layers.
     """
-    config = ModelConfig.parse(read_json(config_file) | ({"num_hidden_layers": depth} if depth else {}))
-    model, pool = _shapes(config, card, backend, WHOLE, 3000)
-    keys, width = pool.keys, config.context // 64
-    floats, tables = np.zeros(64, np.float32), _tables(config)
-    block = Shape((config.layers, 64, config.kv_heads, config.head_dim), "bfloat16")
-    blocks, placed = [{"keys": block, "values": block}] * BLOCKS_AT_ONCE, 64 * BLOCKS_AT_ONCE
-    alone, shown = pad_batch([], placed, 1, width, 0), np.ones((config.layers, placed), bool)
-    layers, features = shipped_profile(config).critical_layers, np.zeros((placed, FEATURE_COUNT), np.float32)
-    weights = np.stack([floats, floats]), even_heads(len(layers), config.heads)
-    table = Shape((config.layers, FEATURE_COUNT, 2, config.kv_heads, config.head_dim), "bfloat16")
-    # The program, its arguments on the device, from the host and static, and the kinds of kernel that it must hold.
-    calls: dict[str, tuple[Any, tuple, Any, dict, int]] = {
-        "decode, 32 tokens": (programs.decode, (tables,), _step_inputs(32, 32), {"outputs": 64}, 1),
-        "step, 2,048 tokens": (programs.step, (tables,), _step_inputs(2048, 64), {}, 1),
-        "probe": (programs.probe, (), (pad_batch([], 64, 8, width, 0), *weights), {"layers": layers}, 2),
-        # Its shape differs from encode's, since Mosaic neither compiles nor dumps a kernel that it has seen.
-        "drift": (programs.drift, (), pad_batch([], 1024, 1, width // 2, 0), {}, 1),
-        "encode": (programs.encode, (), pad_batch([], 512, 1, width, 0), {"block": 64}, 1),
-        "place": (programs.place, (blocks, None), (alone, shown, None), {}, 0),
-        "place, corrected": (programs.place, (blocks, table), (alone, shown, features), {}, 0),
-    }
-    large = {leaf.size for leaf in jax.tree.leaves((model, keys)) if leaf.ndim > 1}
-    for name, (program, resident, host, static, kinds) in calls.items():
-        function = jitted(program, host, static)
-        compiled = offline.compile_for(card, function, model, pool, *resident, upload(host), options=GPU_OPTIONS)
-        line, faults = _kernel_finding(name, compiled, card, kinds)
-        outside = [each for each in compiled.launches.splitlines() if each[:1].isdigit()]
-        if len(outside) != 1 or "kCommandBuffer" not in outside[0]:
-            faults.append(f"it is not one command buffer, but {len(outside)} launches")
-        if compiled.memory.alias_size_in_bytes < 2 * keys.size * keys.dtype.itemsize:
+    config = ModelConfig.parse(read_json(config_file) | ({"num_hidden_layers": layers} if layers else {}))
+    model, pool = _abstract_model_and_pool(config, card, backend, WHOLE, pages=3000)
+    kv_block = Shape((config.layers, BLOCK_TOKENS, config.kv_heads, config.head_dim), "bfloat16")
+    large_sizes = {leaf.size for leaf in jax.tree.leaves((model, pool.keys)) if leaf.ndim > 1}
+    for name, call in _main_calls(model, pool, kv_block).items():
+        compiled = _compile_call(card, call)
+        report, faults = _check_resources(name, compiled, card, call.num_kernels)
+        top_level = [line for line in compiled.launches.splitlines() if line[:1].isdigit()]
+        if len(top_level) != 1 or "kCommandBuffer" not in top_level[0]:
+            faults.append(f"it is not one command buffer, but {len(top_level)} launches")
+        if compiled.memory.alias_size_in_bytes < 2 * pool.keys.size * pool.keys.dtype.itemsize:
             faults.append("the pool is not updated in place")
-        faults += [f"it copies the pool or a weight: {each}" for each in copies(compiled.hlo, large)[:3]]
+        faults += [f"it copies the pool or a weight: {copy}" for copy in find_copies(compiled.hlo, large_sizes)[:3]]
         # A buffer the size of the KV would mean that rotation and scatter were not fused.
-        if name == "place" and compiled.memory.temp_size_in_bytes > BLOCKS_AT_ONCE * block.size // 4:
+        temporary_bytes = compiled.memory.temp_size_in_bytes
+        if name == "place" and temporary_bytes > BLOCKS_AT_ONCE * kv_block.size // 4:
             faults.append("the rotated keys pass through memory")
-        launches = len(compiled.launches.splitlines()) - len(outside)
-        yield (
-            f"{line}\n    {launches} launches, {compiled.memory.temp_size_in_bytes / 2**20:.0f} MiB of temporaries",
-            faults,
-        )
+        launches = len(compiled.launches.splitlines()) - len(top_level)
+        yield Finding(f"{report}\n    {launches} launches, {temporary_bytes / 2**20:.0f} MiB of temporaries", faults)
+
     extent = Shape((2, config.layers, 1, config.kv_heads, config.head_dim), "float32")
-    yield _kernel_finding(
-        "8-bit KV", offline.compile_for(card, jax.jit(_eight_bits), KV(block, block), extent), card, 0
-    )
+    compiled = offline.compile_for(card, jax.jit(_quantize_and_back), KV(kv_block, kv_block), extent)
+    yield _check_resources("8-bit KV", compiled, card, num_kernels=0)
+
+
+def _main_calls(model: Model, pool: Pool, kv_block: Any) -> dict[str, _Call]:
+    """Return the calls that `check_programs` compiles, by title."""
+    config = model.config
+    width = config.context // PAGE_SIZE
+    tables = _abstract_tables(config)
+
+    critical_layers = shipped_profile(config).critical_layers
+    probe_batch = pad_batch([], tokens=64, sequences=8, width=width, outputs=0)
+    probe_inputs = (probe_batch, np.zeros((2, 64), np.float32), even_heads(len(critical_layers), config.heads))
+    # Its shape differs from encode's, since Mosaic neither compiles nor dumps a kernel that it has seen.
+    drift_batch = pad_batch([], tokens=1024, sequences=1, width=width // 2, outputs=0)
+    encode_batch = pad_batch([], tokens=512, sequences=1, width=width, outputs=0)
+
+    blocks = [{"keys": kv_block, "values": kv_block}] * BLOCKS_AT_ONCE
+    placed_tokens = BLOCK_TOKENS * BLOCKS_AT_ONCE
+    place_batch = pad_batch([], tokens=placed_tokens, sequences=1, width=width, outputs=0)
+    digest = np.ones((config.layers, placed_tokens), bool)
+    features = np.zeros((placed_tokens, FEATURE_COUNT), np.float32)
+    correction = Shape((config.layers, FEATURE_COUNT, 2, config.kv_heads, config.head_dim), "bfloat16")
+    return {
+        "decode, 32 tokens": _Call(programs.decode, (model, pool, tables), _step_inputs(32, 32), {"outputs": 64}, 1),
+        "step, 2,048 tokens": _Call(programs.step, (model, pool, tables), _step_inputs(2048, 64), {}, num_kernels=1),
+        "probe": _Call(programs.probe, (model, pool), probe_inputs, {"layers": critical_layers}, num_kernels=2),
+        "drift": _Call(programs.drift, (model, pool), drift_batch, {}, num_kernels=1),
+        "encode": _Call(programs.encode, (model, pool), encode_batch, {"block": BLOCK_TOKENS}, num_kernels=1),
+        "place": _Call(programs.place, (model, pool, blocks, None), (place_batch, digest, None), {}, num_kernels=0),
+        "place, corrected": _Call(
+            programs.place, (model, pool, blocks, correction), (place_batch, digest, features), {}, num_kernels=0
+        ),
+    }
 
 
 def check_options(card: Card, backend: str, config_file: Path) -> Iterator[Finding]:
-    """Four of the model's layers, with windows that differ and a bank of adapters; and what decoding adds."""
+    """Compile a step of four layers with mixed windows and LoRA adapters, and the small executables of decoding.
+
+    None may branch on the device or copy the pool.
+    """
     config = replace(ModelConfig.parse(read_json(config_file)), layers=4).windowed([512, None] * 2, 4)
-    model, pool = _shapes(config, card, backend, WHOLE, 3000)
-    bank = {
-        kind: LowRank(
-            Shape((len(parts), 4, 16, next(iter(parts.values()))[1]), "bfloat16"),
-            tuple(Shape((shape[0], 4, 16), "bfloat16") for shape in parts.values()),
-        )
-        for kind, parts in config.projections.items()
-    }
-    model = replace(model, layers=tuple(replace(each, bank=bank) for each in model.layers))
-    tables = _tables(config)
-    counts = tables.token_counts
-    hidden, logits = Shape((64, config.hidden), "bfloat16"), Shape((64, config.vocabulary), "float32")
-    draws = np.zeros((64, DRAW_SETTINGS.itemsize // 4), np.int32), np.zeros(64, np.int32)
-    calls: dict[str, tuple[Any, tuple, Any, dict, int]] = {
-        "step with windows and adapters": (programs.step, (model, pool, tables), _step_inputs(128, 64), {}, 1),
-        "copy": (programs.copy, (model, pool), np.zeros((COPIED_AT_ONCE, 2), np.int32), {}, 0),
-        "update": (programs.update, (tables,), CHANGES, {}, 0),
-        "list the best": (programs.list_best, (logits, counts), (*draws, np.array(True)), {}, 0),
+    model, pool = _abstract_model_and_pool(config, card, backend, WHOLE, pages=3000)
+    bank = _abstract_bank(config, adapters=4, rank=16)
+    model = replace(model, layers=tuple(replace(layer, bank=bank) for layer in model.layers))
+    tables = _abstract_tables(config)
+    hidden = Shape((MAX_SEQUENCES, config.hidden), "bfloat16")
+    logits = Shape((MAX_SEQUENCES, config.vocabulary), "float32")
+    sampling = (np.zeros((MAX_SEQUENCES, DRAW_SETTINGS.itemsize // 4), np.int32), np.zeros(MAX_SEQUENCES, np.int32))
+    calls = {
+        "step with windows and adapters": _Call(programs.step, (model, pool, tables), _step_inputs(128, 64), {}, 1),
+        "copy": _Call(programs.copy, (model, pool), np.zeros((COPIED_AT_ONCE, 2), np.int32), {}, num_kernels=0),
+        "update": _Call(programs.update, (tables,), TABLE_CHANGES, {}, num_kernels=0),
+        "list the best": _Call(programs.list_best, (logits, tables.token_counts), (*sampling, np.array(True)), {}, 0),
     }
     for random, truncates in SAMPLERS:
-        kind = {"random": random, "truncates": truncates}
-        calls[f"sample, {kind}"] = programs.sample, (model, hidden, counts), draws, kind, 0
-    for name, (program, resident, host, static, kinds) in calls.items():
-        function = jitted(program, host, static)
-        compiled = offline.compile_for(card, function, *resident, upload(host), options=GPU_OPTIONS)
-        line, faults = _kernel_finding(name, compiled, card, kinds)
+        static = {"random": random, "truncates": truncates}
+        calls[f"sample, {static}"] = _Call(programs.sample, (model, hidden, tables.token_counts), sampling, static, 0)
+    for name, call in calls.items():
+        compiled = _compile_call(card, call)
+        report, faults = _check_resources(name, compiled, card, call.num_kernels)
         if " conditional(" in compiled.hlo:
             faults.append("it branches on the device")
-        yield line, faults + [f"it copies the pool: {each}" for each in copies(compiled.hlo, {pool.keys.size})[:3]]
+        faults += [f"it copies the pool: {copy}" for copy in find_copies(compiled.hlo, {pool.keys.size})[:3]]
+        yield Finding(report, faults)
 
 
-def check_split(card: Card, backend: str, config_file: Path, count: int = 4) -> Iterator[Finding]:
-    """A whole step over several cards of 80 GiB, with a pool of half a million tokens."""
+def check_tensor_parallel(card: Card, backend: str, config_file: Path, cards: int = 4) -> Iterator[Finding]:
+    """Compile a whole step over several cards of 80 GiB, with a pool of half a million tokens."""
     config = ModelConfig.parse(read_json(config_file))
-    parallel = TensorParallel(jax.sharding.Mesh(offline.devices(card, count), (HEADS,)), config.kv_copies(count))
-    model, pool = _shapes(config, card, backend, parallel, 8192)
-    host, tables = _step_inputs(2048, 64), _tables(config)
-    step = jitted(programs.step, host, {})
-    compiled = offline.compile_for(card, step, model, pool, tables, upload(host), options=GPU_OPTIONS)
-    line, faults = _kernel_finding(f"{config_file.stem}'s step over {count} cards, 2,048 tokens", compiled, card, 1)
-    memory, part = compiled.memory, pool.keys.size // count
-    held = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
-    held -= memory.alias_size_in_bytes
+    parallel = TensorParallel(jax.sharding.Mesh(offline.fake_devices(card, cards), (HEADS,)), config.kv_copies(cards))
+    model, pool = _abstract_model_and_pool(config, card, backend, parallel, pages=8192)
+    call = _Call(programs.step, (model, pool, _abstract_tables(config)), _step_inputs(2048, 64), {}, num_kernels=1)
+    compiled = _compile_call(card, call)
+    title = f"{config_file.stem}'s step over {cards} cards, 2,048 tokens"
+    report, faults = _check_resources(title, compiled, card, call.num_kernels)
+
     # XLA may leave each collective behind a second time, as the root of a wrapper that nothing calls.
-    called = re.sub(r"(?m)^ *ROOT .*", "", compiled.hlo)
-    collectives = Counter(re.findall(r" (all-\w+(?:-all)?|reduce-scatter|collective-\w+)(?:-start)?\(", called))
+    called_hlo = re.sub(r"(?m)^ *ROOT .*", "", compiled.hlo)
+    collectives = Counter(re.findall(r" (all-\w+(?:-all)?|reduce-scatter|collective-\w+)(?:-start)?\(", called_hlo))
     if collectives != {"all-reduce": 2 * config.layers}:
         faults.append(f"it should have two all-reduces a layer and nothing else, not {dict(collectives)}")
-    if memory.alias_size_in_bytes < 2 * part * pool.keys.dtype.itemsize or copies(compiled.hlo, {part, part * count}):
+    memory = compiled.memory
+    shard_size = pool.keys.size // cards
+    in_place = memory.alias_size_in_bytes >= 2 * shard_size * pool.keys.dtype.itemsize
+    if not in_place or find_copies(compiled.hlo, {shard_size, shard_size * cards}):
         faults.append("the pool is copied or gathered")
-    if held > 0.75 * 80 * 2**30:  # what JAX takes of a card by default
+    card_bytes = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
+    card_bytes -= memory.alias_size_in_bytes
+    if card_bytes > 0.75 * 80 * GIB:  # what JAX takes of a card by default
         faults.append("it does not fit")
-    yield f"{line}\n    {held / 2**30:.1f} GiB on each card, {collectives['all-reduce']} all-reduces", faults
+    report += f"\n    {card_bytes / GIB:.1f} GiB on each card, {collectives['all-reduce']} all-reduces"
+    yield Finding(report, faults)
 
 
-def _shapes(config: ModelConfig, card: Card, backend: str, parallel: TensorParallel, pages: int) -> tuple[Model, Pool]:
-    """In bfloat16, with pages of 64."""
-    kernels, layers = Kernels.of(backend, "bfloat16", config.head_dim, card.name), len(config.groups[0])
+def find_copies(hlo: str, sizes: set[int]) -> list[str]:
+    """Return the program's instructions that make a new array with one of these numbers of elements."""
+    copies = []
+    for name, shape, op in re.findall(r"(%\S+) = \w+\[([\d,]+)\]\S* ([\w-]+)\(", hlo[hlo.index("\nENTRY") :]):
+        in_place = op in ("parameter", "bitcast", "get-tuple-element") or "scatter" in name
+        if not in_place and np.prod([int(length) for length in shape.split(",")]) in sizes:
+            copies.append(f"{name} [{shape}]")
+    return copies
+
+
+def _compile_call(card: Card, call: _Call) -> Compiled:
+    function = jitted(call.program, call.from_host, call.static)
+    return offline.compile_for(card, function, *call.on_device, upload(call.from_host), options=GPU_OPTIONS)
+
+
+def _check_resources(title: str, compiled: Compiled, card: Card, num_kernels: int) -> Finding:
+    """Report each kernel's registers and shared memory. A spill, a serialized wgmma or a missing kernel is a fault."""
+    lines = [title]
+    faults = []
+    for kernel, registers, shared_bytes, spilled_bytes, serialized in compiled.kernels:
+        lines.append(f"    {kernel}: registers {registers}, KiB shared {[size // 1024 for size in shared_bytes]}")
+        if spilled_bytes:
+            faults.append(f"{kernel} spills {spilled_bytes} bytes")
+        if serialized:
+            faults.append(f"{kernel} has its wgmma serialized")
+        if max(shared_bytes) > card.shared_bytes:
+            faults.append(f"{kernel} needs too much shared memory")
+    if len(compiled.kernels) != num_kernels:
+        faults.append(f"{len(compiled.kernels)} kinds of kernel were compiled, not {num_kernels}")
+    return Finding("\n".join(lines), faults)
+
+
+def _abstract_model_and_pool(
+    config: ModelConfig, card: Card, backend: str, parallel: TensorParallel, pages: int
+) -> tuple[Model, Pool]:
+    """Return a bfloat16 model and its pool as sharded shapes, which take no memory."""
+    kernels = Kernels.of(backend, "bfloat16", config.head_dim, card.name)
     model = replace(abstract_model(config, "bfloat16"), kernels=kernels, unroll=True, parallel=parallel)
-    keys = Shape((layers, config.kv_heads, pages, 64, config.head_dim), "bfloat16")
-    pool = Pool(keys, keys, Shape((layers, pages, 64), np.int8), config.groups)
-    spread = lambda each, spec: Shape(each.shape, each.dtype, sharding=parallel.on(spec))
-    return jax.tree.map(spread, (model, pool), (model_specs(model), replace(pool, **POOL_SPECS)))
+    layers = len(config.groups[0])
+    keys = Shape((layers, config.kv_heads, pages, PAGE_SIZE, config.head_dim), "bfloat16")
+    pool = Pool(keys, keys, Shape((layers, pages, PAGE_SIZE), np.int8), config.groups)
+
+    def shard(leaf: Any, spec: Any) -> Any:
+        return Shape(leaf.shape, leaf.dtype, sharding=parallel.on(spec))
+
+    return jax.tree.map(shard, (model, pool), (model_specs(model), replace(pool, **POOL_SPECS)))
+
+
+def _abstract_bank(config: ModelConfig, adapters: int, rank: int) -> dict[str, LowRank]:
+    """Return the shapes of one layer's LoRA matrices."""
+    bank = {}
+    for projection, parts in config.projections.items():
+        _, inputs = next(iter(parts.values()))
+        down = Shape((len(parts), adapters, rank, inputs), "bfloat16")
+        ups = tuple(Shape((outputs, adapters, rank), "bfloat16") for outputs, _ in parts.values())
+        bank[projection] = LowRank(down, ups)
+    return bank
+
+
+def _abstract_tables(config: ModelConfig) -> programs.Tables:
+    page_tables = Shape((MAX_SEQUENCES, config.context // PAGE_SIZE), np.int32)
+    return programs.Tables(page_tables, Shape((MAX_SEQUENCES, config.vocabulary), np.uint16))
 
 
 def _step_inputs(tokens: int, sequences: int) -> tuple[Batch, np.ndarray, programs.Tables]:
-    return pad_batch([], tokens, sequences, 0, sequences), np.zeros(sequences, np.int32), CHANGES
+    """Return what the host uploads for a step: an empty batch, its sequence slots, and the changes to the tables."""
+    batch = pad_batch([], tokens=tokens, sequences=sequences, width=0, outputs=sequences)
+    return batch, np.zeros(sequences, np.int32), TABLE_CHANGES
 
 
-def _tables(config: ModelConfig) -> programs.Tables:
-    return programs.Tables(Shape((64, config.context // 64), np.int32), Shape((64, config.vocabulary), np.uint16))
-
-
-def _eight_bits(kv: KV, extent: jax.Array) -> tuple[quantizing.StoredKV, KV]:
-    packed = quantizing.quantize(kv, quantizing.widen(extent, kv, jax.numpy.int32(60)), "int8")
-    return packed, quantizing.dequantize(packed, "bfloat16")
-
-
-def copies(hlo: str, sizes: set[int]) -> list[str]:
-    """The program's instructions that make a new array of one of these sizes. A scatter writes in place."""
-    found = []
-    for name, shape, op in re.findall(r"(%\S+) = \w+\[([\d,]+)\]\S* ([\w-]+)\(", hlo[hlo.index("\nENTRY") :]):
-        views = op in ("parameter", "bitcast", "get-tuple-element") or "scatter" in name
-        if not views and np.prod([int(each) for each in shape.split(",")]) in sizes:
-            found.append(f"{name} [{shape}]")
-    return found
-
-
-def _kernel_finding(title: str, compiled: Compiled, card: Card, kinds: int) -> Finding:
-    lines, faults = [title], []
-    for kernel, registers, shared, spilled, serialized in compiled.kernels:
-        lines.append(f"    {kernel}: registers {registers}, KiB shared {[each // 1024 for each in shared]}")
-        if spilled:
-            faults.append(f"{kernel} spills {spilled} bytes")
-        if serialized:
-            faults.append(f"{kernel} has its wgmma serialized")
-        if max(shared) > card.shared_bytes:
-            faults.append(f"{kernel} needs too much shared memory")
-    if len(lines) - 1 != kinds:
-        faults.append(f"{len(lines) - 1} kinds of kernel were compiled, not {kinds}")
-    return "\n".join(lines), faults
+def _quantize_and_back(kv: KV, extent: jax.Array) -> tuple[quantizing.StoredKV, KV]:
+    quantized = quantizing.quantize(kv, quantizing.widen(extent, kv, jax.numpy.int32(60)), "int8")
+    return quantized, quantizing.dequantize(quantized, "bfloat16")

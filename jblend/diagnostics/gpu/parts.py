@@ -1,4 +1,4 @@
-"""The parts of the GPU check that try the kernels alone.
+"""The parts of the GPU check that try the kernels alone: conformance, the sweep of tile sizes, and timing.
 
 Each yields rows, and a row whose `ok` is false fails the check.
 """
@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,160 +25,209 @@ from pallas_kernels.conformance import TOLERANCE, Case
 
 Row = dict[str, Any]
 BACKENDS = ("triton", "mosaic")
+# For each workload, what it is compared with. No library has importance, so there "xla" is our own reference.
+BASELINES = {
+    "all positions": ["cudnn"],
+    "15% of positions": ["cudnn", "xla"],
+    "decode": ["cudnn"],
+    "importance": ["xla"],
+}
+SWEPT_ON = {"wide": "15% of positions", "narrow": "decode", "received": "importance"}  # for each field of `Tuning`
 
 
 @dataclass(frozen=True)
 class Setup:
-    """With `tiny`, sizes are small and kernels are interpreted: that tests the check, and measures nothing."""
+    """What every part is told. With `tiny`, sizes are small and kernels are interpreted, which only tests the check."""
 
-    config_file: Path
+    config_file: Path  # the config.json of the model whose shape is used
     tiny: bool
-    deadline: float
-    conforms: dict[str, bool]  # for the back ends that have been checked, alone or in the engine
+    deadline: float  # the `perf_counter()` at which this part's process is killed
+    conforms: dict[str, bool]  # whether each back end that has been checked, alone or in the engine, has passed
 
     @property
     def config(self) -> ModelConfig:
         return ModelConfig.parse(read_json(self.config_file))
 
     def kernels(self, backend: str, dtype: str = "bfloat16", head_dim: int | None = None) -> Kernels:
-        return Kernels.of(backend, dtype, head_dim or self.config.head_dim, choice.this_card()[0], self.tiny)
+        """Return the back end with this card's tile sizes, by default for the model's heads."""
+        card, _ = choice.this_card()
+        return Kernels.of(backend, dtype, head_dim or self.config.head_dim, card, interpret=self.tiny)
 
     def why_not(self, backend: str, timed: bool = True) -> str | None:
+        """Return why a part must skip this back end, or None. A `timed` part also skips one that failed its checks."""
         if timed and self.conforms.get(backend) is False:
             return "it failed its checks"
         if self.tiny and timed and backend == "mosaic":
             return "its interpreter is too slow to time"
-        return choice.unsupported(backend, *(("an interpreter", 9.0) if self.tiny else choice.this_card()))
+        card, capability = ("an interpreter", choice.HOPPER) if self.tiny else choice.this_card()
+        return choice.why_card_unsupported(backend, card, capability)
 
     def workloads(self) -> dict[str, Workload]:
+        """Return the workloads to time, in the model's shape, by the names that the targets use."""
         config = self.config
-        shaped = partial(Workload, heads=config.heads, kv_heads=config.kv_heads, head_dim=config.head_dim)
-        keys, many = (64, 2) if self.tiny else (8192, 32)
+        workload = partial(Workload, heads=config.heads, kv_heads=config.kv_heads, head_dim=config.head_dim)
+        keys = 64 if self.tiny else 8192
+        batch = 2 if self.tiny else 32
         return {
-            "all positions": shaped("attention", 1, keys, keys),
-            "15% of positions": shaped("attention", 1, 2 * math.ceil(0.075 * keys), keys),
-            "decode": shaped("attention", many, 1, keys, at_end=True),
-            "importance": shaped("importance", 1, many, 4 * keys, at_end=True),
+            "all positions": workload("attention", sequences=1, queries=keys, keys=keys),
+            "15% of positions": workload("attention", sequences=1, queries=2 * math.ceil(0.075 * keys), keys=keys),
+            "decode": workload("attention", sequences=batch, queries=1, keys=keys, at_end=True),
+            "importance": workload("importance", sequences=1, queries=batch, keys=4 * keys, at_end=True),
         }
 
 
-def conform(backend: str, setup: Setup) -> Iterator[Row]:
-    """Against float64, and each result repeated: on a card a race shows as a changed bit."""
-    if reason := setup.why_not(backend, timed=False):
+class _Trial(NamedTuple):
+    """A conformance case, and how to run it."""
+
+    case: Case
+    ops: tuple[str, ...]
+    max_splits: int
+    gap_bytes: int = 0  # of empty pages before the case's own, to take offsets past 32 bits
+
+
+TRIALS = (
+    _Trial(
+        Case(((32, 32768), (1, 32768), (150, 2000), (1, 1)), kv_heads=1, head_dim=128, page_size=64),
+        ops=("attention", "importance"),
+        max_splits=32,
+    ),
+    _Trial(
+        Case(((70, 700), (3, 17)), group=7, head_dim=128, dtype="float16", window=200, sinks=4),
+        ops=("attention", "peak"),
+        max_splits=2,
+    ),
+    _Trial(
+        Case(((90, 3000), (1, 1500)), kv_heads=1, head_dim=128, page_size=64),
+        ops=("attention",),
+        max_splits=1,
+        gap_bytes=9 * 2**29,
+    ),
+    _Trial(Case(((90, 3000), (1, 70)), group=3, page_size=64, has_probe_mask=True), ("attention",), max_splits=2),
+)
+TINY_TRIALS = (_Trial(Case(((20, 100), (1, 70)), kv_heads=1), conformance.OPS, max_splits=2, gap_bytes=2**14),)
+
+
+def check_conformance(backend: str, setup: Setup) -> Iterator[Row]:
+    """Compare a back end with float64, and repeat each result: on a card a race shows as a changed bit."""
+    reason = setup.why_not(backend, timed=False)
+    if reason:
         yield {"skipped": reason}
         return
-    # With each case: its ops, the most splits, and the bytes of empty pages before it, for offsets past 32 bits.
-    cases = [
-        (Case(((32, 32768), (1, 32768), (150, 2000), (1, 1)), 4, 1, 128, 64), ("attention", "importance"), 32, 0),
-        (Case(((70, 700), (3, 17)), 7, 2, 128, 16, "float16", window=200, sinks=4), ("attention", "peak"), 2, 0),
-        (Case(((90, 3000), (1, 1500)), 4, 1, 128, 64), ("attention",), 1, 9 * 2**29),
-        (Case(((90, 3000), (1, 70)), 3, 2, 64, 64, hides=True), ("attention",), 2, 0),
-    ]
-    for case, ops, splits, gap in (
-        [(Case(((20, 100), (1, 70)), kv_heads=1), conformance.OPS, 2, 2**14)] if setup.tiny else cases
-    ):
+    trials = TINY_TRIALS if setup.tiny else TRIALS
+    for case, ops, max_splits, gap_bytes in trials:
         for op in ops:
-            kernels = replace(setup.kernels(backend, case.dtype, case.head_dim), most_splits=splits)
-            yield _conforms(kernels, op, case, 1 if setup.tiny else 20, gap)
+            kernels = replace(setup.kernels(backend, case.dtype, case.head_dim), most_splits=max_splits)
+            yield _check_op(kernels, op, case, repeats=1 if setup.tiny else 20, gap_bytes=gap_bytes)
 
 
-def _conforms(kernels: Kernels, op: str, case: Case, repeats: int, gap: int = 0) -> Row:
-    given = conformance.inputs(case)
-    pages = gap // given.keys[:, :, 0].nbytes
-    shifted = lambda pool: jnp.pad(pool, ((0, 0), (0, 0), (pages, 0), (0, 0), (0, 0)))
-    on_device = jax.device_put(
-        given._replace(keys=shifted(given.keys), values=shifted(given.values), tables=given.tables + pages)
-    )
-    first, *again = (np.asarray(conformance.compute(kernels, op, on_device)) for _ in range(1 + repeats))
-    error, stable = (
-        conformance.error(first, conformance.expected(op, given)),
-        all((first == each).all() for each in again),
-    )
-    about = {"op": op, "dtype": case.dtype, "head_dim": case.head_dim, "keys": max(keys for _, keys in case.runs)}
-    return about | {"error": error, "repeats_agree": stable, "ok": stable and error < TOLERANCE[case.dtype]}
+def _check_op(kernels: Kernels, op: str, case: Case, repeats: int, gap_bytes: int = 0) -> Row:
+    """Return a row with one op's error against float64, and whether `repeats` more runs gave the same bits."""
+    inputs = conformance.random_inputs(case)
+    gap_pages = gap_bytes // inputs.keys[:, :, 0].nbytes
+    padding = ((0, 0), (0, 0), (gap_pages, 0), (0, 0), (0, 0))
+    keys, values = (jnp.pad(pool, padding) for pool in (inputs.keys, inputs.values))
+    on_device = jax.device_put(inputs._replace(keys=keys, values=values, tables=inputs.tables + gap_pages))
+    first, *repeated = (np.asarray(conformance.compute(kernels, op, on_device)) for _ in range(1 + repeats))
+    error = conformance.error(first, conformance.expected(op, inputs))
+    repeats_agree = all((first == result).all() for result in repeated)
+    row = {"op": op, "dtype": case.dtype, "head_dim": case.head_dim, "keys": max(length for _, length in case.runs)}
+    return row | {"error": error, "repeats_agree": repeats_agree, "ok": repeats_agree and error < TOLERANCE[case.dtype]}
 
 
 def sweep(backend: str, setup: Setup) -> Iterator[Row]:
-    """Try tile sizes until time is short. The winners are checked again, and go into the table for this card."""
-    if reason := setup.why_not(backend):
+    """Time tile sizes, one kernel at a time. The winners are checked again, and go into the table for this card."""
+    reason = setup.why_not(backend)
+    if reason:
         yield {"skipped": reason}
         return
-    best, loads, config = setup.kernels(backend), setup.workloads(), setup.config
-    reserve = (setup.deadline - perf_counter()) / 4
-    for kernel, name in (("wide", "15% of positions"), ("narrow", "decode"), ("received", "importance")):
+    best = setup.kernels(backend)
+    workloads = setup.workloads()
+    config = setup.config
+    reserve_seconds = (setup.deadline - perf_counter()) / 4  # for checking the winners
+    for kernel, workload_name in SWEPT_ON.items():
         assert best.tuning is not None
-        arrays, least, base = loads[name].arrays(), math.inf, best.tuning
-        tilings = dict.fromkeys([getattr(base, kernel), *benchmark.candidates(backend, kernel)])
-        for tiling in list(tilings)[: 1 + (kernel == "wide")] if setup.tiny else tilings:
-            trial, row = replace(best, tuning=base._replace(**{kernel: tiling})), {"kernel": kernel} | asdict(tiling)
-            if perf_counter() > setup.deadline - reserve:
+        base_tuning = best.tuning
+        workload = workloads[workload_name]
+        arrays = workload.make_arrays()
+        tilings = list(dict.fromkeys([getattr(base_tuning, kernel), *benchmark.candidate_tilings(backend, kernel)]))
+        if setup.tiny:
+            tilings = tilings[: 2 if kernel == "wide" else 1]
+        best_seconds = math.inf
+        for tiling in tilings:
+            row = {"kernel": kernel} | asdict(tiling)
+            if perf_counter() > setup.deadline - reserve_seconds:
                 yield row | {"skipped": "out of time"}
                 continue
-            seconds = _attempt(partial(benchmark.time_kernel, trial, loads[name], arrays), row)
-            if seconds < least:
-                best, least = trial, seconds
+            candidate = replace(best, tuning=base_tuning._replace(**{kernel: tiling}))
+            seconds = _time_into_row(partial(benchmark.time_kernel, candidate, workload, arrays), row)
+            if seconds < best_seconds:
+                best = candidate
+                best_seconds = seconds
             yield row
+
     assert best.tuning is not None
-    case = Case(((70, 300 if setup.tiny else 3000), (1, 200)), config.heads // config.kv_heads, 1, config.head_dim, 64)
-    checks = [
-        _conforms(replace(best, most_splits=2), op, case, 0 if setup.tiny else 5) for op in ("attention", "importance")
-    ]
-    saves = all(row["ok"] for row in checks) and setup.conforms.get(backend, False) and not setup.tiny
-    if saves:
-        tuning.save(choice.this_card()[0], backend, "bfloat16", config.head_dim, best.tuning)
+    runs = ((70, 300 if setup.tiny else 3000), (1, 200))
+    case = Case(runs, group=config.heads // config.kv_heads, kv_heads=1, head_dim=config.head_dim, page_size=64)
+    repeats = 0 if setup.tiny else 5
+    checks = [_check_op(replace(best, most_splits=2), op, case, repeats) for op in ("attention", "importance")]
+    should_save = all(row["ok"] for row in checks) and setup.conforms.get(backend, False) and not setup.tiny
+    if should_save:
+        card, _ = choice.this_card()
+        tuning.save(card, backend, "bfloat16", config.head_dim, best.tuning)
     yield from checks
     yield {
         "winners": {kernel: asdict(tiling) for kernel, tiling in best.tuning._asdict().items()},
-        "saved": saves and str(tuning.user_table()),
+        "saved": str(tuning.user_table()) if should_save else False,
     }
 
 
-def kernels(setup: Setup) -> Iterator[Row]:
-    """Each kernel beside its baseline and its roofline."""
-    flops, bandwidth = benchmark.ceilings(128 if setup.tiny else 8192)
-    yield {"ceiling_tflops": flops / 1e12, "ceiling_tb_per_s": bandwidth / 1e12}
-    loads = setup.workloads()
-    baselines: dict[str, float] = {}
-    arrays = {name: load.arrays() for name, load in loads.items()}
-    stock = {
-        "all positions": ["cudnn"],
-        "15% of positions": ["cudnn", "xla"],
-        "decode": ["cudnn"],
-        "importance": ["xla"],
-    }
-    for name, load in loads.items():
-        for by in ["xla"] if setup.tiny else stock[name]:
-            # No library has importance, so there the baseline is our own XLA reference.
-            timer = (
-                partial(benchmark.time_kernel, Kernels()) if name == "importance" else partial(benchmark.time_stock, by)
-            )
-            row: Row = {"workload": name, "by": by}
-            baselines[name] = min(baselines.get(name, math.inf), _attempt(partial(timer, load, arrays[name]), row))
+def time_kernels(setup: Setup) -> Iterator[Row]:
+    """Time each workload on each back end, beside its fastest baseline and the card's roofline."""
+    peak_flops, bandwidth = benchmark.measure_roofline(128 if setup.tiny else 8192)
+    yield {"ceiling_tflops": peak_flops / 1e12, "ceiling_tb_per_s": bandwidth / 1e12}
+    workloads = setup.workloads()
+    arrays = {name: workload.make_arrays() for name, workload in workloads.items()}
+
+    baseline_seconds = dict.fromkeys(workloads, math.inf)
+    for name, workload in workloads.items():
+        baselines = ["xla"] if setup.tiny else BASELINES[name]
+        for baseline in baselines:
+            if name == "importance":
+                measure = partial(benchmark.time_kernel, Kernels(), workload, arrays[name])
+            else:
+                measure = partial(benchmark.time_jax_attention, baseline, workload, arrays[name])
+            row: Row = {"workload": name, "by": baseline}
+            baseline_seconds[name] = min(baseline_seconds[name], _time_into_row(measure, row))
             yield row
-    for backend, (name, load) in itertools.product(BACKENDS, loads.items()):
-        if not setup.why_not(backend):
-            row = {"workload": name, "by": backend}
-            seconds = _attempt(partial(benchmark.time_kernel, setup.kernels(backend), load, arrays[name]), row)
-            figures = {
-                "times_the_baseline": baselines[name] / seconds,
-                "of_bandwidth": load.bytes / seconds / bandwidth,
-                "of_roofline": max(load.operations / flops, load.bytes / bandwidth) / seconds,
-            }
-            yield (
-                row
-                | {key: value for key, value in figures.items() if 0 < value < math.inf}
-                | {"ok": seconds < math.inf}
-            )
+
+    for backend, (name, workload) in itertools.product(BACKENDS, workloads.items()):
+        if setup.why_not(backend):
+            continue
+        row = {"workload": name, "by": backend}
+        seconds = _time_into_row(partial(benchmark.time_kernel, setup.kernels(backend), workload, arrays[name]), row)
+        figures = {
+            "times_the_baseline": baseline_seconds[name] / seconds,
+            "of_bandwidth": workload.bytes_moved / seconds / bandwidth,
+            "of_roofline": max(workload.flops / peak_flops, workload.bytes_moved / bandwidth) / seconds,
+        }
+        measured = {key: value for key, value in figures.items() if 0 < value < math.inf}
+        yield row | measured | {"ok": seconds < math.inf}
 
 
-def _attempt(measure: Callable[[], float], row: Row) -> float:
-    """Note the time in `row`, or why there is none: a tiling may not fit this card, and cuDNN refuses some shapes."""
+def _time_into_row(measure: Callable[[], float], row: Row) -> float:
+    """Return the seconds that `measure` gives, and note them in `row`; or infinity, and note why it failed.
+
+    A failure is expected at times: a tiling may not fit this card, and cuDNN refuses some shapes.
+    """
     try:
-        row["ms"] = (seconds := measure()) * 1e3
+        seconds = measure()
     except Exception as error:
-        row["skipped"], seconds = reason_of(error), math.inf
+        row["skipped"] = reason_of(error)
+        return math.inf
+    row["ms"] = seconds * 1e3
     return seconds
 
 
 def reason_of(error: Exception) -> str:
+    """Return an exception's type and the start of its message, on one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
