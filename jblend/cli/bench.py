@@ -1,4 +1,4 @@
-"""`jblend bench`."""
+"""`jblend bench`: time an engine, or fit the simulator's cost model to it."""
 
 import json
 from dataclasses import asdict
@@ -41,18 +41,21 @@ def bench(
     settings = {"dtype": dtype, "random_weights": random_weights} | options.settings(setting) | {"prefix_cache": False}
     engine = Engine.from_pretrained(model, **settings)
     if fit:
-        return _fit(engine, workload, repeats, fit, as_json)
-    timings = speed.alternate(speed.engine_cases(engine, workload, ratio or (0.15, 0.5), cold, beside or ()), repeats)
+        _fit_machine(engine, workload, repeats, fit, as_json)
+        return
+    cases = speed.engine_cases(engine, workload, ratios=ratio or (0.15, 0.5), cold=cold, other_selectors=beside or ())
+    timings = speed.time_in_turns(cases, repeats)
     if as_json:
         head = {"version": 1, "model": model, "engine": repr(engine), "workload": asdict(workload), "repeats": repeats}
         show(json.dumps(head | {"seconds": timings}))
     else:
-        show(f"{model}: {engine}", f"{workload.tokens:,} prompt tokens, {chunks} chunks of {chunk_tokens:,}\n")
-        show(speed.table(timings))
+        show(f"{model}: {engine}", f"{workload.prompt_tokens:,} prompt tokens, {chunks} chunks of {chunk_tokens:,}\n")
+        show(speed.phase_table(timings))
 
 
-def _fit(engine: Engine, workload: speed.Workload, repeats: int, path: Path, as_json: bool) -> None:
-    from jblend.simulation.fit import fit_engine  # loads jax
+def _fit_machine(engine: Engine, workload: speed.Workload, repeats: int, path: Path, as_json: bool) -> None:
+    """Fit the simulator's rates to this engine, print them, and write them as a file for `jblend simulate`."""
+    from jblend.simulation.fit import fit_engine  # loads scipy
 
     machine, error = fit_engine(engine, workload, repeats)
     text = json.dumps({"version": 1} | asdict(machine), indent=2)

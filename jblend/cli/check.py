@@ -1,4 +1,4 @@
-"""`jblend check`."""
+"""`jblend check`: test blending and the kernels on a user's own model and device."""
 
 from typing import Annotated, Any
 
@@ -8,7 +8,7 @@ from jblend import JblendError
 from jblend.cli import options
 from jblend.cli.terminal import quiet, show
 from jblend.config.settings import Settings
-from jblend.engine.startup import start
+from jblend.engine import Engine
 
 
 def check(
@@ -20,14 +20,16 @@ def check(
     from jblend.diagnostics import checking  # loads jax
 
     settings: dict[str, Any] = {"dtype": dtype, "prefix_cache": False} | options.settings(setting)
-    started = start(model, Settings.parse(settings))
+    engine = Engine.from_settings(model, Settings.parse(settings))
     with quiet("jblend.backends.chunks"):
-        findings = list(checking.check(started))
-    show(str(started.runner))
-    for each in findings:
-        if each.error is None:
+        findings = list(checking.check_model(engine))
+    show(engine.info.description)
+    for finding in findings:
+        if finding.error is None:
             show("skipped  only XLA's kernels are in use, so there are none to compare with them")
         else:
-            show(f"{'FAILED' if each.failed else 'ok':8} {each.claim}: off by {each.error:.1e}, limit {each.limit:.0e}")
-    if failed := sum(each.failed for each in findings):
-        raise JblendError(f"{failed} of {len(findings)} checks failed, so do not trust this model's blends here")
+            verdict = "FAILED" if finding.failed else "ok"
+            show(f"{verdict:8} {finding.claim}: off by {finding.error:.1e}, limit {finding.limit:.0e}")
+    failures = [finding for finding in findings if finding.failed]
+    if failures:
+        raise JblendError(f"{len(failures)} of {len(findings)} checks failed, so do not trust this model's blends here")

@@ -22,19 +22,21 @@ from jblend.text.prompt import Prompt, TokenPrompt
 
 log = logging.getLogger(__name__)
 
-FULL, COLD = "full prefill", "nothing cached"
+FULL_PREFILL = "full prefill"  # the name of the case that others are compared with
 PHASES = ("encode", "place", "drift", "prefill", "probe", "select", "recompute")
-# Seconds: `first_token`, its phases, and for each later token `decode`.
+MAX_PROMPT_TOKENS = 2**20
+
+# Measurements by name. Most cases give seconds: `first_token`, its phases, and `decode` for one later token.
 Timing = dict[str, float]
-Case = Callable[[], Timing]
+Case = Callable[[], Timing]  # each call does the work once, and measures it
 
 
 @dataclass(frozen=True)
 class Workload:
-    """The shape of a prompt, and what fills it.
+    """The shape of a prompt, and whether the sample text or random ids fill it.
 
-    The words matter a little: the later the selected tokens stand, the more keys each meets, and over random ids a
-    model attends mostly to what is recent.
+    The words matter a little: the later the selected tokens stand, the more keys each attends to, and over random ids
+    a model attends mostly to what is recent.
     """
 
     chunks: int = 10
@@ -47,127 +49,147 @@ class Workload:
     def __post_init__(self) -> None:
         for name in ("chunks", "chunk_tokens", "prefix_tokens", "question_tokens", "decode_tokens"):
             errors.require_int(name, getattr(self, name), 1)
-        if self.tokens > 2**20:
-            raise errors.invalid_value("the prompt", "at most a million tokens", self.tokens)
+        if self.prompt_tokens > MAX_PROMPT_TOKENS:
+            raise errors.invalid_value("the prompt", "at most a million tokens", self.prompt_tokens)
 
     @property
-    def tokens(self) -> int:
+    def prompt_tokens(self) -> int:
         return self.prefix_tokens + self.chunks * self.chunk_tokens + self.question_tokens
 
-    def prompts(self, engine: Engine, cached: bool = True) -> Iterator[TokenPrompt]:
-        """Each has the same chunks in a new order, or chunks that no earlier one had."""
-        random = np.random.default_rng(0)
+    def prompts(self, engine: Engine, same_chunks: bool = True) -> Iterator[TokenPrompt]:
+        """Yield prompts without end. Each has the same chunks in a new order, or chunks that no earlier one had."""
+        rng = np.random.default_rng(0)
         if self.random_ids:
-            text = random.integers(256, size=self.tokens + 1).tolist()
-            ends = [TokenPrompt((), (), tuple(random.integers(256, size=self.question_tokens).tolist()))]
+            text = rng.integers(256, size=self.prompt_tokens + 1).tolist()
+            sources = [TokenPrompt((), (), tuple(rng.integers(256, size=self.question_tokens).tolist()))]
         else:
-            asking = (Prompt(system=sample.SYSTEM, documents=sample.documents(), question=q) for q in sample.QUESTIONS)
-            ends = list(map(engine.tokenize, asking))
-            text = [id for chunk in ends[0].chunks for id in chunk]
-        for number, end in enumerate(cycle(ends), 1):
-            chunks = np.resize(np.roll(text, 0 if cached else number), (self.chunks, self.chunk_tokens))
-            prefix = np.resize([*end.prefix, *text], self.prefix_tokens)
-            question = np.resize([*text, *end.question][::-1], self.question_tokens)[::-1]
-            yield Prompt.from_ids(prefix.tolist(), random.permutation(chunks).tolist(), question.tolist())
+            sources = [
+                engine.tokenize(Prompt(system=sample.SYSTEM, documents=sample.documents(), question=question))
+                for question in sample.QUESTIONS
+            ]
+            text = [id for chunk in sources[0].chunks for id in chunk]
+        # The source's prefix and question are cut to length, or filled up with text. The question keeps its end.
+        for number, source in enumerate(cycle(sources), 1):
+            chunks = np.resize(np.roll(text, 0 if same_chunks else number), (self.chunks, self.chunk_tokens))
+            prefix = np.resize([*source.prefix, *text], self.prefix_tokens)
+            question = np.resize([*text, *source.question][::-1], self.question_tokens)[::-1]
+            yield Prompt.from_ids(prefix.tolist(), rng.permutation(chunks).tolist(), question.tolist())
 
 
 def engine_cases(
-    engine: Engine, workload: Workload, ratios: Sequence[float], cold: bool, beside: Sequence[str] = ()
+    engine: Engine, workload: Workload, ratios: Sequence[float], cold: bool, other_selectors: Sequence[str] = ()
 ) -> dict[str, Case]:
-    """Full prefill and its decoding, the default selector at each ratio, and with `cold` a blend that must encode.
+    """Return cases for full prefill with decoding, and for the default selector's first token at each ratio.
 
-    The selectors named in `beside` run at the first ratio.
+    `other_selectors` are names, and run at the first ratio. `cold` adds a blend that must first encode its chunks.
     """
 
-    def case(selector: Selector | None, cached: bool = True, decodes: int = 0) -> Case:
-        prompts = workload.prompts(engine, cached)
+    def make_case(selector: Selector | None, cached: bool = True, decode_tokens: int = 0) -> Case:
+        prompts = workload.prompts(engine, same_chunks=cached)
 
         def run() -> Timing:
             prompt = next(prompts)
             if cached:
                 engine.add_documents(prompt.chunks, selector)
             started = perf_counter()
-            done = engine.generate(prompt, Sampling(1 + decodes, ignore_eos=True), selector)
-            seconds, later = perf_counter() - started, len(done.token_ids) - 1
-            if cached and done.usage.encoded:
+            completion = engine.generate(prompt, Sampling(1 + decode_tokens, ignore_eos=True), selector)
+            seconds = perf_counter() - started
+            if cached and completion.usage.encoded:
                 raise errors.JblendError("the chunks do not fit in the chunk cache, so they cannot be timed as cached")
-            assert done.ttft is not None and not done.usage.prefix_hit, "time an engine without a prefix cache"
-            return (
-                done.blend.times
-                | {"first_token": done.ttft}
-                | ({"decode": (seconds - done.ttft) / later} if later else {})
-            )
+            assert completion.ttft is not None
+            assert not completion.usage.prefix_hit, "time an engine without a prefix cache"
+            timing = completion.blend.times | {"first_token": completion.ttft}
+            later_tokens = len(completion.token_ids) - 1
+            if later_tokens:
+                timing["decode"] = (seconds - completion.ttft) / later_tokens
+            return timing
 
         return run
 
-    cases = {FULL: case(FullPrefill(), decodes=workload.decode_tokens)}
-    cases |= {f"ratio {ratio:g}": case(selector_by_name("default", ratio)) for ratio in ratios}
-    cases |= {f"{name} {ratios[0]:g}": case(selector_by_name(name, ratios[0])) for name in beside}
-    return cases | ({COLD: case(None, cached=False)} if cold else {})
+    cases = {FULL_PREFILL: make_case(FullPrefill(), decode_tokens=workload.decode_tokens)}
+    for ratio in ratios:
+        cases[f"ratio {ratio:g}"] = make_case(selector_by_name("default", ratio))
+    for name in other_selectors:
+        cases[f"{name} {ratios[0]:g}"] = make_case(selector_by_name(name, ratios[0]))
+    if cold:
+        cases["nothing cached"] = make_case(None, cached=False)
+    return cases
 
 
 def throughput_cases(engine: Engine, workload: Workload, requests: int) -> dict[str, Case]:
-    """So many requests at once, by full prefill and by the default selector over cached chunks.
+    """Return cases that answer `requests` prompts as one batch: by full prefill, and by blending cached chunks.
 
     A case gives the `rate` in requests a second, and the mean `prefix_hit` in tokens.
     """
 
-    def case(selector: Selector) -> Case:
-        prompts, sampling = workload.prompts(engine), Sampling(workload.decode_tokens, ignore_eos=True)
+    def make_case(selector: Selector) -> Case:
+        prompts = workload.prompts(engine)
+        sampling = Sampling(workload.decode_tokens, ignore_eos=True)
         engine.add_documents(next(prompts).chunks)
 
         def run() -> Timing:
-            batch, started = list(islice(prompts, requests)), perf_counter()
-            hit = mean(each.usage.prefix_hit for each in engine.generate(batch, sampling, selector))
-            return {"rate": requests / (perf_counter() - started), "prefix_hit": hit}
+            batch = list(islice(prompts, requests))
+            started = perf_counter()
+            prefix_hit = mean(completion.usage.prefix_hit for completion in engine.generate(batch, sampling, selector))
+            return {"rate": requests / (perf_counter() - started), "prefix_hit": prefix_hit}
 
         return run
 
-    return {FULL: case(FullPrefill()), "blending": case(selector_by_name("default"))}
+    return {FULL_PREFILL: make_case(FullPrefill()), "blending": make_case(selector_by_name("default"))}
 
 
 def transformers_case(model: Any, engine: Engine, workload: Workload, compiled: bool = False) -> Case:
-    """Full prefill and greedy decoding by a transformers model, with logits for the last row only."""
+    """Return a case for full prefill and greedy decoding by a transformers model. `engine` only tokenizes."""
     import torch
 
-    prompts, takes = workload.prompts(engine), signature(model.forward).parameters
-    name = "cache" if "cache" in takes else "past_key_values"  # by its version
-    call = torch.compile(model) if compiled else model
+    prompts = workload.prompts(engine)
+    # The keyword depends on the version of transformers.
+    cache_keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+    forward = torch.compile(model) if compiled else model
 
     def next_token(ids: Sequence[int], cache: object) -> tuple[int, object]:
-        out = call(torch.tensor([ids], device=model.device), logits_to_keep=1, **{name: cache})
-        return int(out.logits[0, -1].argmax()), getattr(out, name)  # int() waits for the device
+        output = forward(torch.tensor([ids], device=model.device), logits_to_keep=1, **{cache_keyword: cache})
+        return int(output.logits[0, -1].argmax()), getattr(output, cache_keyword)  # int() waits for the device
 
     @torch.inference_mode()
     def run() -> Timing:
-        ids, started = next(prompts).ids, perf_counter()
+        ids = next(prompts).ids
+        started = perf_counter()
         token, cache = next_token(ids, None)
-        first = perf_counter()
+        prefilled = perf_counter()
         for _ in range(workload.decode_tokens):
             token, cache = next_token([token], cache)
-        return {"first_token": first - started, "decode": (perf_counter() - first) / workload.decode_tokens}
+        return {"first_token": prefilled - started, "decode": (perf_counter() - prefilled) / workload.decode_tokens}
 
     return run
 
 
-def alternate(cases: Mapping[str, Case], repeats: int) -> dict[str, Timing]:
-    """Medians over `repeats` rounds, after one that warms up and is not counted."""
-    rounds = []
-    for number in range(errors.require_int("repeats", repeats, 1) + 1):
-        log.info(f"timing round {number} of {repeats}" if number else "warming up")
-        rounds.append({name: case() for name, case in cases.items()})
-    return {name: {key: median(each[name][key] for each in rounds[1:]) for key in rounds[-1][name]} for name in cases}
+def time_in_turns(cases: Mapping[str, Case], repeats: int) -> dict[str, Timing]:
+    """Run every case once a round, and return its medians over `repeats` rounds. One more goes first, to warm up."""
+    timings: dict[str, list[Timing]] = {name: [] for name in cases}
+    for round_number in range(errors.require_int("repeats", repeats, 1) + 1):
+        log.info(f"timing round {round_number} of {repeats}" if round_number else "warming up")
+        for name, case in cases.items():
+            timings[name].append(case())
+    return {name: _medians(rounds[1:]) for name, rounds in timings.items()}
 
 
-def table(timings: Mapping[str, Timing]) -> Table:
-    """A column a case, in milliseconds."""
-    shown = Table("median, ms", box=None, pad_edge=False)
+def phase_table(timings: Mapping[str, Timing]) -> Table:
+    """Return a table with a column for each case: its phases in milliseconds, its speedup and its decoding rate."""
+    columns = timings.values()
+    table = Table("median, ms", box=None, pad_edge=False)
     for name in timings:
-        shown.add_column(name, justify="right")
-    for key in (*PHASES, "first_token"):
-        if any(key in timing for timing in timings.values()):
-            cells = (f"{timing[key] * 1e3:,.1f}" if key in timing else "" for timing in timings.values())
-            shown.add_row(key.replace("_", " "), *cells)
-    shown.add_row("times sooner", *(f"{timings[FULL]['first_token'] / t['first_token']:.2f}" for t in timings.values()))
-    shown.add_row("decode, tokens/s", *(f"{1 / t['decode']:,.1f}" if "decode" in t else "" for t in timings.values()))
-    return shown
+        table.add_column(name, justify="right")
+    for phase in (*PHASES, "first_token"):
+        cells = [f"{timing[phase] * 1e3:,.1f}" if phase in timing else "" for timing in columns]
+        if any(cells):
+            table.add_row(phase.replace("_", " "), *cells)
+    baseline = timings[FULL_PREFILL]["first_token"]
+    table.add_row("times sooner", *(f"{baseline / timing['first_token']:.2f}" for timing in columns))
+    decode_rates = [f"{1 / timing['decode']:,.1f}" if "decode" in timing else "" for timing in columns]
+    table.add_row("decode, tokens/s", *decode_rates)
+    return table
+
+
+def _medians(rounds: Sequence[Timing]) -> Timing:
+    return {name: median(timing[name] for timing in rounds) for name in rounds[-1]}

@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
+from jblend import Engine
 from jblend.backends.runner import Runner
-from jblend.config.settings import Settings
 from jblend.diagnostics import checking
-from jblend.engine.startup import start
 from jblend.scheduler import selection
 from pallas_kernels import triton
 from pallas_kernels.attention import Kernels
@@ -28,9 +27,9 @@ def test_misplaced_keys_and_a_token_left_out_fail(jblend, folder, monkeypatch):
 
 
 def test_a_kernel_is_compared_on_the_models_own_numbers(folder, monkeypatch):
-    started = start(folder, Settings.parse(tiny.SETTINGS))
-    bank, prompt, received = started.runner.bank, tiny.prompt(0, (9,)), triton.received
-    bank.model = replace(bank.model, kernels=Kernels.of("triton", "float32", 16, interpret=True))
-    assert checking._kernels(started, prompt) < 1e-4
+    engine, received = Engine.from_pretrained(folder, **tiny.SETTINGS), triton.received
+    model = replace(engine.info.model, kernels=Kernels.of("triton", "float32", 16, interpret=True))
+    limits = engine.input_processor.limits
+    assert checking._kernel_error(model, limits, tiny.prompt(0, (9,))) < 1e-4
     monkeypatch.setattr(triton, "received", lambda *given: received(*given) * 1.01)
-    assert checking._kernels(started, tiny.prompt(0, (8,))) > 5e-3
+    assert checking._kernel_error(model, limits, tiny.prompt(0, (8,))) > 5e-3
