@@ -1,9 +1,10 @@
-"""The simulated back end: it checks a plan against a ledger, and moves a clock by what the plan would cost."""
+"""The simulated back end: it checks a plan against a ledger, and advances a clock by what the plan would cost."""
 
 from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
+from jaxtyping import Float
 
 from jblend.backends.calls import Calls
 from jblend.config.limits import Limits
@@ -11,24 +12,33 @@ from jblend.config.model import ModelConfig
 from jblend.host.clock import SimulatedClock
 from jblend.messages.completion import RowDetail
 from jblend.messages.plan import Build, Compute, Decodes, Plan, PlanResult, Probe, Warmup
-from jblend.simulation.cost_model import Loads, Machine
+from jblend.simulation.cost_model import CostCounter, Machine
 from jblend.simulation.ledger import Ledger, WrongRead
 
 
 @dataclass(frozen=True)
-class Built:
+class SimulatedEntry:
+    """Stands in for a chunk's KV, or for its ranking, in the chunk cache. It has a size and no contents."""
+
     key: bytes
     nbytes: int
 
 
 class SimulatedBackend:
-    """Its answers are hashes of what a request read, so a replay that differs in any way gives another answer."""
+    """A back end with no model, which takes as long as `machine` would on a simulated clock.
+
+    Its answers are hashes of what a request read, so a replay that differs in any way gives another answer.
+    """
 
     def __init__(
-        self, config: ModelConfig, limits: Limits, machine: Machine, clock: SimulatedClock, instruction: int
+        self, config: ModelConfig, limits: Limits, machine: Machine, clock: SimulatedClock, instruction_length: int
     ) -> None:
-        self._config, self._limits, self._machine, self._clock = config, limits, machine, clock
-        self._loads = Loads(config, machine.itemsize, machine.memory is None, Calls(limits), instruction)
+        self._config = config
+        self._limits = limits
+        self._machine = machine
+        self._clock = clock
+        self._calls = Calls(limits)
+        self._cost_counter = CostCounter(config, machine, self._calls, instruction_length)
         self.ledger = Ledger(limits)
 
     def __str__(self) -> str:
@@ -39,77 +49,80 @@ class SimulatedBackend:
 
     @property
     def counts(self) -> Counter[str]:
-        return self._loads.calls.counts
+        return self._calls.counts
 
     def run(self, plan: Plan) -> PlanResult:
+        """Carry out the plan on the ledger, in a device's order. Raises `WrongRead` if it would read the wrong KV."""
         result = PlanResult()
         for source, target in plan.copies:
             self.ledger.copy(source, target)
         for build in plan.builds:
             result.built[build.key] = self._build(build)
         for placement in plan.placements:
-            if not isinstance(placement.kv, Built) or placement.kv.key != placement.chunk.key:
+            if not isinstance(placement.kv, SimulatedEntry) or placement.kv.key != placement.chunk.key:
                 raise WrongRead(f"request {placement.request} placed the KV of another chunk")
             self.ledger.place(placement)
             if len(placement.drift_positions):
-                drift = np.random.default_rng(self.ledger.renew(placement)).random((2, len(placement.chunk.ids)))
-                result.drift.setdefault(placement.request, []).append(drift)
+                rng = np.random.default_rng(self.ledger.run_drift_pass(placement))
+                result.drift.setdefault(placement.request, []).append(rng.random((2, len(placement.chunk.ids))))
         for compute in (*as_computes(plan.decodes), *plan.computes):
             self._compute(compute, result)
-        result.decoded.extend(map(result.tokens.pop, plan.decodes.requests))
+        result.decoded.extend(map(result.tokens.pop, plan.decodes.requests))  # decodes report in a list of their own
         for probe in plan.probes:
             result.attention[probe.request] = self._attention(probe)
-        for phase, loads in self._loads.of(plan).items():
-            result.seconds[phase] = sum(map(self._machine.seconds, loads))
+
+        for phase, costs in self._cost_counter.costs_by_phase(plan).items():
+            result.seconds[phase] = sum(map(self._machine.seconds, costs))
         self._clock.wait_until(self._clock.now() + sum(result.seconds.values()))
         return result
 
     def warmup(self, wanted: Warmup) -> None:
-        """There is nothing to compile."""
+        """Do nothing, since there is nothing to compile."""
 
-    def _build(self, build: Build) -> Built:
+    def _build(self, build: Build) -> SimulatedEntry:
+        """Return a cache entry of the real one's size. The pages that the build worked in are spoiled."""
         self.ledger.erase(build.pages)
-        tokens, config = len(build.chunk.ids), self._config
+        tokens = len(build.chunk.ids)
         if build.is_digest:
-            return Built(build.key, 4 * tokens * config.layers)
-        calls = self._loads.calls
-        padded = calls.blocks(tokens) * calls.block
-        return Built(build.key, padded * config.kv_numbers * self._machine.itemsize)
+            return SimulatedEntry(build.key, 4 * tokens * self._config.layers)  # four bytes for each token and layer
+        padded_tokens = self._calls.blocks(tokens) * self._calls.block
+        return SimulatedEntry(build.key, padded_tokens * self._config.kv_numbers * self._machine.itemsize)
 
     def _compute(self, compute: Compute, result: PlanResult) -> None:
-        seen = self.ledger.compute(compute)[len(compute.positions) - compute.outputs :]
-        logprobs = -(seen >> np.uint64(40)).astype(np.float32) / 2**24
-        request, sampling_metadata, vocabulary = compute.request, compute.sampling_metadata, self._config.vocabulary
-        given = int(
-            (compute.positions[len(compute.positions) - compute.outputs :] + 1 < sampling_metadata.prompt_length).sum()
-        )
-        if given:
-            result.given[request] = [(each, None) for each in logprobs[:given].tolist()]
-        if compute.scoring:
-            result.distributions[request] = list(np.repeat(logprobs[:, None], vocabulary, 1))
-        elif compute.outputs > given:
-            seed = (
-                (sampling_metadata.sampling.seed, sampling_metadata.branch)
-                if sampling_metadata.sampling.temperature
-                else 0
-            )
-            result.tokens[request] = hash((int(seen[-1]), seed)) % vocabulary, float(logprobs[-1])
-            if sampling_metadata.sampling.beams > 1:
-                scores = np.sort(np.log(np.random.default_rng(seen[-1]).random(sampling_metadata.sampling.beams)))[
-                    ::-1
-                ].tolist()
-                offers = [((int(seen[-1]) + at) % vocabulary, each, each) for at, each in enumerate(scores)]
-                result.details[request] = RowDetail(offers=offers)
+        """Run one sequence's rows, and add to `result` outputs that are made up from the hashes of what they read."""
+        metadata = compute.sampling_metadata
+        sampling = metadata.sampling
+        vocabulary = self._config.vocabulary
+        first_output = len(compute.positions) - compute.outputs
+        hashes = self.ledger.compute(compute)[first_output:]
+        logprobs = -(hashes >> np.uint64(40)).astype(np.float32) / 2**24  # the top 24 bits, scaled to (-1, 0]
 
-    def _attention(self, probe: Probe) -> np.ndarray:
-        """Noise that leans to late positions, as a real question's attention does; they cost more to recompute."""
-        seen, count = self.ledger.compute(probe), int(probe.positions[-1]) + 1
-        return np.random.default_rng(seen[-1]).random(count) * np.linspace(1, 1.5, count)
+        # A row before the prompt's last gives the log-probability of the next prompt token, and samples nothing.
+        prompt_rows = int(np.count_nonzero(compute.positions[first_output:] + 1 < metadata.prompt_length))
+        if prompt_rows:
+            result.given[compute.request] = [(logprob, None) for logprob in logprobs[:prompt_rows].tolist()]
+        if compute.scoring:
+            result.distributions[compute.request] = list(np.repeat(logprobs[:, None], vocabulary, 1))
+        elif compute.outputs > prompt_rows:
+            last_hash = int(hashes[-1])
+            seed = (sampling.seed, metadata.branch) if sampling.temperature else 0
+            result.tokens[compute.request] = hash((last_hash, seed)) % vocabulary, float(logprobs[-1])
+            if sampling.beams > 1:
+                scores = np.log(np.random.default_rng(last_hash).random(sampling.beams))
+                best_first = sorted(scores.tolist(), reverse=True)
+                offers = [((last_hash + rank) % vocabulary, score, score) for rank, score in enumerate(best_first)]
+                result.details[compute.request] = RowDetail(offers=offers)
+
+    def _attention(self, probe: Probe) -> Float[np.ndarray, " context"]:
+        """Return noise that leans to late positions, as a real question's attention does. They cost more to redo."""
+        hashes = self.ledger.compute(probe)
+        length = int(probe.positions[-1]) + 1
+        return np.random.default_rng(hashes[-1]).random(length) * np.linspace(1, 1.5, length)
 
 
 def as_computes(decodes: Decodes) -> list[Compute]:
-    rows = zip(*decodes, strict=True)
+    """Return each decode as a `Compute` of one row."""
     return [
-        Compute(id, tokens, np.array([at]), pages, 1, sampling_metadata, False)
-        for id, tokens, at, pages, sampling_metadata in rows
+        Compute(request, tokens, np.array([position]), pages, outputs=1, sampling_metadata=metadata, scoring=False)
+        for request, tokens, position, pages, metadata in zip(*decodes, strict=True)
     ]

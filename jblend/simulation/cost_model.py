@@ -1,8 +1,10 @@
-"""What a plan would cost: each call takes as long as its arithmetic or its bytes, whichever is slower."""
+"""A roofline model of a plan's cost: each call takes as long as its arithmetic or its bytes, whichever is slower."""
 
 from collections import defaultdict
-from dataclasses import dataclass, fields
+from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import groupby
+from math import ceil
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -16,22 +18,30 @@ from jblend.config.settings import dtype_name
 from jblend.messages.plan import Build, Plan
 from jblend.messages.request import DRIFT_LAYER
 
-SHORT_RUN = 8  # tokens; longer runs are padded to whole tiles of attention
+MAX_UNTILED_ROWS = 8  # a sequence with more rows in a call has them padded to whole tiles of attention
+# The rows of an attention tile, each of which is one query head of one token.
+CPU_TILE_ROWS = 48
+GPU_TILE_ROWS = 128
+# The `Machine`'s rate for each field of a `CallCost`, in the same order.
+RATES = ("flops", "bandwidth", "attention_flops", "attention_bandwidth", "storage_bandwidth")
 
 
-class Load(NamedTuple):
-    """One call's operations and bytes, padding included."""
+class CallCost(NamedTuple):
+    """The operations and bytes of one call to the device, padding included."""
 
-    flops: float = 0
+    flops: float = 0  # of the matrix products with the weights
     weight_bytes: float = 0
     attention_flops: float = 0
-    kv_bytes: float = 0
-    placed_bytes: float = 0
+    kv_bytes: float = 0  # that attention reads from the pool
+    placed_bytes: float = 0  # of cached KV that is copied into the pool
 
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
-    """Rates that are reached, not those of a data sheet: operations or bytes a second. docs/simulation.md has more."""
+    """A device's speed, in operations or bytes a second. These are rates that are reached, not those of a data sheet.
+
+    Its fields are those of a machine file, which docs/simulation.md describes.
+    """
 
     name: str
     dtype: str
@@ -41,7 +51,7 @@ class Machine:
     attention_flops: float
     attention_bandwidth: float
     storage_bandwidth: float
-    call_seconds: float
+    call_seconds: float  # the fixed time of every call
     sharpness: float = 4.0  # 1 adds the times of arithmetic and of bytes; a large one takes just the longer
 
     def __post_init__(self) -> None:
@@ -49,90 +59,117 @@ class Machine:
         dtype_name(self.dtype)
         if self.memory is not None:
             errors.require_positive("memory", self.memory)
-        for each in fields(self):
-            if each.type is float:
-                errors.require_positive(each.name, getattr(self, each.name))
+        for name in (*RATES, "call_seconds", "sharpness"):
+            errors.require_positive(name, getattr(self, name))
         errors.require_finite("sharpness", self.sharpness, 1, 64)
 
     @property
     def itemsize(self) -> int:
         return 4 if self.dtype == "float32" else 2
 
-    def seconds(self, load: Load) -> float:
+    def seconds(self, cost: CallCost) -> float:
+        """Return the time that one call takes on this machine."""
         return (
             self.call_seconds
-            + self._slower(load.flops / self.flops, load.weight_bytes / self.bandwidth)
-            + self._slower(load.attention_flops / self.attention_flops, load.kv_bytes / self.attention_bandwidth)
-            + load.placed_bytes / self.storage_bandwidth
+            + self._smooth_max(cost.flops / self.flops, cost.weight_bytes / self.bandwidth)
+            + self._smooth_max(cost.attention_flops / self.attention_flops, cost.kv_bytes / self.attention_bandwidth)
+            + cost.placed_bytes / self.storage_bandwidth
         )
 
-    def _slower(self, one: float, other: float) -> float:
-        short, long = sorted((one, other))
-        return long * (1 + (short / long) ** self.sharpness) ** (1 / self.sharpness) if long else 0
+    def _smooth_max(self, compute_seconds: float, memory_seconds: float) -> float:
+        """Return the p-norm of the two times, with p = `sharpness`."""
+        shorter, longer = sorted((compute_seconds, memory_seconds))
+        return longer * (1 + (shorter / longer) ** self.sharpness) ** (1 / self.sharpness) if longer else 0
 
 
-class Loads:
-    """Counts a plan's calls for one model."""
+class CostCounter:
+    """Lists the calls that the real back end would make for a plan, with their costs. It uses none of the rates."""
 
-    def __init__(self, config: ModelConfig, itemsize: int, cpu: bool, calls: Calls, instruction: int) -> None:
-        self._config, self._itemsize, self.calls, self._instruction = config, itemsize, calls, instruction
-        self._tile = max((48 if cpu else 128) * config.kv_heads // config.heads, 1)  # in tokens
+    def __init__(self, config: ModelConfig, machine: Machine, calls: Calls, instruction_length: int) -> None:
+        self._config = config
+        self._itemsize = machine.itemsize
+        self._calls = calls
+        self._instruction_length = instruction_length  # of what the digest pass puts between a chunk and its repetition
+        tile_rows = CPU_TILE_ROWS if machine.memory is None else GPU_TILE_ROWS
+        self._max_tile_tokens = max(tile_rows * config.kv_heads // config.heads, 1)
 
-    def of(self, plan: Plan) -> dict[str, list[Load]]:
-        """By phase, in the order that they run."""
-        config, calls = self._config, self.calls
-        loads: dict[str, list[Load]] = defaultdict(list)
+    def costs_by_phase(self, plan: Plan) -> dict[str, list[CallCost]]:
+        """Return the plan's calls by phase, in the order that they run. Their padding is added to `calls.counts`."""
+        config = self._config
+        calls = self._calls
+        costs: dict[str, list[CallCost]] = defaultdict(list)
         for build in plan.builds:
-            loads["digest" if build.is_digest else "encode"] += self._build(build)
+            costs["digest" if build.is_digest else "encode"] += self._build_costs(build)
         for _, placements in groupby(plan.placements, attrgetter("request")):
-            loads["place"] += self._place(*(len(each.chunk.ids) for each in placements))
-        for at in (
-            each.drift_positions[rows]
-            for each in plan.placements
-            for rows in calls.passes.pieces(len(each.drift_positions))
-        ):
-            loads["drift"].append(self._forward([at], calls.passes, DRIFT_LAYER))
-        first, rest = calls.split_step(len(plan.decodes.requests), plan.computes)
-        if first:
-            loads["step"].append(self._forward([each.positions for each in first], calls.steps, config.layers))
-        if runs := [*np.array(plan.decodes.positions)[:, None], *(each.positions for each in rest)]:
-            loads["step"].append(self._forward(runs, calls.steps if plan.computes else calls.decodes, config.layers))
-            if outputs := len(plan.decodes.requests) + sum(each.outputs for each in rest):
-                head = config.hidden * config.vocabulary
-                loads["step"].append(Load(2 * calls.outputs.fit(outputs) * head, head * self._itemsize))
-        for parts in calls.share_probes(plan.probes):
-            runs, layers = [probe.positions[rows] for probe, rows in parts], parts[0][0].layers
-            loads["probe"].append(self._forward(runs, calls.probes, max(layers), measured=len(layers)))
-        return loads
+            costs["place"] += self._placement_costs(len(placement.chunk.ids) for placement in placements)
+        for placement in plan.placements:
+            for rows in calls.passes.pieces(len(placement.drift_positions)):
+                costs["drift"].append(self._forward_cost([placement.drift_positions[rows]], calls.passes, DRIFT_LAYER))
 
-    def _build(self, build: Build) -> list[Load]:
-        chunk, calls, layers = build.chunk, self.calls, self._config.layers
+        decodes = len(plan.decodes.requests)
+        first_call, main_call = calls.split_step(decodes, plan.computes)
+        if first_call:
+            runs = [compute.positions for compute in first_call]
+            costs["step"].append(self._forward_cost(runs, calls.steps, config.layers))
+        runs = [*np.array(plan.decodes.positions)[:, None], *(compute.positions for compute in main_call)]
+        if runs:
+            buckets = calls.steps if plan.computes else calls.decodes
+            costs["step"].append(self._forward_cost(runs, buckets, config.layers))
+        outputs = decodes + sum(compute.outputs for compute in main_call)
+        if outputs:
+            head_weights = config.hidden * config.vocabulary
+            flops = 2 * calls.outputs.fit(outputs) * head_weights
+            costs["step"].append(CallCost(flops=flops, weight_bytes=head_weights * self._itemsize))
+
+        for pieces in calls.share_probes(plan.probes):
+            runs = [probe.positions[rows] for probe, rows in pieces]
+            first_probe, _ = pieces[0]
+            layers = first_probe.layers  # the same for every probe in the call
+            costs["probe"].append(self._forward_cost(runs, calls.probes, max(layers), probed_layers=len(layers)))
+        return costs
+
+    def _build_costs(self, build: Build) -> list[CallCost]:
+        """Return the calls that encode a chunk behind its preamble, or that rank its tokens for a digest."""
+        chunk = build.chunk
+        calls = self._calls
+        layers = self._config.layers  # both passes stop once they have the last layer's KV
         if build.is_digest:
-            passes = [2 * len(piece) + self._instruction for piece in calls.digest_pieces(chunk.ids, self._instruction)]
-            runs = [np.array(rows) for tokens in passes for rows in calls.passes.pieces(tokens)]
-            return [self._forward([run], calls.passes, layers - 1, measured=layers) for run in runs]
+            pieces = calls.digest_pieces(chunk.ids, self._instruction_length)
+            lengths = [2 * len(piece) + self._instruction_length for piece in pieces]
+            runs = [np.array(rows) for length in lengths for rows in calls.passes.pieces(length)]
+            return [self._forward_cost([run], calls.passes, layers - 1, probed_layers=layers) for run in runs]
         runs = [np.array(rows) + chunk.preamble_length for rows in calls.encodes.pieces(len(chunk.ids))]
-        return self._place(chunk.preamble_length) + [self._forward([run], calls.encodes, layers - 1) for run in runs]
+        placing_preamble = self._placement_costs([chunk.preamble_length])
+        return placing_preamble + [self._forward_cost([run], calls.encodes, layers - 1) for run in runs]
 
-    def _place(self, *chunks: int) -> list[Load]:
-        """For chunks of these lengths, in one request."""
-        calls = self.calls
-        nbytes = calls.blocks_at_once * calls.block * self._config.kv_numbers * self._itemsize
-        return [Load(placed_bytes=nbytes)] * -(-sum(map(calls.blocks, chunks)) // calls.blocks_at_once)
+    def _placement_costs(self, chunk_lengths: Iterable[int]) -> list[CallCost]:
+        """Return the calls that copy one request's cached chunks into the pool. Each is padded to the same size."""
+        calls = self._calls
+        call_count = ceil(sum(map(calls.blocks, chunk_lengths)) / calls.blocks_at_once)
+        call_bytes = calls.blocks_at_once * calls.block * self._config.kv_numbers * self._itemsize
+        return [CallCost(placed_bytes=call_bytes)] * call_count
 
-    def _forward(self, runs: list[np.ndarray], buckets: Buckets, layers: int, measured: int = 0) -> Load:
-        """Through `layers`. Measuring importance in a layer costs as much as attending there."""
-        config, rows = self._config, self.calls.pad(buckets, sum(map(len, runs)))
-        tile, pairs, keys = -(-rows // -(-rows // self._tile)), 0, 0
+    def _forward_cost(self, runs: list[np.ndarray], buckets: Buckets, layers: int, probed_layers: int = 0) -> CallCost:
+        """Return the cost of one call through `layers` layers. Each of `runs` holds one sequence's positions.
+
+        Measuring importance in a probed layer costs as much as attending there.
+        """
+        config = self._config
+        padded_rows = self._calls.pad(buckets, sum(map(len, runs)))
+        tile_count = ceil(padded_rows / self._max_tile_tokens)
+        tile_tokens = ceil(padded_rows / tile_count)
+        query_key_pairs = 0
+        keys_read = 0
         for positions in runs:
             # Every row of a tile meets the keys up to the tile's last position.
-            size = 1 if len(positions) <= SHORT_RUN else tile
-            pairs += size * int(positions[::-size].sum() + 1)
-            keys += int(positions[-1]) + 1
-        weights, attended = layers * config.layer_weights, layers + measured
-        return Load(
-            2 * rows * weights,
-            weights * self._itemsize,
-            4 * pairs * attended * config.heads * config.head_dim,
-            keys * attended * config.kv_numbers / config.layers * self._itemsize,
+            tile = 1 if len(positions) <= MAX_UNTILED_ROWS else tile_tokens
+            query_key_pairs += tile * int(positions[::-tile].sum() + 1)
+            keys_read += int(positions[-1]) + 1
+        weights = layers * config.layer_weights
+        attention_layers = layers + probed_layers
+        return CallCost(
+            flops=2 * padded_rows * weights,
+            weight_bytes=weights * self._itemsize,
+            attention_flops=4 * query_key_pairs * attention_layers * config.heads * config.head_dim,
+            kv_bytes=keys_read * attention_layers * config.kv_numbers / config.layers * self._itemsize,
         )

@@ -4,14 +4,13 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
 from jblend import errors
 from jblend.backends.calls import Calls
-from jblend.backends.device import DeviceBackend
 from jblend.diagnostics.speed import Workload
 from jblend.engine import Engine
 from jblend.errors import JblendError
@@ -19,94 +18,113 @@ from jblend.messages.plan import Plan, PlanResult
 from jblend.messages.request import Sampling
 from jblend.selectors import FullPrefill
 from jblend.selectors.named import selector_by_name
-from jblend.simulation.cost_model import Load, Loads, Machine
+from jblend.simulation.cost_model import RATES, CallCost, CostCounter, Machine
 
 log = logging.getLogger(__name__)
 
-Sample = tuple[list[Load], float]  # the calls of one phase of one iteration, and the seconds that they took
-RATES = ("flops", "bandwidth", "attention_flops", "attention_bandwidth", "storage_bandwidth")
+FITTED_FIELDS = (*RATES, "call_seconds", "sharpness")
+MAX_LOG_DISTANCE = 9  # between a fitted rate or `call_seconds` and its first guess, in natural logarithms
+MAX_FITTED_SHARPNESS = 16
 
 
-def fit_engine(engine: Engine, workload: Workload, repeats: int) -> tuple[Machine, float]:
-    """Time a spread of batches, and fit. Also returns the mean error of the fit, as a share of the time measured."""
-    backend, processor = engine._loop.backend, engine.input_processor
-    assert isinstance(backend, DeviceBackend)
-    norm = backend.runner.model.norm
-    device, *others = norm.devices()
-    if others:
+class TimedPhase(NamedTuple):
+    """The calls of one phase of one iteration, and the time that they took together."""
+
+    costs: list[CallCost]
+    seconds: float
+
+
+class Fit(NamedTuple):
+    """A fitted machine, and how well it explains what was timed."""
+
+    machine: Machine
+    error: float  # the sum of its absolute errors, as a share of the time measured
+
+
+def fit_engine(engine: Engine, workload: Workload, repeats: int) -> Fit:
+    """Time a spread of batches `repeats` times, after one round that warms up, and fit a machine to them."""
+    weights = engine.info.model.norm  # any array of the model tells its device and dtype
+    device, *other_devices = weights.devices()
+    if other_devices:
         raise JblendError("the simulator models one device, so fit it without tensor_parallel")
     memory = None if device.platform == "cpu" else device.memory_stats()["bytes_limit"]
-    loads = Loads(
-        processor.config, norm.dtype.itemsize, memory is None, Calls(processor.limits), len(processor.instruction)
-    )
-    with _recording(backend, loads) as samples:
-        exercise = _exercise(engine, workload, processor.limits.max_sequences)
-        for number in range(errors.require_int("repeats", repeats, 1) + 1):
-            log.info(f"fitting, round {number} of {repeats}" if number else "warming up")
-            if number == 1:
-                samples.clear()
-            exercise()
-    unfitted = dict.fromkeys((*RATES, "call_seconds"), 1.0)
-    return fit(Machine(name=device.device_kind, dtype=norm.dtype.name, memory=memory, **unfitted), samples)
+    placeholders = dict.fromkeys(FITTED_FIELDS, 1.0)
+    machine = Machine(name=device.device_kind, dtype=weights.dtype.name, memory=memory, **placeholders)
+
+    run_round = _make_round(engine, workload)
+    errors.require_int("repeats", repeats, 1)
+    log.info("warming up")
+    run_round()
+    with _recording_phases(engine, machine) as phases:
+        for round_number in range(1, repeats + 1):
+            log.info(f"fitting, round {round_number} of {repeats}")
+            run_round()
+    return fit_machine(machine, phases)
 
 
-def fit(machine: Machine, samples: list[Sample]) -> tuple[Machine, float]:
-    """Least squares on relative errors, a long phase counting for more than a short one."""
-    measured = np.array([seconds for _, seconds in samples])
-    amounts = np.array([np.sum(calls, 0) for calls, _ in samples])
+def fit_machine(machine: Machine, phases: list[TimedPhase]) -> Fit:
+    """Replace the machine's `FITTED_FIELDS` by least squares on relative errors. A long phase counts for more."""
+    measured = np.array([phase.seconds for phase in phases])
+    totals = np.array([np.sum(phase.costs, 0) for phase in phases])  # [phases, rates]: operations or bytes
     # No rate can be below the best that was seen with the whole time charged to it.
-    least = np.maximum((amounts / measured[:, None]).max(0), 1)
-    start = np.log([*(1.5 * least), measured.min() / 100, 2])
-    names = (*RATES, "call_seconds", "sharpness")
-    predict = lambda machine: np.array([sum(map(machine.seconds, calls)) for calls, _ in samples])
+    lowest_rates = np.maximum((totals / measured[:, None]).max(0), 1)
+    # The search is over the fields' logarithms, since their sizes lie many powers of ten apart.
+    first_guess = np.log([*(1.5 * lowest_rates), measured.min() / 100, 2])
+    lower_bounds = np.append(first_guess[:-1] - MAX_LOG_DISTANCE, np.log(1))
+    upper_bounds = np.append(first_guess[:-1] + MAX_LOG_DISTANCE, np.log(MAX_FITTED_SHARPNESS))
 
-    def trial(logs: np.ndarray) -> Machine:
-        values: dict[str, Any] = dict(zip(names, np.exp(logs).tolist(), strict=True))
+    def machine_from(logs: np.ndarray) -> Machine:
+        values: dict[str, Any] = dict(zip(FITTED_FIELDS, np.exp(logs).tolist(), strict=True))
         return replace(machine, **values)
 
+    def predict(candidate: Machine) -> np.ndarray:
+        return np.array([sum(map(candidate.seconds, phase.costs)) for phase in phases])
+
     def residuals(logs: np.ndarray) -> np.ndarray:
-        # The weak pull to the start settles a rate that never was the limit.
-        return np.append(
-            np.log(predict(trial(logs)) / measured) * np.sqrt(measured / measured.sum()), (logs - start) / 300
-        )
+        weighted_errors = np.log(predict(machine_from(logs)) / measured) * np.sqrt(measured / measured.sum())
+        weak_pull = (logs - first_guess) / 300  # it settles a rate that never was the bottleneck
+        return np.append(weighted_errors, weak_pull)
 
-    bounds = np.append(start[:-1] - 9, 0), np.append(start[:-1] + 9, np.log(16))
-    best = trial(least_squares(residuals, start, bounds=bounds).x)
-    return best, float(np.abs(predict(best) - measured).sum() / measured.sum())
+    best = machine_from(least_squares(residuals, first_guess, bounds=(lower_bounds, upper_bounds)).x)
+    return Fit(best, error=float(np.abs(predict(best) - measured).sum() / measured.sum()))
 
 
-def _exercise(engine: Engine, workload: Workload, most: int) -> Callable[[], None]:
-    """Short and long prefills, decodes from one to a full batch, shallow and deep, blends, and encoding."""
-    cached, cold = workload.prompts(engine), replace(workload, chunks=1).prompts(engine, cached=False)
-    short = Workload(1, 8, 1, 7, random_ids=True).prompts(engine, cached=False)
-    answer = lambda tokens: Sampling(tokens, ignore_eos=True)
+def _make_round(engine: Engine, workload: Workload) -> Callable[[], None]:
+    """Return a function that runs short and long prefills, blends, an encoding, and decodes in batches of all sizes."""
+    long_prompts = workload.prompts(engine)
+    uncached_prompts = replace(workload, chunks=1).prompts(engine, same_chunks=False)
+    short_workload = Workload(chunks=1, chunk_tokens=8, prefix_tokens=1, question_tokens=7, random_ids=True)
+    short_prompts = short_workload.prompts(engine, same_chunks=False)
+    max_sequences = engine.input_processor.limits.max_sequences
 
-    def run() -> None:
-        engine.generate(next(cached), answer(6), FullPrefill())
-        engine.generate(next(cached), answer(1), selector_by_name("default", 0.4))
-        engine.generate([next(cached) for _ in range(4)], answer(10))
-        engine.generate(next(cold), answer(1))
-        for number in range(most):
-            engine.submit(next(short), answer(3 + number * 16 // most), FullPrefill())
+    def run_round() -> None:
+        engine.generate(next(long_prompts), Sampling(6, ignore_eos=True), FullPrefill())
+        engine.generate(next(long_prompts), Sampling(1, ignore_eos=True), selector_by_name("default", 0.4))
+        engine.generate([next(long_prompts) for _ in range(4)], Sampling(10, ignore_eos=True))
+        engine.generate(next(uncached_prompts), Sampling(1, ignore_eos=True))
+        for number in range(max_sequences):  # answers of many lengths, so that a full batch shrinks step by step
+            answer_tokens = 3 + number * 16 // max_sequences
+            engine.submit(next(short_prompts), Sampling(answer_tokens, ignore_eos=True), FullPrefill())
         engine.run()
 
-    return run
+    return run_round
 
 
 @contextmanager
-def _recording(backend: DeviceBackend, loads: Loads) -> Iterator[list[Sample]]:
-    """Note each phase that the back end runs, except in iterations that compiled."""
-    samples: list[Sample] = []
-    run = backend.run
+def _recording_phases(engine: Engine, machine: Machine) -> Iterator[list[TimedPhase]]:
+    """Yield a list that gains each phase that the engine runs inside the block, except in iterations that compile."""
+    processor = engine.input_processor
+    cost_counter = CostCounter(processor.config, machine, Calls(processor.limits), len(processor.instruction))
+    phases: list[TimedPhase] = []
+    earlier_compiles = engine.stats.compiles
 
-    def noting(plan: Plan) -> PlanResult:
-        compiles, result = backend.counts["compiles"], run(plan)
-        if backend.counts["compiles"] == compiles:
-            samples.extend((calls, result.seconds[phase]) for phase, calls in loads.of(plan).items())
-        return result
+    def record(plan: Plan, result: PlanResult) -> None:
+        nonlocal earlier_compiles
+        compiles = engine.stats.compiles
+        if compiles == earlier_compiles:
+            for phase, costs in cost_counter.costs_by_phase(plan).items():
+                phases.append(TimedPhase(costs, result.seconds[phase]))
+        earlier_compiles = compiles
 
-    vars(backend)["run"] = noting
-    try:
-        yield samples
-    finally:
-        del vars(backend)["run"]
+    with engine.observing(record):
+        yield phases

@@ -1,12 +1,18 @@
 """A pool that holds no KV, only a record of whose token is in each slot, and that refuses a wrong read."""
 
 import numpy as np
+from jaxtyping import Int, UInt64
 
 from jblend.config.limits import Limits
 from jblend.config.model import Window
 from jblend.messages.plan import Compute, PageTable, Placement, Probe
 
-EXACT, BLANK = -1, -2  # owners: anybody with the same tokens may read an exact slot, and nobody a blank one
+# A slot's owner is the id of the one request that may read it, or one of these.
+ANYBODY = -1  # it holds what full prefill would, so any request with the same tokens may read it
+NOBODY = -2  # it holds nothing of use
+
+Positions = Int[np.ndarray, " tokens"]
+Hashes = UInt64[np.ndarray, " tokens"]
 
 
 class WrongRead(AssertionError):
@@ -14,76 +20,108 @@ class WrongRead(AssertionError):
 
 
 class Ledger:
-    """A placed slot is marked by its token and position, and a computed one by every token up to it."""
+    """Keeps a hash in place of each slot's KV, and checks it whenever a row attends to the slot.
+
+    A slot that was placed from the chunk cache has the token hash: that of its own token and position.
+    A slot that was computed has the context hash: the sum of the token hashes up to its position.
+    """
 
     def __init__(self, limits: Limits) -> None:
-        shape, self._limits = (limits.pages + limits.scratch_pages, limits.page_size), limits
-        self._marks, self._owners = np.zeros(shape, np.uint64), np.full(shape, BLANK)
-        self._placed, self._renewed = np.zeros((2, *shape), bool)
-        self._by_position = np.random.default_rng(0).integers(2**63, size=limits.context, dtype=np.uint64) * 2 + 1
+        self._limits = limits
+        shape = (limits.pages + limits.scratch_pages, limits.page_size)
+        self._hashes = np.zeros(shape, np.uint64)
+        self._owners = np.full(shape, NOBODY)
+        self._placed = np.zeros(shape, bool)
+        self._drift_passed = np.zeros(shape, bool)  # the drift pass has rewritten the slot's first layers
+        # They are odd, so that two tokens at one position never hash alike.
+        self._position_factors = np.random.default_rng(0).integers(2**63, size=limits.context, dtype=np.uint64) * 2 + 1
 
     def erase(self, pages: PageTable) -> None:
-        self._owners[pages] = BLANK
+        self._owners[pages] = NOBODY
 
     def copy(self, source: int, target: int) -> None:
-        for each in (self._marks, self._owners, self._placed, self._renewed):
-            each[target] = each[source]
+        for record in (self._hashes, self._owners, self._placed, self._drift_passed):
+            record[target] = record[source]
 
     def place(self, placement: Placement) -> None:
+        """Write a cached chunk into its request's pages."""
         chunk = placement.chunk
         positions = np.arange(len(chunk.ids)) + chunk.start
-        marks = (np.array(chunk.ids, np.uint64) + np.uint64(1)) * self._by_position[positions]
-        for pages in self._tables(placement.pages):
-            self._write(pages, positions, marks, placement.request, placed=True)
+        token_hashes = (np.array(chunk.ids, np.uint64) + np.uint64(1)) * self._position_factors[positions]
+        for pages in self._tables_by_group(placement.pages):
+            self._write(pages, positions, token_hashes, placement.request, placed=True)
 
-    def renew(self, placement: Placement) -> int:
-        """The drift pass. It reads the prefix or brings it along, and every chunk before. Returns a hash of them."""
-        stop = int(placement.drift_positions[-1]) + 1
-        for pages in self._tables(placement.pages):
-            self._renewed[self._slots(pages, placement.drift_positions)] = True
-            owners, renewed = (each[pages].ravel()[:stop] for each in (self._owners, self._renewed))
-            if not (renewed | (owners == EXACT)).all():
+    def run_drift_pass(self, placement: Placement) -> int:
+        """Mark the rows of CacheBlend's pass, check what they read, and return a hash of the tokens up to their end.
+
+        Every earlier slot must be exact, as a computed prefix is, or have gone through the pass itself.
+        """
+        length = int(placement.drift_positions[-1]) + 1
+        for pages in self._tables_by_group(placement.pages):
+            self._drift_passed[self._slots(pages, placement.drift_positions)] = True
+            exact = _by_position(self._owners, pages, length) == ANYBODY
+            if not (exact | _by_position(self._drift_passed, pages, length)).all():
                 raise WrongRead(f"the drift pass of request {placement.request} read a slot that nothing had written")
-        return hash(tuple(placement.tokens[:stop].tolist())) % 2**63
+        return hash(tuple(placement.tokens[:length].tolist())) % 2**63
 
-    def compute(self, work: Compute | Probe) -> np.ndarray:
-        """Write the rows, and check all that they read. Returns for each row a hash of what it sees."""
-        count = int(work.positions[-1]) + 1
-        alone = (work.tokens[:count].astype(np.uint64) + np.uint64(1)) * self._by_position[:count]
-        tables = self._tables(work.pages[: self._limits.pages_for(count)])
-        seen = [self._attend(work, *each, alone) for each in zip(tables, self._limits.windows, strict=True)]
-        return seen[0] if len(seen) == 1 else np.sum(seen, 0)
+    def compute(self, work: Compute | Probe) -> Hashes:
+        """Write the rows' slots, check every slot that they attend to, and return a hash of those for each row."""
+        length = int(work.positions[-1]) + 1
+        token_hashes = (work.tokens[:length].astype(np.uint64) + np.uint64(1)) * self._position_factors[:length]
+        tables = self._tables_by_group(work.pages[: self._limits.pages_for(length)])
+        groups = zip(tables, self._limits.windows, strict=True)
+        by_group = [self._attend(work, pages, window, token_hashes) for pages, window in groups]
+        return by_group[0] if len(by_group) == 1 else np.sum(by_group, 0)
 
-    def _attend(self, work: Compute | Probe, pages: PageTable, window: Window, alone: np.ndarray) -> np.ndarray:
-        positions, count, in_context = work.positions, len(alone), alone.cumsum()
-        owner = work.request if isinstance(work, Probe) else work.sampling_metadata.group_id
-        self._write(pages, positions, in_context[positions], owner, placed=False)
-        marks, owners, placed = (each[pages].ravel()[:count] for each in (self._marks, self._owners, self._placed))
-        right = (marks == np.where(placed, alone, in_context)) & ((owners == owner) | (owners == EXACT))
-        first = np.maximum(positions - (window.size or count) + 1, window.sinks)  # that each row sees, past the sinks
-        right[window.sinks : first[0]], placed[window.sinks : first[0]] = True, False
-        if not right.all():
-            at = int(right.argmin())
-            holder = {EXACT: "another prefix", BLANK: "nothing"}.get(owners[at], f"a token of request {owners[at]}")
-            page = pages[at // self._limits.page_size]
-            raise WrongRead(f"request {work.request} read position {at} from page {page}, which holds {holder}")
-        if isinstance(work, Probe):  # its rows stop short of the last layer
-            self._write(pages, positions, 0, BLANK, placed=False)
-        else:
+    def _attend(self, work: Compute | Probe, pages: PageTable, window: Window, token_hashes: Hashes) -> Hashes:
+        """Do `compute` for one group of layers, which has its own pages and sliding window."""
+        positions = work.positions
+        length = len(token_hashes)
+        context_hashes = token_hashes.cumsum()
+        reader = work.request if isinstance(work, Probe) else work.sampling_metadata.group_id
+        self._write(pages, positions, context_hashes[positions], reader, placed=False)
+
+        hashes = _by_position(self._hashes, pages, length)
+        owners = _by_position(self._owners, pages, length)
+        placed = _by_position(self._placed, pages, length)
+        valid = (hashes == np.where(placed, token_hashes, context_hashes)) & ((owners == reader) | (owners == ANYBODY))
+        window_starts = np.maximum(positions - (window.size or length) + 1, window.sinks)
+        unseen = slice(window.sinks, window_starts[0])  # by every row, so those pages may have been freed
+        valid[unseen] = True
+        placed[unseen] = False
+        if not valid.all():
+            position = int(valid.argmin())
+            owner = owners[position]
+            contents = {ANYBODY: "another prefix", NOBODY: "nothing"}.get(owner, f"a token of request {owner}")
+            page = pages[position // self._limits.page_size]
+            raise WrongRead(f"request {work.request} read position {position} from page {page}, which holds {contents}")
+
+        if isinstance(work, Probe):  # its rows stop short of the last layer, so they leave nothing to read
+            self._write(pages, positions, 0, NOBODY, placed=False)
+        else:  # rows before the first placed slot have seen no cached KV
             exact = positions[positions < placed.argmax()] if placed.any() else positions
-            self._write(pages, exact, in_context[exact], EXACT, placed=False)
-        sums = np.append(np.uint64(0), marks + self._renewed[pages].ravel()[:count]).cumsum()
-        return sums[positions + 1] - sums[np.minimum(first, count)] + sums[min(window.sinks, count)]
+            self._write(pages, exact, context_hashes[exact], ANYBODY, placed=False)
 
-    def _tables(self, pages: PageTable) -> np.ndarray:
+        # A row's hash is the sum over its window and the sinks. A slot that had the drift pass counts one more.
+        slot_hashes = hashes + _by_position(self._drift_passed, pages, length).astype(np.uint64)
+        sums = np.append(np.uint64(0), slot_hashes).cumsum()
+        return sums[positions + 1] - sums[np.minimum(window_starts, length)] + sums[min(window.sinks, length)]
+
+    def _tables_by_group(self, pages: PageTable) -> Int[np.ndarray, "groups columns"]:
         return pages.reshape(-1, self._limits.groups).T
 
-    def _slots(self, pages: PageTable, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _slots(self, pages: PageTable, positions: Positions) -> tuple[np.ndarray, np.ndarray]:
+        """Return each position's page, and its offset in that page."""
         return pages[positions // self._limits.page_size], positions % self._limits.page_size
 
-    def _write(
-        self, pages: PageTable, positions: np.ndarray, marks: np.ndarray | int, owner: int, placed: bool
-    ) -> None:
+    def _write(self, pages: PageTable, positions: Positions, hashes: Hashes | int, owner: int, placed: bool) -> None:
         slots = self._slots(pages, positions)
-        self._marks[slots], self._owners[slots], self._placed[slots] = marks, owner, placed
-        self._renewed[slots] = False
+        self._hashes[slots] = hashes
+        self._owners[slots] = owner
+        self._placed[slots] = placed
+        self._drift_passed[slots] = False
+
+
+def _by_position(record: np.ndarray, pages: PageTable, length: int) -> np.ndarray:
+    """Return a copy of what a [pages, page_size] record has for a sequence's first `length` positions."""
+    return record[pages].ravel()[:length]

@@ -1,4 +1,4 @@
-"""Send traffic to an engine, real or simulated, and sum up how it fared."""
+"""Send traffic to an engine, real or simulated, and measure its latency and throughput."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,48 +12,59 @@ from jblend.errors import JblendError
 from jblend.messages.completion import Completion
 from jblend.messages.request import Sampling
 from jblend.selectors import Selector
-from jblend.simulation.traffic import Visit, ids_of
+from jblend.simulation.traffic import Visit, cached_token_ids
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """First-token times are seconds from arrival. Rates run from the first arrival to the last token."""
+class ReplayMetrics:
+    """How an engine fared. Times are seconds from arrival, and rates run from the first arrival to the last token."""
 
     first_token_p50: float
     first_token_p90: float
     first_token_p99: float
     requests_per_second: float
-    tokens_per_second: float
+    tokens_per_second: float  # generated ones
     prefix_hit_share: float  # of prompt tokens, as is the next
     encoded_share: float
     preemptions: int
 
 
 def index(engine: Engine, visits: Sequence[Visit], selector: Selector) -> None:
-    """Encode the documents ahead, the most asked for last, so that they stay if not all fit."""
-    popular = Counter(part for visit in visits for part in visit.documents).most_common()
-    engine.add_documents([ids_of(part) for part, _ in reversed(popular)], selector)
+    """Fill the chunk cache with the requests' documents. The most popular go last, so they stay if not all fit."""
+    by_popularity = Counter(document for visit in visits for document in visit.documents).most_common()
+    engine.add_documents([cached_token_ids(document) for document, _ in reversed(by_popularity)], selector)
 
 
-def replay(engine: Engine, visits: Sequence[Visit], selector: Selector) -> Outcome:
-    started, preempted = engine.now, engine.stats.preemptions
+def replay(engine: Engine, visits: Sequence[Visit], selector: Selector) -> ReplayMetrics:
+    """Run the requests at their arrival times, shifted so that the first arrives now. Raises if any fails."""
+    started = engine.now
+    earlier_preemptions = engine.stats.preemptions
 
     def submissions() -> Iterator[tuple[int, Handle]]:
         for number, visit in enumerate(visits, 1):
-            sampling, arrival = Sampling(visit.answer, ignore_eos=True), started + visit.arrival - visits[0].arrival
+            sampling = Sampling(visit.answer, ignore_eos=True)
+            arrival = started + visit.arrival - visits[0].arrival
             with errors.prefixed(f"request {number}"):
                 handle = engine.submit(visit.prompt(number), sampling, selector, arrival=arrival)
             yield number, handle
 
-    times: list[float] = []
-    tokens: Counter[str] = Counter()
-    for number, done in in_order(engine, submissions()):
-        assert isinstance(done, Completion)
-        if done.ttft is None or done.error:
-            raise JblendError(f"request {number}: {done.error}")
-        times.append(done.ttft)
-        tokens.update(vars(done.usage))
-    seconds, (p50, p90, p99) = engine.now - started, np.percentile(times, (50, 90, 99)).tolist()
-    rates = len(visits) / seconds, tokens["completion_tokens"] / seconds
-    shares = tokens["prefix_hit"] / tokens["prompt_tokens"], tokens["encoded"] / tokens["prompt_tokens"]
-    return Outcome(p50, p90, p99, *rates, *shares, engine.stats.preemptions - preempted)
+    ttfts: list[float] = []
+    usage: Counter[str] = Counter()
+    for number, completion in in_order(engine, submissions()):
+        assert isinstance(completion, Completion)
+        if completion.ttft is None or completion.error:
+            raise JblendError(f"request {number}: {completion.error}")
+        ttfts.append(completion.ttft)
+        usage.update(vars(completion.usage))
+    seconds = engine.now - started
+    p50, p90, p99 = np.percentile(ttfts, (50, 90, 99)).tolist()
+    return ReplayMetrics(
+        first_token_p50=p50,
+        first_token_p90=p90,
+        first_token_p99=p99,
+        requests_per_second=len(visits) / seconds,
+        tokens_per_second=usage["completion_tokens"] / seconds,
+        prefix_hit_share=usage["prefix_hit"] / usage["prompt_tokens"],
+        encoded_share=usage["encoded"] / usage["prompt_tokens"],
+        preemptions=engine.stats.preemptions - earlier_preemptions,
+    )

@@ -1,11 +1,8 @@
-"""A simulated engine, and a sweep over load for full prefill, prefix caching and blending."""
+"""Make a simulated engine, and sweep it over arrival rates for full prefill, prefix caching and blending."""
 
 import logging
-import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
-from pathlib import Path
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from jblend import errors
@@ -14,64 +11,54 @@ from jblend.config.settings import Settings
 from jblend.config.sizing import choose_limits
 from jblend.engine import Engine, InputProcessor
 from jblend.errors import JblendError
-from jblend.host import files
 from jblend.host.clock import SimulatedClock
 from jblend.profiles import shipped_profile
 from jblend.selectors import FullPrefill, Selector
-from jblend.selectors.named import selector_by_name
 from jblend.simulation.backend import SimulatedBackend
 from jblend.simulation.cost_model import Machine
 from jblend.simulation.replay import index, replay
-from jblend.simulation.traffic import Traffic, Visit, at_rate, rate_of, read_trace
+from jblend.simulation.traffic import Visit, arrival_rate, at_rate
+from jblend.text.prompt import TokenIds
 
 log = logging.getLogger(__name__)
 
-NEUTRAL, INSTRUCTION = 432, 12  # the lengths of the fixed texts, in SmolLM2's tokens
-LARGEST_POOL = 2**26  # slots, each of which takes the ledger 17 bytes
-SETTINGS = (
-    "preamble",
-    "pages",
-    "page_size",
-    "max_sequences",
-    "max_batched_tokens",
-    "chunk_cache_bytes",
-    "policy",
-    "max_model_len",
-)
+# There is no tokenizer, so zeros stand in for the fixed texts. These are their lengths in SmolLM2's tokens.
+NEUTRAL_PREAMBLE_TOKENS = 432
+DIGEST_INSTRUCTION_TOKENS = 12
+MAX_POOL_SLOTS = 2**26  # each takes the ledger 18 bytes
 
 
 def simulated_engine(config: ModelConfig, machine: Machine, settings: Settings) -> Engine:
-    """The real scheduler, sized as on that machine. It takes token ids only, and its answers mean nothing."""
+    """Return the real scheduler, sized as on that machine. It takes token ids only, and its answers mean nothing."""
     config = config.windowed(settings.window, settings.sinks)
-    given = "neutral" if settings.preamble is None else settings.preamble
-    preamble = ((0,) * NEUTRAL * (given == "neutral") if isinstance(given, str) else tuple(given))[: config.context - 1]
-    instruction, free = (0,) * min(INSTRUCTION, config.context // 3), None
-    if machine.memory is not None:
-        weights = config.layers * config.layer_weights + (2 - config.tied) * config.vocabulary * config.hidden
-        if (free := int(machine.memory) - weights * machine.itemsize) <= 0:
-            raise JblendError(f"the model needs {weights * machine.itemsize:,} bytes, over the machine's memory")
-    limits = choose_limits(config, machine.itemsize, free, settings, len(preamble), len(instruction))
-    errors.require_int("the slots of a simulated pool", limits.pages * limits.page_size, most=LARGEST_POOL)
-    processor, clock = (
-        InputProcessor(config, limits, None, b"", preamble, instruction, shipped_profile(config)),
-        SimulatedClock(),
+    preamble = _stand_in_preamble(settings.preamble)[: config.context - 1]
+    instruction = (0,) * min(DIGEST_INSTRUCTION_TOKENS, config.context // 3)
+    free_bytes = _free_bytes(config, machine)
+    limits = choose_limits(config, machine.itemsize, free_bytes, settings, len(preamble), len(instruction))
+    errors.require_int("the slots of a simulated pool", limits.pages * limits.page_size, most=MAX_POOL_SLOTS)
+    profile = shipped_profile(config)
+    processor = InputProcessor(
+        config, limits, tokenizer=None, model_key=b"", preamble=preamble, instruction=instruction, profile=profile
     )
+    clock = SimulatedClock()
     backend = SimulatedBackend(config, limits, machine, clock, len(instruction))
     return Engine.from_backend(backend, processor, clock, settings.trace)
 
 
 @dataclass(frozen=True)
 class Simulation:
+    """Everything that `jblend simulate` runs."""
+
     model: ModelConfig
     machine: Machine
     settings: Settings
-    selector: Selector
+    selector: Selector  # for blending
     visits: list[Visit]
-    rates: Sequence[float | None]  # None leaves the arrivals as they are
-    indexed: bool
+    rates: Sequence[float | None]  # requests a second; None leaves the arrivals as they are
+    indexed: bool  # blending starts with the documents in its chunk cache
 
     def run(self) -> list[dict[str, Any]]:
-        """A row for each method and rate. On a card, a method that caches no chunks has their memory as pages."""
+        """Return a row for each rate and method. On a card, a method that caches no chunks has that memory as pages."""
         methods = {
             "full prefill": (FullPrefill(), replace(self.settings, chunk_cache_bytes=0, prefix_cache=False)),
             "prefix caching": (FullPrefill(), replace(self.settings, chunk_cache_bytes=0)),
@@ -85,55 +72,24 @@ class Simulation:
                 engine = simulated_engine(self.model, self.machine, settings)
                 if self.indexed and method == "blending":
                     index(engine, visits, selector)
-                rows.append(
-                    {"method": method, "rate": rate or rate_of(visits)} | asdict(replay(engine, visits, selector))
-                )
+                metrics = replay(engine, visits, selector)
+                rows.append({"method": method, "rate": rate or arrival_rate(visits)} | asdict(metrics))
         return rows
 
 
-@dataclass(frozen=True)
-class _File:
-    model: str
-    machine: Any
-    traffic: Any
-    rates: Sequence[float] = ()
-    selector: Any = "default"
-    indexed: bool = True
-    engine: dict[str, Any] = field(default_factory=dict)
+def _stand_in_preamble(setting: str | Sequence[int] | None) -> TokenIds:
+    if setting is None or setting == "neutral":
+        return (0,) * NEUTRAL_PREAMBLE_TOKENS
+    return () if isinstance(setting, str) else tuple(setting)
 
 
-def read_simulation(path: Path) -> Simulation:
-    """docs/simulation.md describes the file. Paths in it start from its folder."""
-    from jblend.model.checkpoint import Checkpoint  # loads jax
-
-    given = errors.build(_File, str(path), files.read_config(path))
-    beside = partial(files.beside, path.parent)
-    with errors.prefixed(path):
-        machine = files.read_config(beside(given.machine)) if isinstance(given.machine, str) else given.machine
-        rates = sorted(
-            {
-                errors.require_finite("a rate", each, 1e-6, 1e9)
-                for each in errors.require_list("rates", given.rates, "numbers")
-            }
-        )
-        if isinstance(given.traffic, str):
-            visits = read_trace(beside(given.traffic))
-        elif rates:
-            visits = errors.build(Traffic, "traffic", given.traffic).visits()
-        else:
-            raise JblendError("generated traffic needs `rates`, in requests a second, such as rates = [1, 2, 4]")
-        if not isinstance(given.engine, dict):
-            raise errors.invalid_value("engine", "a table of settings", given.engine)
-        errors.require_known("setting", given.engine, SETTINGS)
-        model = beside(errors.require_text("model", given.model))
-        source = model if os.path.exists(model) or model.suffix == ".json" else given.model
-        settings = Settings.parse(given.engine)
-        return Simulation(
-            machine=errors.build(Machine, "machine", machine),
-            settings=settings,
-            selector=selector_by_name(given.selector),
-            visits=visits,
-            rates=[*rates] or [None],
-            indexed=errors.require_bool("indexed", given.indexed),
-            model=Checkpoint.open(source, settings.max_model_len).config,
-        )
+def _free_bytes(config: ModelConfig, machine: Machine) -> int | None:
+    """Return the memory that the model's weights leave on a card, or None for a CPU."""
+    if machine.memory is None:
+        return None
+    embedding_tables = 1 if config.tied else 2
+    weights = config.layers * config.layer_weights + embedding_tables * config.vocabulary * config.hidden
+    weight_bytes = weights * machine.itemsize
+    if weight_bytes >= int(machine.memory):
+        raise JblendError(f"the model needs {weight_bytes:,} bytes, over the machine's memory")
+    return int(machine.memory) - weight_bytes

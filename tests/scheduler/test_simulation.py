@@ -10,10 +10,11 @@ import pytest
 from jblend import Sampling
 from jblend.config.settings import Settings
 from jblend.selectors import FullPrefill
-from jblend.simulation.cost_model import Load
-from jblend.simulation.fit import RATES, fit
+from jblend.simulation.configuration import read_simulation
+from jblend.simulation.cost_model import RATES, CallCost
+from jblend.simulation.fit import TimedPhase, fit_machine
 from jblend.simulation.replay import replay
-from jblend.simulation.sweep import read_simulation, simulated_engine
+from jblend.simulation.sweep import simulated_engine
 from jblend.simulation.traffic import Traffic, Visit, at_rate
 from tests import tiny
 from tests.scheduler.world import MACHINE, answer, simulated
@@ -42,8 +43,9 @@ def test_padding_costs_as_much_as_tokens_and_slow_storage_slows_placement():
 def test_the_fit_finds_a_known_machine_through_noise():
     random, truth = np.random.default_rng(0), replace(MACHINE, flops=1e11, attention_flops=5e10, bandwidth=2e10)
     scale = np.array([getattr(truth, name) for name in RATES]) * 0.01
-    loads = [Load(*(scale * 10 ** random.uniform(-2, 1, 5))) for _ in range(200)]
-    found, error = fit(MACHINE, [([load], truth.seconds(load) * random.normal(1, 0.03)) for load in loads])
+    costs = [CallCost(*(scale * 10 ** random.uniform(-2, 1, 5))) for _ in range(200)]
+    phases = [TimedPhase([cost], truth.seconds(cost) * random.normal(1, 0.03)) for cost in costs]
+    found, error = fit_machine(MACHINE, phases)
     assert 0.01 < error < 0.04
     assert [getattr(found, name) for name in RATES] == pytest.approx([getattr(truth, name) for name in RATES], rel=0.05)
 
