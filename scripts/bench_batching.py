@@ -1,6 +1,11 @@
 """Measure the scheduler, batched decoding, throughput and the simulator."""
 
 import argparse
+import sys
+from pathlib import Path
+
+# The checkout's root, for `scripts.benchmarks`. It goes last, so that an installed jblend keeps its built kernels.
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 from jblend.cli.options import SMALL_MODEL
 from jblend.cli.terminal import progress, show

@@ -3,6 +3,10 @@
 import argparse
 import shutil
 import sys
+from pathlib import Path
+
+# The checkout's root, for `scripts.benchmarks`. It goes last, so that an installed jblend keeps its built kernels.
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 from jblend import JblendError
 from jblend.cli.options import SMALL_MODEL
@@ -18,13 +22,16 @@ parser.add_argument("--random-ids", action="store_true")
 parser.add_argument("--halves", nargs="*", choices=["bfloat16", "float16"], default=["bfloat16"], help="more types")
 parser.add_argument("--llama", default=shutil.which("llama-server"), help="llama.cpp's server; it needs `gguf` too")
 parser.add_argument("--compile", action="store_true", help="also torch.compile, which takes minutes to start")
-given = parser.parse_args()
+arguments = parser.parse_args()
 
 try:
     with progress():
-        if not given.llama:
+        if not arguments.llama:
             show("llama-server is not on the path, so llama.cpp is left out; see --llama")
-        workload = Workload(given.chunks, random_ids=given.random_ids)
-        show(*compare(given.model, workload, given.repeats, given.halves, given.llama, given.compile))
+        workload = Workload(arguments.chunks, random_ids=arguments.random_ids)
+        report = compare(
+            arguments.model, workload, arguments.repeats, arguments.halves, arguments.llama, arguments.compile
+        )
+        show(*report)
 except JblendError as error:
     sys.exit(str(error))

@@ -1,4 +1,4 @@
-"""The measurements behind the batching figures in docs/performance.md. Each yields lines to print."""
+"""The measurements behind the batching figures in docs/performance.md. Each of `PARTS` yields lines to print."""
 
 import json
 import resource
@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import mean, median, quantiles
 from tempfile import TemporaryDirectory
 from time import perf_counter, thread_time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,6 @@ from jblend.config.model import ModelConfig
 from jblend.config.settings import Settings
 from jblend.diagnostics import speed
 from jblend.engine import Engine, Handle, in_order
-from jblend.engine.startup import start
 from jblend.messages.plan import Plan, PlanResult
 from jblend.messages.request import Sampling
 from jblend.model.checkpoint import Checkpoint
@@ -34,10 +33,26 @@ from jblend.simulation.replay import index, replay
 from jblend.simulation.sweep import simulated_engine
 from jblend.simulation.traffic import Part, Traffic, Visit, at_rate
 
+# A card with room for anything, for measurements that its speed does not enter.
 ANY_MACHINE = Machine(
     name="card", dtype="bfloat16", memory=2**37, flops=1e14, bandwidth=1e12, attention_flops=1e14,
     attention_bandwidth=1e12, storage_bandwidth=1e12, call_seconds=1e-4,
 )  # fmt: skip
+
+
+class SchedulerCase(NamedTuple):
+    """The load on a simulated engine that has 256 requests running."""
+
+    pages: int = 40_000
+    waiting: int = 4
+    ledger: bool = False  # it sweeps megabytes in every step, so the scheduler then starts from cold CPU caches
+
+
+class TimedStep(NamedTuple):
+    """The scheduler's share of one step, and the size of its batch."""
+
+    milliseconds: float
+    requests: int
 
 
 @cache
@@ -46,130 +61,139 @@ def _config(model: str) -> ModelConfig:
 
 
 def scheduler(model: str) -> Iterator[str]:
-    """A whole `step`, selectors included, less the back end's `run`. About one 2,048-token blend starts in each.
-
-    With the ledger on, the back end sweeps megabytes in every step, so the scheduler starts from cold CPU caches.
-    """
+    """Time a whole `step`, selectors included, less the back end's `run`. About one 2,048-token blend starts a step."""
     cases = {
-        "256 running": (40_000, 4, False),
-        "and 10,000 waiting": (40_000, 10_000, False),
-        "a pool ten times larger": (400_000, 4, False),
-        "256 running, with the ledger on": (40_000, 4, True),
+        "256 running": SchedulerCase(),
+        "and 10,000 waiting": SchedulerCase(waiting=10_000),
+        "a pool ten times larger": SchedulerCase(pages=400_000),
+        "256 running, with the ledger on": SchedulerCase(ledger=True),
     }
     with ExitStack() as stack:  # a process each, so that no case's objects crowd another's heap
-        own = {name: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for name in cases}
-        turns = [{name: own[name].submit(_turn, model, *cases[name]).result() for name in cases} for _ in range(24)]
+        processes = {name: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for name in cases}
+        rounds = [
+            {name: processes[name].submit(_next_100_steps, model, case).result() for name, case in cases.items()}
+            for _ in range(24)
+        ]
     for name in cases:
-        timed = [each for turn in turns[4:] for each in turn[name]]
-        times, running = [each[0] * 1e3 for each in timed], mean(each[1] for each in timed)
+        steps = [step for one_round in rounds[4:] for step in one_round[name]]  # the first rounds fill the batch
+        times = [step.milliseconds for step in steps]
         yield (
             f"{name}: mean {mean(times):.2f} ms, median {median(times):.2f}, 90th percentile "
-            f"{quantiles(times, n=10)[-1]:.2f}; {running:.0f} requests in a step"
+            f"{quantiles(times, n=10)[-1]:.2f}; {mean(step.requests for step in steps):.0f} requests in a step"
         )
 
 
-def _turn(*case: Any) -> list[tuple[float, int]]:
-    return list(islice(_steps(*case), 100))
+def _next_100_steps(model: str, case: SchedulerCase) -> list[TimedStep]:
+    return list(islice(_timed_steps(model, case), 100))
 
 
 @cache
-def _steps(model: str, pages: int, waiting: int, ledger: bool) -> Iterator[tuple[float, int]]:
+def _timed_steps(model: str, case: SchedulerCase) -> Iterator[TimedStep]:
+    """Step a simulated engine without end. The generator is cached, so a process's next round goes on with it."""
     visits = Traffic(requests=13_000, answer_tokens=[128, 384]).visits()
-    settings = Settings(pages=pages, page_size=16, max_sequences=256, chunk_cache_bytes=2**34)
+    settings = Settings(pages=case.pages, page_size=16, max_sequences=256, chunk_cache_bytes=2**34)
     engine = simulated_engine(_config(model), ANY_MACHINE, settings)
     index(engine, visits, DEFAULT_SELECTOR)
-    if not ledger:
-        seen = np.arange(4096, dtype=np.uint64)
-        vars(engine._loop.backend)["ledger"].compute = lambda work: seen[: work.positions[-1] + 1]
-    backend, queue, inside, batch = engine._loop.backend, enumerate(visits), 0.0, 0
-    run = backend.run
+    backend: Any = engine._loop.backend
+    if not case.ledger:
+        fixed_hashes = np.arange(4096, dtype=np.uint64)
+        backend.ledger.compute = lambda work: fixed_hashes[: work.positions[-1] + 1]
+    untimed_run = backend.run
+    backend_seconds = 0.0
+    batch_size = 0
 
-    def timed(plan: Plan) -> PlanResult:
-        nonlocal inside, batch
-        started, result = perf_counter(), run(plan)
-        batch = len(plan.requests)
-        inside = perf_counter() - started
+    def timed_run(plan: Plan) -> PlanResult:
+        nonlocal backend_seconds, batch_size
+        started = perf_counter()
+        result = untimed_run(plan)
+        batch_size = len(plan.requests)
+        backend_seconds = perf_counter() - started
         return result
 
-    vars(backend)["run"] = timed
+    backend.run = timed_run
+    unsent = enumerate(visits)
     while True:
-        for number, visit in islice(queue, 256 + waiting - len(engine._loop.state.open)):
+        for number, visit in islice(unsent, 256 + case.waiting - len(engine._loop.state.open)):
             engine.submit(visit.prompt(number), Sampling(visit.answer))
         started = perf_counter()
         engine.step()
-        yield perf_counter() - started - inside, batch
+        yield TimedStep((perf_counter() - started - backend_seconds) * 1e3, batch_size)
 
 
 def host(model: str) -> Iterator[str]:
-    """The CPU time of the engine's thread in a decode step of 64: the scheduler, the uploads and the launches.
+    """Measure the CPU time of the engine's thread in a decode step of 64: the scheduler, uploads and launches.
 
-    The engine has a GPU's form and sizes. Its model stands in for Llama-3.1-8B: it has the layers and the context,
+    The engine has a GPU's form and sizes. `model` is unused: a stand-in has Llama-3.1-8B's layers and context,
     which the host's work depends on, and is otherwise so small that a CPU can play the device.
     """
     narrow = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     sizes = {"vocab_size": 1024, "num_hidden_layers": 32, "max_position_embeddings": 131072}
+    settings = Settings(dtype="float32", attention="native", pages=1000, random_weights=True)
     with TemporaryDirectory() as folder:
         config = Path(folder, "config.json")
         config.write_text(json.dumps({"model_type": "llama"} | narrow | sizes))
-        started = start(config, Settings("float32", "native", pages=1000, random_weights=True), emulate_gpu=True)
-    engine = Engine(started.processors[0], started.loop)
+        engine = Engine.from_settings(config, settings, emulate_gpu=True)
     cases: dict[str, dict[str, Any]] = {"greedy": {}, "with a penalty": {"repetition_penalty": 1.1}}
     for name, options in cases.items():
         for number in range(64):
-            engine.submit(Visit(0, 100 + number, 1).prompt(number), Sampling(230, ignore_eos=True, **options))
+            prompt = Visit(arrival=0, question=100 + number, answer=1).prompt(number)
+            engine.submit(prompt, Sampling(230, ignore_eos=True, **options))
         times = []
         for _ in range(220):
-            before = thread_time()
+            started = thread_time()
             engine.step()
-            times.append((thread_time() - before) * 1e3)
+            times.append((thread_time() - started) * 1e3)
         engine.run()
-        yield f"{name}: median {median(times[20:]):.2f} ms, 90th percentile {quantiles(times[20:], n=10)[-1]:.2f}"
+        decodes = times[20:]  # the first steps prefill and compile
+        yield f"{name}: median {median(decodes):.2f} ms, 90th percentile {quantiles(decodes, n=10)[-1]:.2f}"
 
 
 def memory(model: str) -> Iterator[str]:
-    """Every request brings a document and a prefix that no other has, so both caches evict all the time."""
+    """Watch for leaks over 100,000 requests. Each has a new document and prefix, so both caches evict all the time."""
     settings = Settings(pages=200, page_size=16, chunk_cache_bytes=2**28, trace=100)
     engine = simulated_engine(_config(model), ANY_MACHINE, settings)
 
     def submissions() -> Iterator[tuple[int, Handle]]:
         for number in range(1, 100_001):
             documents = [Part(f"old {number % 50}", 40), Part(f"new {number}", 30)]
-            prompt = Visit(0, 8, 1, documents, Part(str(number), 20)).prompt(number)
-            yield number, engine.submit(prompt, Sampling(1 + number % 18))
+            visit = Visit(arrival=0, question=8, answer=1, documents=documents, prefix=Part(str(number), 20))
+            yield number, engine.submit(visit.prompt(number), Sampling(1 + number % 18))
 
     for number, _ in in_order(engine, submissions()):
         if number % 10_000 == 0:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-            held = f"peak resident memory {peak:.1f} MiB, {sys.getallocatedblocks():,} blocks of Python's heap"
-            yield f"{number:,} requests, {engine.stats.prefix_evictions:,} pages evicted: {held}"
+            usage = f"peak resident memory {peak:.1f} MiB, {sys.getallocatedblocks():,} blocks of Python's heap"
+            yield f"{number:,} requests, {engine.stats.prefix_evictions:,} pages evicted: {usage}"
 
 
 def decode(model: str) -> Iterator[str]:
-    """Sixteen questions of 24 tokens, each answered with 48, timed after their first tokens."""
-    engine, prompts = Engine.from_pretrained(model), [Visit(0, 24, 1).prompt(number) for number in range(16)]
+    """Time 48 tokens after the first, for sixteen questions of 24 tokens: one at a time, and as one batch."""
+    engine = Engine.from_pretrained(model)
+    prompts = [Visit(arrival=0, question=24, answer=1).prompt(number) for number in range(16)]
 
-    def case(at_once: int) -> speed.Timing:
+    def run(batch_size: int) -> speed.Timing:
         seconds = 0.0
-        for first in range(0, len(prompts), at_once):
-            for prompt in prompts[first : first + at_once]:
+        for first in range(0, len(prompts), batch_size):
+            for prompt in prompts[first : first + batch_size]:
                 engine.submit(prompt, Sampling(49, ignore_eos=True))
-            engine.step()
+            engine.step()  # the prefill
             started = perf_counter()
             engine.run()
             seconds += perf_counter() - started
         return {"rate": 48 * len(prompts) / seconds}
 
-    alone, together = (
-        each["rate"] for each in speed.alternate({"1": lambda: case(1), "16": lambda: case(16)}, 3).values()
-    )
-    yield f"tokens a second: {alone:.1f} one at a time, {together:.1f} with 16 at once; {together / alone:.2f} times"
+    timings = speed.time_in_turns({"alone": lambda: run(1), "batched": lambda: run(16)}, repeats=3)
+    alone = timings["alone"]["rate"]
+    batched = timings["batched"]["rate"]
+    yield f"tokens a second: {alone:.1f} one at a time, {batched:.1f} with 16 at once; {batched / alone:.2f} times"
 
 
 def throughput(model: str) -> Iterator[str]:
-    """Eight prompts of 2,048 tokens of the sample text at once, each answered with 8. Both have the prefix cache."""
+    """Time a batch of eight prompts of 2,048 tokens of the sample text, each answered with 8. Prefix caching is on."""
     engine = Engine.from_pretrained(model)
     engine.warmup([DEFAULT_SELECTOR])
-    full, blend = speed.alternate(speed.throughput_cases(engine, speed.Workload(decode_tokens=8), 8), 2).values()
+    cases = speed.throughput_cases(engine, speed.Workload(decode_tokens=8), requests=8)
+    full, blend = speed.time_in_turns(cases, repeats=2).values()
     yield (
         f"requests a second: {full['rate']:.3f} by full prefill ({full['prefix_hit']:.0f} tokens of each from the "
         f"prefix cache), {blend['rate']:.3f} by blending; {blend['rate'] / full['rate']:.2f} times"
@@ -180,22 +204,24 @@ def simulator(model: str) -> Iterator[str]:
     """Fit as `jblend bench --fit` does, then predict traffic of other shapes, at 60% of capacity and all at once."""
     engine = Engine.from_pretrained(model, prefix_cache=False)
     engine.warmup([DEFAULT_SELECTOR])
-    machine, error = fit_engine(engine, speed.Workload(), 2)
+    machine, error = fit_engine(engine, speed.Workload(), repeats=2)
     yield f"{machine}; error on its own samples {error:.0%}"
-    lengths = {"document_tokens": [80, 260], "question_tokens": [10, 50], "answer_tokens": [4, 28]}
-    visits = Traffic(requests=24, corpus=20, documents=6, prefix_tokens=50, **lengths).visits()  # type: ignore[arg-type]
-    twin = simulated_engine(_config(model), machine, Settings(prefix_cache=False))
-    for each in (engine, twin):
-        index(each, visits, DEFAULT_SELECTOR)
-    for name, selector, some in (("blending", DEFAULT_SELECTOR, visits), ("full prefill", FullPrefill(), visits[:12])):
-        burst = [replace(each, arrival=0) for each in some]
-        steady = at_rate(some, 0.6 * replay(twin, burst, selector).requests_per_second)
-        for load, traffic in (("60% load", steady), ("all at once", burst)):
-            real, predicted = (vars(replay(each, traffic, selector)) for each in (engine, twin))
+    lengths: dict[str, Any] = {"document_tokens": [80, 260], "question_tokens": [10, 50], "answer_tokens": [4, 28]}
+    all_visits = Traffic(requests=24, corpus=20, documents=6, prefix_tokens=50, **lengths).visits()
+    simulated = simulated_engine(_config(model), machine, Settings(prefix_cache=False))
+    index(engine, all_visits, DEFAULT_SELECTOR)
+    index(simulated, all_visits, DEFAULT_SELECTOR)
+    methods = {"blending": (DEFAULT_SELECTOR, all_visits), "full prefill": (FullPrefill(), all_visits[:12])}
+    for name, (selector, visits) in methods.items():
+        burst = [replace(visit, arrival=0) for visit in visits]
+        capacity = replay(simulated, burst, selector).requests_per_second
+        for load, traffic in (("60% load", at_rate(visits, 0.6 * capacity)), ("all at once", burst)):
+            real = vars(replay(engine, traffic, selector))
+            predicted = vars(replay(simulated, traffic, selector))
             yield f"{name}, {load}: " + "; ".join(
                 f"{key} {real[key]:.3f} real, {predicted[key]:.3f} simulated ({predicted[key] / real[key] - 1:+.0%})"
                 for key in ("first_token_p50", "requests_per_second")
             )
 
 
-PARTS = {each.__name__: each for each in (memory, scheduler, host, decode, throughput, simulator)}
+PARTS = {part.__name__: part for part in (memory, scheduler, host, decode, throughput, simulator)}

@@ -18,24 +18,27 @@ from jblend.host import hub
 from jblend.host.files import read_json
 from jblend.model.checkpoint import Checkpoint
 
-TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+GGUF_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 class Complete(Protocol):
+    """Asks the running server for `count` greedy tokens after `ids`."""
+
     def __call__(self, ids: Sequence[int], count: int, reuse: bool = False) -> dict[str, Any]:
-        """`tokens` and `timings`. With `reuse`, the server keeps what it has of the last prompt."""
+        """Return its reply, which has `tokens` and `timings`. With `reuse`, it may reuse the last prompt's KV."""
 
 
 @contextmanager
 def running(
     program: str, checkpoint: Checkpoint, dtype: str, threads: int, context: int, flash: bool = True
 ) -> Iterator[Complete]:
-    """The KV is float32 beside float32 weights, and otherwise float16, llama.cpp's default.
+    """Run llama.cpp's server on loopback for the length of the block, and yield a function that calls it.
 
+    The KV is float32 beside float32 weights, and otherwise float16, llama.cpp's default.
     On a CPU it prefills fastest with `flash` attention, and decodes fastest without.
     """
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    with socket.create_server(("127.0.0.1", 0)) as listener:  # to find a free port
+        port = listener.getsockname()[1]
 
     def call(path: str, body: Any = None) -> Any:
         with closing(HTTPConnection("127.0.0.1", port)) as connection:
@@ -44,18 +47,21 @@ def running(
 
     def complete(ids: Sequence[int], count: int, reuse: bool = False) -> dict[str, Any]:
         greedy = {"temperature": 0, "ignore_eos": True, "cache_prompt": reuse, "return_tokens": True}
-        if "error" in (reply := call("/completion", {"prompt": list(ids), "n_predict": count} | greedy)):
+        reply = call("/completion", {"prompt": list(ids), "n_predict": count} | greedy)
+        if "error" in reply:
             raise JblendError(f"llama.cpp failed: {reply['error']}")
         return reply
 
-    with TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as stream:
-        write_gguf(checkpoint, dtype, path := Path(folder, "model.gguf"))
+    with TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        path = Path(folder, "model.gguf")
+        write_gguf(checkpoint, dtype, path)
         kv = "f32" if dtype == "float32" else "f16"
         options = f"-fa {flash:d} --no-op-offload -dev none -t {threads} -c {context} -np 1 -ctk {kv} -ctv {kv} -cram 0"
         command = [program, "-m", str(path), "--host", "127.0.0.1", "--port", str(port), *options.split()]
-        with subprocess.Popen(command, stdout=stream, stderr=stream) as process:
+        with log.open("w") as stream, subprocess.Popen(command, stdout=stream, stderr=stream) as process:
             try:
-                while not _healthy(call):
+                while not _is_healthy(call):
                     if process.poll() is not None:
                         raise JblendError(f"llama.cpp did not start: {log.read_text(errors='replace')[-500:]}")
                     time.sleep(0.1)
@@ -65,11 +71,14 @@ def running(
 
 
 def write_gguf(checkpoint: Checkpoint, dtype: str, path: Path) -> None:
+    """Convert a checkpoint to llama.cpp's format, with its matrices in `dtype` and its vectors in float32."""
     import gguf
 
-    config, tokenizer = checkpoint.config, read_json(checkpoint.folder / "tokenizer.json")["model"]
-    plain = not (config.qk_norm or config.attention_bias or config.mlp_bias or any(w.size for w in config.windows))
-    if not plain or config.rope.kind != "default" or tokenizer["type"] != "BPE" or tokenizer.get("byte_fallback"):
+    config = checkpoint.config
+    tokenizer = read_json(checkpoint.folder / "tokenizer.json")["model"]
+    has_window = any(window.size for window in config.windows)
+    has_extras = config.qk_norm or config.attention_bias or config.mlp_bias or has_window
+    if has_extras or config.rope.kind != "default" or tokenizer["type"] != "BPE" or tokenizer.get("byte_fallback"):
         raise JblendError("only a plain Llama with a byte-level tokenizer, such as SmolLM2, is written as GGUF")
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.context)
@@ -83,31 +92,35 @@ def write_gguf(checkpoint: Checkpoint, dtype: str, path: Path) -> None:
     writer.add_rope_dimension_count(config.head_dim)
     writer.add_rope_freq_base(config.rope.theta)
     writer.add_layer_norm_rms_eps(config.norm_epsilon)
-    names = {id: name for name, id in tokenizer["vocab"].items()}  # prompts go as ids, so only replies need these
+
+    texts = {id: text for text, id in tokenizer["vocab"].items()}  # prompts go as ids, so only replies need these
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([names.get(id, f"[{id}]") for id in range(config.vocabulary)])
-    writer.add_token_merges([each if isinstance(each, str) else " ".join(each) for each in tokenizer["merges"]])
+    writer.add_token_list([texts.get(id, f"[{id}]") for id in range(config.vocabulary)])
+    writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["merges"]])
     writer.add_eos_token_id(min(checkpoint.eos))
-    kind, renamed = gguf.GGMLQuantizationType[TYPES[dtype]], gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config.layers)
+
+    gguf_type = gguf.GGMLQuantizationType[GGUF_TYPES[dtype]]
+    gguf_names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config.layers)
     for shard in sorted(checkpoint.folder.glob("model*.safetensors")):
         with hub.opened(shard) as file:
             for name in sorted(file.keys()):
-                tensor, theirs = hub.tensor(file, name)[0].astype(np.float32), renamed.get_name(name, (".weight",))
+                tensor = hub.tensor(file, name)[0].astype(np.float32)
+                gguf_name = gguf_names.get_name(name, (".weight",))
                 if name.endswith(("q_proj.weight", "k_proj.weight")):  # its RoPE pairs neighbouring dimensions
                     tensor = tensor.reshape(-1, 2, config.head_dim // 2, config.hidden).swapaxes(1, 2)
                     tensor = tensor.reshape(-1, config.hidden)
                 if tensor.ndim == 1:
-                    writer.add_tensor(theirs, tensor)
+                    writer.add_tensor(gguf_name, tensor)
                 else:
-                    writer.add_tensor(theirs, gguf.quantize(tensor, kind), raw_dtype=kind)
+                    writer.add_tensor(gguf_name, gguf.quantize(tensor, gguf_type), raw_dtype=gguf_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def _healthy(call: Callable[[str], Any]) -> bool:
+def _is_healthy(call: Callable[[str], Any]) -> bool:
     with suppress(ConnectionError):
         return bool(call("/health").get("status") == "ok")
     return False

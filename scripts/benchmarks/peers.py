@@ -1,4 +1,4 @@
-"""One run in which every engine takes its turn at the same prompts, on the same CPU cores."""
+"""Compare jblend with other engines in one run, in which each takes its turn at the same prompts on the same cores."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,11 +12,9 @@ import jax
 from rich.console import RenderableType
 from rich.table import Table
 
-from jblend.config.settings import Settings
 from jblend.diagnostics import speed
-from jblend.diagnostics.speed import FULL, Case, Timing, Workload
+from jblend.diagnostics.speed import FULL_PREFILL, Case, Timing, Workload
 from jblend.engine import Engine
-from jblend.engine.startup import start
 from jblend.errors import JblendError
 from jblend.messages.request import Sampling
 from jblend.model.checkpoint import Checkpoint
@@ -28,9 +26,12 @@ CEILING = "ceiling"
 
 
 def compare(
-    model: str, workload: Workload, repeats: int, halves: Sequence[str], llama: str | None, compiles: bool
+    model: str, workload: Workload, repeats: int, half_dtypes: Sequence[str], llama_server: str | None, compiled: bool
 ) -> Iterator[RenderableType]:
-    """Every engine runs in float32 and in the 16-bit `halves`. `llama` is llama.cpp's server."""
+    """Time every engine in float32 and in `half_dtypes`, and yield the report's lines and tables.
+
+    `llama_server` is the path of llama.cpp's program, or None to leave it out. `compiled` adds `torch.compile`.
+    """
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -38,94 +39,115 @@ def compare(
         raise JblendError("this compares engines on a CPU; set JAX_PLATFORMS=cpu, or run scripts/gpu_check.py")
     threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     torch.set_num_threads(threads)
-    load = lambda dtype: Engine.from_pretrained(model, dtype=dtype, prefix_cache=False)
-    started, checkpoint = start(model, Settings("float32", prefix_cache=False)), Checkpoint.open(model)
-    engine, weights = Engine(started.processors[0], started.loop), started.runner.model
-    ours = speed.engine_cases(engine, workload, (0.15, 0.05, 0.5), cold=True, beside=["qcfuse"])
-    others: dict[str, Case] = {CEILING: ceiling_case(checkpoint.config, workload.tokens, weights.embedding.itemsize)}
+    engine = Engine.from_pretrained(model, dtype="float32", prefix_cache=False)
+    checkpoint = Checkpoint.open(model)
+    weights = engine.info.model
+    tokens = workload.prompt_tokens
+    context = tokens + workload.decode_tokens + 2
+
+    ours = speed.engine_cases(engine, workload, ratios=(0.15, 0.05, 0.5), cold=True, other_selectors=["qcfuse"])
+    others: dict[str, Case] = {CEILING: ceiling_case(checkpoint.config, tokens, weights.embedding.itemsize)}
     with ExitStack() as stack:
-        for dtype in ("float32", *halves):
+        for dtype in ("float32", *half_dtypes):
             if dtype != "float32":
-                others[f"jblend {dtype}"] = speed.engine_cases(load(dtype), workload, (), cold=False)[FULL]
+                half_engine = Engine.from_pretrained(model, dtype=dtype, prefix_cache=False)
+                others[f"jblend {dtype}"] = speed.engine_cases(half_engine, workload, (), cold=False)[FULL_PREFILL]
             peer = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype), attn_implementation="sdpa")
             others[f"transformers {dtype}"] = speed.transformers_case(peer, engine, workload)
             if dtype == "float32":
                 gap = _logprob_gap(peer, engine, workload)
-            if compiles:
+            if compiled:
                 others[f"torch.compile {dtype}"] = speed.transformers_case(peer, engine, workload, compiled=True)
-            for flash in (True, False) if llama else ():
-                context = workload.tokens + workload.decode_tokens + 2
-                server = llama_cpp.running(str(llama), checkpoint, dtype, threads, context, flash)
+            if not llama_server:
+                continue
+            for flash in (True, False):
+                server = llama_cpp.running(llama_server, checkpoint, dtype, threads, context, flash)
                 complete = stack.enter_context(server)
                 if dtype == "float32":
                     _require_the_same_model(complete, engine, workload)
-                others[f"llama.cpp -fa {flash:d} {dtype}"] = _llama_case(complete, engine, workload, prefills=flash)
-        timings = speed.alternate(others | ours, repeats)
+                others[f"llama.cpp -fa {flash:d} {dtype}"] = _llama_case(complete, engine, workload, time_prefill=flash)
+        timings = speed.time_in_turns(others | ours, repeats)
+
+    our_timings = {name: timings[name] for name in ours}
+    other_timings = {name: timings[name] for name in others}
     ceiling = timings[CEILING]
-    yield f"{model}: {engine}; {workload.tokens:,} prompt tokens, {threads} threads"
-    held = sum(each.nbytes for each in jax.tree.leaves(weights))
-    yield f"weights: {held / 1e6:,.0f} MB; log-probabilities within {gap:.1e} of transformers' in float32"
+    weight_bytes = sum(array.nbytes for array in jax.tree.leaves(weights))
+    yield f"{model}: {engine}; {tokens:,} prompt tokens, {threads} threads"
+    yield f"weights: {weight_bytes / 1e6:,.0f} MB; log-probabilities within {gap:.1e} of transformers' in float32"
     yield f"ceilings in float32: {ceiling['flops'] / 1e9:.0f} GFLOP/s, {ceiling['bandwidth'] / 1e9:.1f} GB/s\n"
-    yield table({"jblend float32": timings[FULL]} | {name: timings[name] for name in others}, workload.tokens)
+    yield rate_table({"jblend float32": timings[FULL_PREFILL]} | other_timings, tokens)
     yield ""
-    yield speed.table({name: timings[name] for name in ours})
-    for names, kind in zip(_peers(others), ("in float32", "in any type"), strict=True):
-        best = min(timings[name].get("first_token", inf) for name in names)
-        sooner = ", ".join(f"{name}: {best / timings[name]['first_token']:.2f}" for name in ours)
-        yield f"times sooner than the best peer {kind}: {sooner}"
+    yield speed.phase_table(our_timings)
+    yield from speedup_lines(our_timings, other_timings)
 
 
-def table(timings: Mapping[str, Timing], tokens: int) -> Table:
-    """Each rate, and its multiple of the best peer's in float32, of the best peer's in any type, and of the ceiling."""
-    rivals = *_peers(timings), [CEILING]
-    shown = Table("tokens/s", box=None, pad_edge=False)
-    for column in (each for kind in ("prefill", "decode") for each in (kind, "x float32", "x any", "x ceiling")):
-        shown.add_column(column, justify="right")
+def rate_table(timings: Mapping[str, Timing], prompt_tokens: int) -> Table:
+    """Tabulate each engine's tokens a second, and its multiples of the best peer's and of the ceiling's."""
+    baselines = [*_peer_groups(timings).values(), [CEILING]]
+    table = Table("tokens/s", box=None, pad_edge=False)
+    for stage in ("prefill", "decode"):
+        for column in (stage, "x float32", "x any", "x ceiling"):
+            table.add_column(column, justify="right")
     for name, timing in timings.items():
         cells = []
-        for key, count in (("first_token", tokens), ("decode", 1)):
-            best = (min(timings[each].get(key, inf) for each in names) for names in rivals)
-            if seconds := timing.get(key):
-                cells += [f"{count / seconds:,.1f}", *(f"{each / seconds:.2f}" for each in best)]
+        for key, tokens in (("first_token", prompt_tokens), ("decode", 1)):
+            seconds = timing.get(key)
+            if seconds:
+                cells.append(f"{tokens / seconds:,.1f}")
+                cells += [f"{_shortest(timings, names, key) / seconds:.2f}" for names in baselines]
             else:
                 cells += [""] * 4
-        shown.add_row(name, *cells)
-    return shown
+        table.add_row(name, *cells)
+    return table
 
 
-def _peers(names: Iterable[str]) -> tuple[list[str], list[str]]:
-    """The other engines: those in float32, and all."""
+def speedup_lines(ours: Mapping[str, Timing], others: Mapping[str, Timing]) -> Iterator[str]:
+    """Say how many times sooner each of our cases has its first token than the best peer among `others`."""
+    for group, names in _peer_groups(others).items():
+        best = _shortest(others, names, "first_token")
+        speedups = ", ".join(f"{name}: {best / timing['first_token']:.2f}" for name, timing in ours.items())
+        yield f"times sooner than the best peer {group}: {speedups}"
+
+
+def _peer_groups(names: Iterable[str]) -> dict[str, list[str]]:
+    """Return the names of the other engines' cases: those in float32, and all."""
     peers = [name for name in names if name != CEILING and not name.startswith("jblend")]
-    return [name for name in peers if name.endswith(" float32")], peers
+    return {"in float32": [name for name in peers if name.endswith(" float32")], "in any type": peers}
+
+
+def _shortest(timings: Mapping[str, Timing], names: Iterable[str], key: str) -> float:
+    return min(timings[name].get(key, inf) for name in names)
 
 
 def _logprob_gap(peer: Any, engine: Engine, workload: Workload) -> float:
-    """The largest difference in any token's log-probability, after a whole prompt."""
+    """Return the largest difference from transformers in any next token's log-probability, after a whole prompt."""
     import torch
 
     prompt = next(workload.prompts(engine))
     with torch.inference_mode():
-        theirs = peer(torch.tensor([prompt.ids]), logits_to_keep=1).logits[0].log_softmax(-1).numpy()
-    return float(abs(engine.score(prompt, [0], FullPrefill()) - theirs).max())
+        peer_logprobs = peer(torch.tensor([prompt.ids]), logits_to_keep=1).logits[0].log_softmax(-1).numpy()
+    return float(abs(engine.score(prompt, [0], FullPrefill()) - peer_logprobs).max())
 
 
-def _llama_case(complete: llama_cpp.Complete, engine: Engine, workload: Workload, prefills: bool) -> Case:
-    """Unless it `prefills`, it decodes from one prompt each time, which the server keeps."""
-    prompts = workload.prompts(engine) if prefills else repeat(next(workload.prompts(engine)))
+def _llama_case(complete: llama_cpp.Complete, engine: Engine, workload: Workload, time_prefill: bool) -> Case:
+    """Return a case for llama.cpp. Without `time_prefill` it always decodes from one prompt, which the server keeps."""
+    prompts = workload.prompts(engine) if time_prefill else repeat(next(workload.prompts(engine)))
 
     def run() -> Timing:
-        timed = complete(next(prompts).ids, 1 + workload.decode_tokens, reuse=not prefills)["timings"]
-        assert timed["predicted_n"] == 1 + workload.decode_tokens
-        assert timed["prompt_n"] == workload.tokens or not prefills
-        decode = {"decode": timed["predicted_ms"] / 1e3 / workload.decode_tokens}
-        return decode | ({"first_token": timed["prompt_ms"] / 1e3} if prefills else {})
+        reported = complete(next(prompts).ids, 1 + workload.decode_tokens, reuse=not time_prefill)["timings"]
+        assert reported["predicted_n"] == 1 + workload.decode_tokens
+        timing = {"decode": reported["predicted_ms"] / 1e3 / workload.decode_tokens}
+        if time_prefill:
+            assert reported["prompt_n"] == workload.prompt_tokens
+            timing["first_token"] = reported["prompt_ms"] / 1e3
+        return timing
 
     return run
 
 
 def _require_the_same_model(complete: llama_cpp.Complete, engine: Engine, workload: Workload) -> None:
-    """A mistake in the GGUF would go unseen in a time."""
+    """Raise unless llama.cpp's greedy answer is ours, since a mistake in the GGUF would go unseen in a time."""
     prompt = next(replace(workload, chunks=1, random_ids=False).prompts(engine))
-    want = engine.generate(prompt, Sampling(6), FullPrefill()).token_ids[:-1]  # the last may be an EOS, which it bans
-    if complete(prompt.ids, 5)["tokens"][: len(want)] != want:
+    expected = engine.generate(prompt, Sampling(6), FullPrefill()).token_ids[:-1]  # less any EOS, which it bans
+    if complete(prompt.ids, 5)["tokens"][: len(expected)] != expected:
         raise JblendError("llama.cpp answers otherwise than jblend, so its GGUF is not the same model")
