@@ -1,1 +1,1 @@
-"""The model as pytrees and free functions: weights, checkpoints, RoPE, the pool and the layer body."""
+"""The model as pytrees and free functions: weights, checkpoints, RoPE, the paged KV pool and the forward pass."""

@@ -1,178 +1,232 @@
-"""The one layer body, and the loop over layers."""
+"""The forward pass: one decoder layer, and the loop over layers. Prefill, recompute, decode and probes all use it."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from jblend.model.batch import Batch, only_outputs, slots, tables
-from jblend.model.pool import Pool, hide, write
-from jblend.model.products import gated_product, native_for, product
-from jblend.model.rope import rotate, rotation
-from jblend.model.weights import Layer, LowRank, Model
-from pallas_kernels.attention import Kernels
+from jblend.model.batch import Batch, kv_slots, only_output_rows, page_tables_by_group
+from jblend.model.pool import Pool, set_probe_mask, write_kv
+from jblend.model.products import gated_matmul, matmul_with_adapters, native_for
+from jblend.model.rope import apply_rope, rope_tables
+from jblend.model.weights import Layer, Model
 from pallas_kernels.layout import Layout
 from pallas_kernels.visibility import NO_WINDOW, AttentionWindow
 
-Carry = TypeVar("Carry")
-# use(function, *arguments) is function(this layer's weights, *arguments).
-Use = Callable[..., Array]
-# record(notes, layer, rotated queries, keys before RoPE, values) is the new notes.
-Record = Callable[[Any, Array, Array, Array, Array], Any]
+# `with_weights(function, *arrays)` returns `function(the current Layer, *arrays)`. A layer is not simply handed its
+# weights, since on a CPU the choice between them is made at run time; see `_run_layers`.
+WithWeights = Callable[..., Array]
+# Takes (recorded, layer index, rotated queries, keys before RoPE, values), and returns the new `recorded`.
+RecordQKV = Callable[[Any, Array, Array, Array, Array], Any]
+# Takes (recorded, layer index, the output rows after that layer), and returns the new `recorded`.
+RecordOutput = Callable[[Any, Array, Array], Any]
 
 
-class Rows(NamedTuple):
+class ForwardState(NamedTuple):
+    """What goes from layer to layer, and what `forward` returns."""
+
+    hidden: Float[Array, "tokens hidden"]
+    pool: Pool
+    recorded: Any  # a pytree of fixed shapes, in which the caller collects what it wants from the layers
+
+
+class RowMetadata(NamedTuple):
     """What every layer needs to know of the rows that go through it."""
 
-    layout: Layout
-    adapted: Bool[Array, "tokens slots"] | None
+    layout: Layout  # the attention kernel's tiles
+    adapter_mask: Bool[Array, "tokens slots"] | None  # true at each row's LoRA slot; None if the model has no slots
 
 
 def forward(
     model: Model,
     pool: Pool,
     batch: Batch,
-    until: int | None = None,
-    probing: bool = False,
-    notes: Any = None,
-    record: Record = lambda notes, *_: notes,
-    record_output: Callable[[Any, Array, Array], Any] | None = None,
-) -> tuple[Float[Array, "outputs hidden"], Pool, Any]:
-    """Run every layer, and return the batch's output rows. With `until`, stop at that layer's queries, keys and values.
+    stop_layer: int | None = None,
+    use_probe_mask: bool = False,
+    recorded: Any = None,
+    record_qkv: RecordQKV | None = None,
+    record_output: RecordOutput | None = None,
+) -> ForwardState:
+    """Run the batch through the layers. The result's `hidden` has only the output rows, before the final norm.
 
-    In each layer the rows overwrite their own KV, then attend by true position. The last layer goes on from there
-    with the output rows alone, since nothing reads the others.
-    `record_output` takes the notes, a layer and its output rows. It may not get those of the last, which are returned.
+    Args:
+        stop_layer: Stop once this layer has written its KV, before its attention.
+        use_probe_mask: Attend past the slots in `pool.probe_mask`, as if they were not there.
+        recorded: The first value of what the two callbacks update.
+        record_qkv: Called in each layer, before attention.
+        record_output: Called after each layer. It may miss the last, whose output is returned.
     """
-    config, kernels = model.config, model.kernels
-    norm = partial(rms_norm, epsilon=config.norm_epsilon)
-    turn, where = rotation(config, jnp.asarray(batch.positions)), slots(batch, pool)
-    by_group, every_row = tables(batch, pool), _rows(model, pool, batch)
-    pool = hide(pool, where, False)  # whatever was placed in these slots before, a probe sees computed tokens
+    decoder = DecoderLayer(model, pool, batch, use_probe_mask, record_qkv)
+    pool = set_probe_mask(pool, decoder.kv_slots, False)  # probes see a computed token, whatever its slot held before
 
-    def linear(use: Use, kind: str, x: Array, rows: Rows, summed: bool = False) -> Array:
-        y = use(partial(_times, kernels, kind), x, rows.adapted)
-        y = model.parallel.all_reduce(y) if summed else y
-        return y if getattr(model.layers[0], kind).bias is None else y + use(lambda w: getattr(w, kind).bias)[None]
+    def run_layer(index: Array, with_weights: WithWeights, state: ForwardState) -> ForwardState:
+        queries, state = decoder.project_qkv(index, with_weights, state)
+        hidden = decoder.attend_and_mlp(index, with_weights, state.hidden, queries, state.pool, decoder.all_rows)
+        recorded = state.recorded
+        if record_output:
+            recorded = record_output(recorded, index, hidden[batch.output_rows])
+            # Without the barrier, XLA keeps every layer's whole output, to record them all at the end.
+            hidden, recorded = lax.optimization_barrier((hidden, recorded))
+        return ForwardState(hidden, state.pool, recorded)
 
-    def gated(use: Use, x: Array, rows: Rows) -> Array:
-        native = native_for(kernels, x)
-        if native and rows.adapted is None and not config.mlp_bias:  # nothing is added before the activation
-            return use(lambda w, x: gated_product(native, x, w.gate_up.weight), x)
-        gate, up = jnp.split(linear(use, "gate_up", x, rows), 2, 1)
-        return jax.nn.silu(gate) * up
+    state = ForwardState(model.embedding[batch.ids].astype(model.dtype), pool, recorded)
+    if stop_layer is None and len(batch.output_rows) >= len(batch.ids):  # dropping rows would save nothing
+        state = _run_layers(model.layers, model.unroll, run_layer, state)
+        return state._replace(hidden=state.hidden[batch.output_rows])
+
+    # The last layer writes every row's KV, and goes on with only the output rows, since nothing reads the others.
+    last = model.config.layers - 1 if stop_layer is None else stop_layer
+    state = _run_layers(model.layers[:last], model.unroll, run_layer, state)
+    index = jnp.int32(last)
+    with_weights = _bind_weights(model.layers[last])
+    queries, state = decoder.project_qkv(index, with_weights, state)
+    hidden = state.hidden[batch.output_rows]
+    if stop_layer is None and len(hidden):
+        rows = _row_metadata(model, state.pool, only_output_rows(batch))
+        hidden = decoder.attend_and_mlp(index, with_weights, hidden, queries[batch.output_rows], state.pool, rows)
+    return state._replace(hidden=hidden)
+
+
+class DecoderLayer:
+    """The two halves of a decoder layer, for one batch. What all layers share is computed once, here."""
+
+    def __init__(
+        self, model: Model, pool: Pool, batch: Batch, use_probe_mask: bool, record_qkv: RecordQKV | None
+    ) -> None:
+        self._model = model
+        self._use_probe_mask = use_probe_mask
+        self._record_qkv = record_qkv
+        self._norm = partial(rms_norm, epsilon=model.config.norm_epsilon)
+        self._rope = rope_tables(model.config, jnp.asarray(batch.positions))
+        self.kv_slots = kv_slots(batch, pool)
+        self._page_tables = page_tables_by_group(batch, pool)
+        self.all_rows = _row_metadata(model, pool, batch)
 
     @jax.named_scope("project")
-    def project(index: Array, use: Use, x: Array, pool: Pool, notes: Any) -> tuple[Array, Pool, Any]:
-        qkv = linear(use, "qkv", norm(x, use(lambda w: w.attention_norm)), every_row)
-        qkv = qkv.reshape(len(x), -1, config.head_dim)
+    def project_qkv(self, index: Array, with_weights: WithWeights, state: ForwardState) -> tuple[Array, ForwardState]:
+        """Overwrite each row's KV in the pool. Return the rotated queries, and the state with `hidden` unchanged."""
+        config = self._model.config
+        x = self._norm(state.hidden, with_weights(lambda layer: layer.attention_norm))
+        qkv = self._linear(with_weights, "qkv", x, self.all_rows).reshape(len(x), -1, config.head_dim)
         queries, keys, values = jnp.split(qkv, [config.heads, config.heads + config.kv_heads], 1)
         if config.qk_norm:
-            queries, keys = norm(queries, use(lambda w: w.query_norm)), norm(keys, use(lambda w: w.key_norm))
-        queries = rotate(queries, turn)
-        pool = write(pool, index[None], where, rotate(keys, turn)[None], values[None])
-        return queries, pool, record(notes, index, queries, keys, values)
+            queries = self._norm(queries, with_weights(lambda layer: layer.query_norm))
+            keys = self._norm(keys, with_weights(lambda layer: layer.key_norm))
+        queries = apply_rope(queries, self._rope)
+        pool = write_kv(state.pool, index[None], self.kv_slots, apply_rope(keys, self._rope)[None], values[None])
+        recorded = state.recorded
+        if self._record_qkv:
+            recorded = self._record_qkv(recorded, index, queries, keys, values)
+        return queries, ForwardState(state.hidden, pool, recorded)
 
-    def attend_and_mlp(index: Array, use: Use, x: Array, queries: Array, pool: Pool, rows: Rows) -> Array:
+    def attend_and_mlp(
+        self,
+        index: Array,
+        with_weights: WithWeights,
+        hidden: Float[Array, "tokens hidden"],
+        queries: Float[Array, "tokens heads head_dim"],
+        pool: Pool,
+        rows: RowMetadata,
+    ) -> Float[Array, "tokens hidden"]:
+        """Add paged attention, and then the MLP, to the residual stream. The causal mask goes by true position."""
         with jax.named_scope("attend"):
-            (group, place), hidden = pool.home(index), pool.hidden if probing else None
-            layout = replace(rows.layout, tables=by_group[group])
-            mixed = kernels.attend(queries, pool.keys, pool.values, place, layout, sight(model, group), hidden)
-            x += linear(use, "out", mixed.reshape(len(x), -1), rows, summed=True)
+            group, index_in_group = pool.locate_layers(index)
+            layout = replace(rows.layout, tables=self._page_tables[group])
+            window = attention_window(self._model, group)
+            mask = pool.probe_mask if self._use_probe_mask else None
+            attended = self._model.kernels.attend(queries, pool.keys, pool.values, index_in_group, layout, window, mask)
+            hidden += self._linear(with_weights, "out", attended.reshape(len(hidden), -1), rows, all_reduce=True)
         with jax.named_scope("mlp"):
-            return x + linear(use, "down", gated(use, norm(x, use(lambda w: w.mlp_norm)), rows), rows, summed=True)
+            x = self._norm(hidden, with_weights(lambda layer: layer.mlp_norm))
+            x = self._swiglu(with_weights, x, rows)
+            return hidden + self._linear(with_weights, "down", x, rows, all_reduce=True)
 
-    def layer(index: Array, use: Use, carry: tuple[Array, Pool, Any]) -> tuple[Array, Pool, Any]:
-        queries, pool, notes = project(index, use, *carry)
-        x = attend_and_mlp(index, use, carry[0], queries, pool, every_row)
-        if record_output:  # without the barrier, XLA keeps every layer's whole output, to record them all at the end
-            x, notes = lax.optimization_barrier((x, record_output(notes, index, x[batch.outputs])))
-        return x, pool, notes
+    def _swiglu(self, with_weights: WithWeights, x: Array, rows: RowMetadata) -> Float[Array, "tokens intermediate"]:
+        """Return silu(gate) * up. A native kernel fuses it, unless a bias or an adapter comes before the activation."""
+        native = native_for(self._model.kernels, x)
+        if native and rows.adapter_mask is None and not self._model.config.mlp_bias:
+            return with_weights(lambda layer, x: gated_matmul(native, x, layer.gate_up.weight), x)
+        gate, up = jnp.split(self._linear(with_weights, "gate_up", x, rows), 2, 1)
+        return jax.nn.silu(gate) * up
 
-    x = model.embedding[batch.ids].astype(model.norm.dtype)
-    if until is None and len(batch.outputs) >= len(batch.ids):  # there are no rows to save
-        x, pool, notes = over_layers(model.layers, model.unroll, layer, (x, pool, notes))
-        return x[batch.outputs], pool, notes
-    last = config.layers - 1 if until is None else until
-    x, pool, notes = over_layers(model.layers[:last], model.unroll, layer, (x, pool, notes))
-    index, use = jnp.int32(last), partial(_apply, model.layers[last])
-    queries, pool, notes = project(index, use, x, pool, notes)
-    x = x[batch.outputs]
-    if until is not None or not len(x):
-        return x, pool, notes
-    output_rows = _rows(model, pool, only_outputs(batch))
-    return attend_and_mlp(index, use, x, queries[batch.outputs], pool, output_rows), pool, notes
-
-
-def _rows(model: Model, pool: Pool, batch: Batch) -> Rows:
-    return Rows(lay_out(model, pool, batch), _adapted(model, batch))
+    def _linear(
+        self, with_weights: WithWeights, projection: str, x: Array, rows: RowMetadata, all_reduce: bool = False
+    ) -> Float[Array, "tokens outputs"]:
+        """Apply the `Linear` of this name. `all_reduce` is for those whose inputs are split over the devices."""
+        y = with_weights(partial(matmul_with_adapters, self._model.kernels, projection), x, rows.adapter_mask)
+        if all_reduce:
+            y = self._model.parallel.all_reduce(y)
+        if getattr(self._model.layers[0], projection).bias is None:
+            return y
+        return y + with_weights(lambda layer: getattr(layer, projection).bias)[None]
 
 
-def over_layers(
-    layers: tuple[Layer, ...], unroll: bool, body: Callable[[Array, Use, Carry], Carry], carry: Carry
-) -> Carry:
-    """Neither form copies a weight, as a scan over stacked weights does.
+def rms_norm(x: Float[Array, "*rows width"], weight: Float[Array, " width"], epsilon: float) -> Array:
+    """Normalize the last axis in float32, and scale it in the dtype of `x`."""
+    x32 = x.astype(jnp.float32)
+    weight = jnp.broadcast_to(weight, x.shape)
+    return (x32 * lax.rsqrt(jnp.mean(x32 * x32, -1, keepdims=True) + epsilon)).astype(x.dtype) * weight
+
+
+def attention_layout(model: Model, pool: Pool, batch: Batch, layers_per_call: int = 1, group: int = 0) -> Layout:
+    """Cut the batch's rows into the attention kernel's tiles, over the page tables of one group of layers."""
+    positions = jnp.asarray(batch.positions)
+    sequence_of_row = jnp.asarray(batch.sequence_of_row)
+    page_tables = page_tables_by_group(batch, pool)[group]
+    return model.kernels.lay_out(
+        positions, sequence_of_row, page_tables, pool.keys, model.config.heads, layers_per_call, batch.decodes_only
+    )
+
+
+def attention_window(model: Model, group: Array | int) -> AttentionWindow:
+    """Return the sliding window and the sinks of a group of layers. `group` may be known only at run time."""
+    configured = (model.config.windows[layers[0]] for layers in model.config.groups)
+    windows = [AttentionWindow(size or NO_WINDOW, sinks) for size, sinks in configured]
+    if isinstance(group, int):
+        return windows[group]
+    return AttentionWindow(*jnp.array(windows, jnp.int32)[group])
+
+
+def _row_metadata(model: Model, pool: Pool, batch: Batch) -> RowMetadata:
+    layout = attention_layout(model, pool, batch)
+    bank = model.layers[0].bank
+    if not bank:
+        return RowMetadata(layout, None)
+    slot_of_row = jnp.asarray(batch.adapter_slots).at[batch.sequence_of_row].get(mode="clip")
+    slot_count = bank["qkv"].down.shape[1]
+    return RowMetadata(layout, slot_of_row[:, None] == jnp.arange(slot_count)[None])
+
+
+def _run_layers(
+    layers: tuple[Layer, ...],
+    unroll: bool,
+    run_layer: Callable[[Array, WithWeights, ForwardState], ForwardState],
+    state: ForwardState,
+) -> ForwardState:
+    """Run the layers in order, unrolled or as a loop. Neither form copies a weight, as a scan over stacked ones does.
 
     A GPU wants the layers unrolled, since it would stop for the host at every branch. On a CPU a branch is free, and
     one body that switches between the layers' weights compiles five times faster and runs as fast.
     """
     if unroll or not layers:
-        traced_once = jax.jit(lambda index, weights, carry: body(index, partial(_apply, weights), carry))
-        for index, weights in enumerate(layers):
-            carry = traced_once(jnp.int32(index), weights, carry)
-        return carry
+        traced_once = jax.jit(lambda index, layer, state: run_layer(index, _bind_weights(layer), state))
+        for index, layer in enumerate(layers):
+            state = traced_once(jnp.int32(index), layer, state)
+        return state
 
-    def looped(index: Array, carry: Carry) -> Carry:
-        return body(index, lambda function, *xs: lax.switch(index, [partial(function, w) for w in layers], *xs), carry)
+    def loop_body(index: Array, state: ForwardState) -> ForwardState:
+        def with_weights(function: Callable[..., Array], *arrays: Array | None) -> Array:
+            return lax.switch(index, [partial(function, layer) for layer in layers], *arrays)
 
-    return lax.fori_loop(jnp.int32(0), len(layers), looped, carry)
+        return run_layer(index, with_weights, state)
 
-
-def _apply(weights: Layer, function: Use, *arguments: Array | None) -> Array:
-    return function(weights, *arguments)
-
-
-def lay_out(model: Model, pool: Pool, batch: Batch, picked: int = 1, group: int = 0) -> Layout:
-    positions, sequences = map(jnp.asarray, (batch.positions, batch.sequences))
-    return model.kernels.lay_out(
-        positions, sequences, tables(batch, pool)[group], pool.keys, model.config.heads, picked, batch.decodes_only
-    )
+    return lax.fori_loop(jnp.int32(0), len(layers), loop_body, state)
 
 
-def sight(model: Model, group: Array | int) -> AttentionWindow:
-    windows = (model.config.windows[layers[0]] for layers in model.config.groups)
-    sights = [AttentionWindow(size or NO_WINDOW, sinks) for size, sinks in windows]
-    return sights[group] if isinstance(group, int) else AttentionWindow(*jnp.array(sights, jnp.int32)[group])
-
-
-def _adapted(model: Model, batch: Batch) -> Bool[Array, "tokens slots"] | None:
-    """Which slot of the bank each row uses, if any."""
-    if not (bank := model.layers[0].bank):
-        return None
-    mine = jnp.asarray(batch.adapters).at[batch.sequences].get(mode="clip")
-    return mine[:, None] == jnp.arange(bank["qkv"].down.shape[1])[None]
-
-
-def _times(kernels: Kernels, kind: str, layer: Layer, x: Float[Array, "tokens inputs"], adapted: Array | None) -> Array:
-    y = product(kernels, x, getattr(layer, kind).weight, x.dtype)
-    return y if adapted is None else y + _low_rank(kernels, layer.bank[kind], x, adapted)
-
-
-def _low_rank(kernels: Kernels, bank: LowRank, x: Array, adapted: Array) -> Array:
-    """Each adapter's columns keep just its own group of rows, so no weight is gathered.
-
-    Off a TPU, that is also how `lax.ragged_dot` multiplies groups of rows, and it would need them sorted.
-    """
-    times = lambda x, weight: product(kernels, x, weight.reshape(-1, x.shape[1]), x.dtype)
-    narrow = jnp.where(adapted[:, None, :, None], times(x, bank.down).reshape(len(x), *bank.down.shape[:3]), 0)
-    return jnp.concatenate([times(narrow[:, at].reshape(len(x), -1), up) for at, up in enumerate(bank.up)], 1)
-
-
-def rms_norm(x: Float[Array, "*rows width"], weight: Float[Array, " width"], epsilon: float) -> Array:
-    wide, weight = x.astype(jnp.float32), jnp.broadcast_to(weight, x.shape)
-    return (wide * lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + epsilon)).astype(x.dtype) * weight
+def _bind_weights(layer: Layer) -> WithWeights:
+    return lambda function, *arrays: function(layer, *arrays)

@@ -23,39 +23,40 @@ class TensorHashes:
     def __init__(self, path: Path) -> None:
         self._path = path
         name = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()
-        self._record = user_cache() / "weights" / f"{name}.json"
-        self._started = time.time()
-        self._stamp = _stamp(path)
+        self._record_path = user_cache() / "weights" / f"{name}.json"
+        self._opened_at = time.time()
+        self._stamp = _file_stamp(path)
         self._hashes: dict[str, bytes] = {}
-        self._has_news = False
+        self._has_unsaved = False
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):  # a damaged record is no record
-            record = json.loads(self._record.read_bytes())
+            record = json.loads(self._record_path.read_bytes())
             if record["version"] == VERSION and record["file"] == self._stamp:
                 self._hashes = {name: bytes.fromhex(digits) for name, digits in record["tensors"].items()}
 
-    def of(self, name: str, tensor: np.ndarray) -> bytes:
-        """The hash of a tensor that has just been read from the file."""
-        if name not in self._hashes or _stamp(self._path) != self._stamp:
+    def hash_tensor(self, name: str, tensor: np.ndarray) -> bytes:
+        """Return the hash of a tensor that has just been read from the file, computing it only if it is not known."""
+        if name not in self._hashes or _file_stamp(self._path) != self._stamp:
             self._hashes[name] = hashlib.sha256(tensor.view(np.uint8).data).digest()
-            self._has_news = True
+            self._has_unsaved = True
         return self._hashes[name]
 
     def save(self) -> None:
-        """With nowhere to write, the next start simply hashes again."""
-        stamp = _stamp(self._path)
-        if not (self._has_news and stamp and stamp == self._stamp):
+        """Write new hashes to the cache, unless the file is changing. With nowhere to write, do nothing."""
+        stamp = _file_stamp(self._path)
+        if not (self._has_unsaved and stamp and stamp == self._stamp):
             return
-        if self._started - max(stamp["changed"], stamp["modified"]) / 1e9 < SETTLED_SECONDS:
+        if self._opened_at - max(stamp["changed"], stamp["modified"]) / 1e9 < SETTLED_SECONDS:
             return
         tensors = {name: digest.hex() for name, digest in self._hashes.items()}
-        draft = self._record.with_suffix(f".{uuid4().hex}")
+        draft = self._record_path.with_suffix(f".{uuid4().hex}")
         with suppress(OSError):
             draft.parent.mkdir(parents=True, exist_ok=True)
             draft.write_text(json.dumps({"version": VERSION, "file": stamp, "tensors": tensors}))
-            draft.replace(self._record)
+            draft.replace(self._record_path)
 
 
-def _stamp(path: Path) -> dict[str, int] | None:
+def _file_stamp(path: Path) -> dict[str, int] | None:
+    """Return what changes when the file does, or None if it cannot be read."""
     try:
         stat = path.stat()
     except OSError:  # whoever reads the file says why

@@ -1,4 +1,4 @@
-"""Put a checkpoint's model on this machine's device, in the form that suits it."""
+"""Put a checkpoint's model on this machine's devices, with the dtype and kernels that suit them."""
 
 import os
 from dataclasses import replace
@@ -20,59 +20,89 @@ MODEL_SETTINGS = ("dtype", "attention", "random_weights", "window", "sinks", "te
 
 
 def load(model: str | os.PathLike[str], **settings: Any) -> Model:
-    """The model of a hub name or folder. The keywords are those of `Engine.from_pretrained` that shape a model."""
+    """Load a model for use with `jblend.ops`.
+
+    Args:
+        model: A name on the Hugging Face hub, or a folder.
+        settings: Those of `Engine.from_pretrained` that shape a model: `dtype`, `attention`, `random_weights`,
+            `window`, `sinks`, `tensor_parallel` and `max_model_len`.
+
+    Returns:
+        The weights as a pytree, with the config as `config`. With the native CPU kernels, matrices stay in the
+        checkpoint's 16 bits.
+    """
     errors.require_known("setting", settings, MODEL_SETTINGS)
     parsed = Settings.parse(settings)
-    return materialize(Checkpoint.open(model, parsed.max_model_len), parsed)[0]
+    loaded, _ = materialize(Checkpoint.open(model, parsed.max_model_len), parsed)
+    return loaded
 
 
 def materialize(checkpoint: Checkpoint, settings: Settings, emulate_gpu: bool = False) -> tuple[Model, bytes]:
-    """The model, and a hash of its weights. With `emulate_gpu` a CPU runs a GPU's form, its kernels interpreted."""
+    """Put the weights on the devices, and return the model and a hash of them.
+
+    With `emulate_gpu` a CPU runs the model as a GPU would, with its kernels interpreted.
+    """
     config = checkpoint.config.windowed(settings.window, settings.sinks)
     cpu = on_cpu() and not emulate_gpu
-    dtype = settings.dtype or ("float32" if cpu else "bfloat16" if has_bfloat16() else "float16")
-    parallel = TensorParallel.of(config, settings.tensor_parallel)
-    local = parallel.local(config)
-    if emulate_gpu:
-        name = "triton" if settings.attention == "auto" else settings.attention
-        kernels = Kernels.of(name, dtype, config.head_dim, interpret=True)
-    else:
-        group = local.heads // local.kv_heads
-        try:
-            kernels = choose(settings.attention, dtype, config.head_dim, group, settings.page_size_on(cpu))
-        except CannotRun as error:
-            raise JblendError(str(error)) from error
+    dtype = settings.dtype or _default_dtype(cpu)
+    parallel = TensorParallel.for_model(config, settings.tensor_parallel)
+    device_config = parallel.per_device_config(config)
+    kernels = _choose_kernels(settings, device_config, dtype, emulate_gpu)
+
+    # The native kernels convert 16-bit weights to float32 as they read them, which is exact.
     keep_16_bits = kernels.native is not None and dtype == "float32" and not settings.random_weights
-    shapes = abstract_model(local, "bfloat16" if keep_16_bits and checkpoint.in_16_bits else dtype)
-    nbytes = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(shapes))
-    require_memory(nbytes * parallel.devices, f"the model in {dtype}", parallel)
+    shapes = abstract_model(device_config, "bfloat16" if keep_16_bits and checkpoint.is_16_bit else dtype)
+    bytes_per_device = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+    require_memory(bytes_per_device * parallel.devices, f"the model in {dtype}", parallel)
+
     if settings.random_weights:
-        model, weights = random_model(config, dtype, parallel), b"random"
+        model = random_model(config, dtype, parallel)
+        weights_hash = b"random"
     else:
-        model, weights = checkpoint.read_weights(dtype, parallel, keep_16_bits)
-    return replace(model, config=config, kernels=kernels, unroll=not cpu), weights
+        model, weights_hash = checkpoint.read_weights(dtype, parallel, keep_16_bits)
+    return replace(model, config=config, kernels=kernels, unroll=not cpu), weights_hash
 
 
 def abstract_model(config: ModelConfig, dtype: str) -> Model:
-    """Shapes in place of arrays."""
+    """Return a model that has shapes in place of arrays."""
     return jax.eval_shape(lambda: random_model(config, dtype))
 
 
 def on_cpu() -> bool:
+    """Return whether JAX's default device is a CPU."""
     return jax.default_backend() == "cpu"
 
 
 def free_memory(parallel: TensorParallel) -> int:
-    """The bytes that its devices can still give in equal shares. A CPU reports none, so there it is all its memory."""
-    stats = [each.memory_stats() or {} for each in jax.local_devices()[: parallel.devices]]
+    """Return the bytes that the devices can still give in equal shares. A CPU reports none, so all its RAM counts."""
+    stats = [device.memory_stats() or {} for device in jax.local_devices()[: parallel.devices]]
     if "bytes_limit" in stats[0]:
-        return parallel.devices * parallel.least_of_hosts(
-            min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
-        )
+        least_free = min(device["bytes_limit"] - device["bytes_in_use"] for device in stats)
+        return parallel.devices * parallel.least_of_hosts(least_free)
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * parallel.devices // len(stats)
 
 
 def require_memory(nbytes: int, what: str, parallel: TensorParallel) -> None:
-    if nbytes > (free := free_memory(parallel)):
+    """Raise an error that names `what`, unless the devices together have this many bytes free."""
+    free = free_memory(parallel)
+    if nbytes > free:
         have = "the device has" if parallel.devices == 1 else f"its {parallel.devices} devices have"
         raise JblendError(f"{what} needs {nbytes / 2**30:,.1f} GiB, and {have} {free / 2**30:,.1f} GiB")
+
+
+def _default_dtype(cpu: bool) -> str:
+    if cpu:
+        return "float32"
+    return "bfloat16" if has_bfloat16() else "float16"
+
+
+def _choose_kernels(settings: Settings, device_config: ModelConfig, dtype: str, emulate_gpu: bool) -> Kernels:
+    head_dim = device_config.head_dim
+    if emulate_gpu:
+        name = "triton" if settings.attention == "auto" else settings.attention
+        return Kernels.of(name, dtype, head_dim, interpret=True)
+    heads_per_kv_head = device_config.heads // device_config.kv_heads
+    try:
+        return choose(settings.attention, dtype, head_dim, heads_per_kv_head, settings.page_size_on(on_cpu()))
+    except CannotRun as error:
+        raise JblendError(str(error)) from error

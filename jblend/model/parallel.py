@@ -14,37 +14,42 @@ from jblend.errors import JblendError
 HEADS = "heads"  # the mesh's one axis
 
 
-def along(axis: int | None) -> P:
+def split_on_axis(axis: int | None) -> P:
+    """Return the partition spec of an array that the devices split on this axis. None replicates it."""
     return P() if axis is None else P(*[None] * axis, HEADS)
 
 
-class Weight(NamedTuple):
-    """One array, made of a checkpoint's tensors (name: shape), joined along their first axis."""
+class WeightSpec(NamedTuple):
+    """Describes one of the model's arrays: some tensors of a checkpoint, fused along their first axis."""
 
-    tensors: dict[str, tuple[int, ...]]
-    shared_out: int | None = None  # the axis of the tensors that devices divide
+    tensors: dict[str, tuple[int, ...]]  # shapes, by name in the checkpoint
+    split_axis: int | None = None  # the axis that the devices split
 
     @property
-    def spec(self) -> P:
-        return along(self.shared_out)
+    def partition_spec(self) -> P:
+        return split_on_axis(self.split_axis)
 
 
 @dataclass(frozen=True)
 class TensorParallel:
-    """Each device has a run of the heads and of the MLP. Arrays of KV hold each KV head `kv_head_copies` times in a row."""
+    """A split of the model in which each device has a share of the attention heads and of the MLP."""
 
-    mesh: Mesh | None = None
-    kv_head_copies: int = 1
+    mesh: Mesh | None = None  # None on one device
+    kv_head_copies: int = 1  # with more devices than KV heads, arrays of KV hold each head this many times in a row
 
     @staticmethod
-    def of(config: ModelConfig, count: int) -> "TensorParallel":
-        kv_head_copies, found = config.kv_copies(count), jax.devices()
-        if count > len(found):
-            raise JblendError(f"tensor_parallel is {count}, and JAX has {len(found)} {found[0].platform} device(s)")
-        if len(jax.local_devices()) < count < len(found):
-            raise JblendError(f"a model over several hosts takes all their devices: set tensor_parallel={len(found)}")
-        devices = found if count == len(found) else jax.local_devices()[:count]
-        return TensorParallel(Mesh(np.array(devices), (HEADS,)), kv_head_copies) if count > 1 else WHOLE
+    def for_model(config: ModelConfig, device_count: int) -> "TensorParallel":
+        """Return the split over this many devices, or raise if the model or the machine does not allow it."""
+        kv_head_copies = config.kv_copies(device_count)
+        everywhere = jax.devices()
+        total = len(everywhere)
+        if device_count > total:
+            platform = everywhere[0].platform
+            raise JblendError(f"tensor_parallel is {device_count}, and JAX has {total} {platform} device(s)")
+        if len(jax.local_devices()) < device_count < total:
+            raise JblendError(f"a model over several hosts takes all their devices: set tensor_parallel={total}")
+        devices = everywhere if device_count == total else jax.local_devices()[:device_count]
+        return TensorParallel(Mesh(np.array(devices), (HEADS,)), kv_head_copies) if device_count > 1 else WHOLE
 
     @property
     def devices(self) -> int:
@@ -54,50 +59,60 @@ class TensorParallel:
     def spans_hosts(self) -> bool:
         return self.mesh is not None and self.mesh.is_multi_process
 
-    def local(self, config: ModelConfig) -> ModelConfig:
-        """The model that one device runs."""
-        heads, kv_heads = config.heads // self.devices, config.kv_heads * self.kv_head_copies // self.devices
+    def per_device_config(self, config: ModelConfig) -> ModelConfig:
+        """Return the config of the smaller model that one device runs."""
+        heads = config.heads // self.devices
+        kv_heads = config.kv_heads * self.kv_head_copies // self.devices
         return replace(config, heads=heads, kv_heads=kv_heads, intermediate=config.intermediate // self.devices)
 
-    def rows(self, weight: Weight) -> np.ndarray | None:
-        """The joined tensors' rows in an order that gives each device its part of every one. None leaves them."""
-        if self.mesh is None or weight.shared_out != 0:
+    def row_order(self, weight: WeightSpec) -> np.ndarray | None:
+        """Return the order of a fused weight's rows in which an even split gives each device its share of every part.
+
+        For qkv over two devices that is q0 k0 v0 q1 k1 v1. None means that the rows stay as they are.
+        """
+        if self.mesh is None or weight.split_axis != 0:
             return None
-        start, parts = 0, []
+        rows_by_device = []
+        start = 0
         for name, shape in weight.tensors.items():
-            kv_head_copies = self.kv_head_copies if "k_proj" in name or "v_proj" in name else 1
-            mine = np.arange(start, start := start + shape[0])
-            parts.append(mine.reshape(self.devices // kv_head_copies, -1).repeat(kv_head_copies, 0))
-        return np.concatenate(parts, 1).ravel()
+            copies = self.kv_head_copies if "k_proj" in name or "v_proj" in name else 1
+            rows = np.arange(start, start + shape[0])
+            rows_by_device.append(rows.reshape(self.devices // copies, -1).repeat(copies, 0))
+            start += shape[0]
+        return np.concatenate(rows_by_device, 1).ravel()
 
     def on(self, spec: P) -> NamedSharding | None:
+        """Return the sharding for a partition spec, or None on one device."""
         return None if self.mesh is None else NamedSharding(self.mesh, spec)
 
-    def put(self, array: np.ndarray, spec: P) -> Array:
-        """Each device gets only its part. Every host must give the same array."""
-        if (sharding := self.on(spec)) is None:
+    def device_put(self, array: np.ndarray, spec: P) -> Array:
+        """Upload an array, each device getting only its part. Every host must give the same array."""
+        sharding = self.on(spec)
+        if sharding is None:
             return jax.device_put(array)
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
-    def put_kv(self, array: np.ndarray, axis: int) -> Array:
-        """`axis` has each KV head once."""
-        return self.put(array.repeat(self.kv_head_copies, axis) if self.kv_head_copies > 1 else array, along(axis))
+    def device_put_kv(self, array: np.ndarray, head_axis: int) -> Array:
+        """Upload an array that has each KV head once, split by head and with the copies that the devices need."""
+        if self.kv_head_copies > 1:
+            array = array.repeat(self.kv_head_copies, head_axis)
+        return self.device_put(array, split_on_axis(head_axis))
 
     def all_reduce(self, x: Array) -> Array:
-        """Inside a sharded op, the sum over devices."""
+        """Sum over the devices. It works only inside a `sharded` op, as does `all_reduce_max`."""
         return x if self.mesh is None else lax.psum(x, HEADS)
 
     def all_reduce_max(self, x: Array) -> Array:
         return x if self.mesh is None else lax.pmax(x, HEADS)
 
     def least_of_hosts(self, number: int) -> int:
-        """One number below 2**62 that all hosts then have."""
+        """Return the least of the numbers that the hosts give, so that they all agree. Each is below 2**62."""
         if not self.spans_hosts:
             return number
         from jax.experimental.multihost_utils import process_allgather
 
-        halves = process_allgather(np.array(divmod(number, 2**31), np.int32))
+        halves = process_allgather(np.array(divmod(number, 2**31), np.int32))  # JAX has no int64 by default
         return min(int(high) * 2**31 + int(low) for high, low in halves)
 
 
-WHOLE = TensorParallel()
+WHOLE = TensorParallel()  # the whole model on one device

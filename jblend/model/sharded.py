@@ -9,53 +9,56 @@ from typing import Any, TypeVar, cast
 import jax
 from jax import P
 
-from jblend.model.parallel import along
+from jblend.model.parallel import split_on_axis
 from jblend.model.pool import POOL_SPECS
-from jblend.model.weights import BY_OUTPUTS, LowRank, Model, assemble
+from jblend.model.weights import COLUMN_PARALLEL, LowRank, Model, assemble
 
 Op = TypeVar("Op", bound=Callable[..., Any])
-POOL = "pool"  # in `returns`, where the op gives one back
+POOL = "pool"  # in `returns`, stands for the partition specs of a pool
 
 
-def sharded(returns: Any, **specs: Any) -> Callable[[Op], Op]:
-    """For an op that starts with `model` and `pool`. Other arguments are whole on each device, unless in `specs`."""
+def sharded(returns: Any, **argument_specs: Any) -> Callable[[Op], Op]:
+    """Decorate an op whose first arguments are `model` and `pool`, to run under `jax.shard_map` on several devices.
 
-    def wrap(op: Op) -> Op:
+    `returns` has the partition specs of its results. Other arguments are replicated, unless in `argument_specs`.
+    """
+
+    def decorate(op: Op) -> Op:
         @wraps(op)
-        def on_each_device(model: Model, pool: Any, *others: Any, **named: Any) -> Any:
+        def sharded_op(model: Model, pool: Any, *args: Any, **kwargs: Any) -> Any:
             if model.parallel.mesh is None:
-                return op(model, pool, *others, **named)
-            given = inspect.signature(op).bind(model, pool, *others, **named).arguments
-            wanted = specs | {"model": model_specs(model), "pool": replace(pool, **POOL_SPECS), "batch": P()}
-            parts = {name: given[name] for name in wanted if given.get(name) is not None}
+                return op(model, pool, *args, **kwargs)
+            arguments = inspect.signature(op).bind(model, pool, *args, **kwargs).arguments
+            specs = argument_specs | {"model": model_specs(model), "pool": replace(pool, **POOL_SPECS), "batch": P()}
+            to_split = {name: arguments[name] for name in specs if arguments.get(name) is not None}
 
-            def local(parts: dict[str, Any]) -> Any:
-                return op(
-                    **given | parts | {"model": replace(parts["model"], config=model.parallel.local(model.config))}
-                )
+            def on_one_device(shards: dict[str, Any]) -> Any:
+                smaller_model = replace(shards["model"], config=model.parallel.per_device_config(model.config))
+                return op(**(arguments | shards | {"model": smaller_model}))
 
             return jax.shard_map(
-                local,
+                on_one_device,
                 mesh=model.parallel.mesh,
-                in_specs=({name: wanted[name] for name in parts},),
-                out_specs=jax.tree.map(lambda each: wanted[POOL] if each is POOL else each, returns),
+                in_specs=({name: specs[name] for name in to_split},),
+                out_specs=jax.tree.map(lambda spec: specs["pool"] if spec is POOL else spec, returns),
                 check_vma=False,  # kernels do not say how their results vary
-            )(parts)
+            )(to_split)
 
-        return cast(Op, on_each_device)
+        return cast(Op, sharded_op)
 
-    return wrap
+    return decorate
 
 
 def model_specs(model: Model) -> Model:
-    """The model, with a partition spec in place of each array."""
-    specs = assemble(model.config, lambda weight: weight.spec)
-    bank = {kind: bank_specs(kind, len(each.up)) for kind, each in model.layers[0].bank.items()}
-    layers = tuple(replace(each, bank=bank) for each in specs.layers)
-    return replace(model, embedding=specs.embedding, layers=layers, norm=specs.norm, head=specs.head)
+    """Return the model with a partition spec in place of each array."""
+    specs = assemble(model.config, lambda weight: weight.partition_spec)
+    bank = {projection: lora_specs(projection, len(lora.up)) for projection, lora in model.layers[0].bank.items()}
+    layers = tuple(replace(layer, bank=bank) for layer in specs.layers)
+    return replace(model, embedding=specs.embedding, layers=layers, norm=specs.norm, lm_head=specs.lm_head)
 
 
-def bank_specs(kind: str, parts: int) -> LowRank:
-    """An adapter's share of a sum joins that of its matrix, so it needs no all-reduce of its own."""
-    down, up = (P(), along(0)) if kind in BY_OUTPUTS else (along(3), P())
-    return LowRank(cast(Any, down), cast(Any, (up,) * parts))
+def lora_specs(projection: str, parts: int) -> Any:
+    """Return a `LowRank` of partition specs. An adapter is split like its matrix, and so shares its all-reduce."""
+    if projection in COLUMN_PARALLEL:
+        return LowRank(down=cast(Any, P()), up=(cast(Any, split_on_axis(0)),) * parts)
+    return LowRank(down=cast(Any, split_on_axis(3)), up=(cast(Any, P()),) * parts)

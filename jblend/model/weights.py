@@ -8,33 +8,38 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 from jaxtyping import Float
 
 from jblend.config.model import ModelConfig
-from jblend.model.parallel import WHOLE, TensorParallel, Weight
+from jblend.model.parallel import WHOLE, TensorParallel, WeightSpec
 from pallas_kernels.attention import Kernels
 
-BY_OUTPUTS = ("qkv", "gate_up")  # devices share out these matrices' outputs, and the others' inputs
+COLUMN_PARALLEL = ("qkv", "gate_up")  # devices split these matrices' outputs, and the other matrices' inputs
 
 
 @struct.dataclass
 class Linear:
+    """A projection, which may fuse several of the checkpoint's along its outputs."""
+
     weight: Float[Array, "outputs inputs"]
     bias: Float[Array, " outputs"] | None
 
 
 @struct.dataclass
 class LowRank:
-    """Every slot's adapter for one `Linear`. `up` has an array for each of the matrices that it joins."""
+    """The LoRA matrices of every adapter slot, for one `Linear`. Its parts are the matrices that it fuses."""
 
-    down: Float[Array, "parts slots rank inputs"]
-    up: tuple[Float[Array, "outputs slots rank"], ...]
+    down: Float[Array, "parts slots rank inputs"]  # LoRA's A
+    up: tuple[Float[Array, "outputs slots rank"], ...]  # LoRA's B, for each part
 
 
 @struct.dataclass
 class Layer:
+    """The weights of one decoder layer."""
+
     attention_norm: Float[Array, " hidden"]
     qkv: Linear
     query_norm: Float[Array, " head_dim"] | None
@@ -43,73 +48,84 @@ class Layer:
     mlp_norm: Float[Array, " hidden"]
     gate_up: Linear
     down: Linear
-    bank: dict[str, LowRank] = struct.field(default_factory=dict)  # by the name of the `Linear`
+    bank: dict[str, LowRank] = struct.field(default_factory=dict)  # the adapters, by the name of their `Linear`
 
 
 @struct.dataclass
 class Model:
+    """A model's weights, with how to run them. Its `config` has its shape: layers, heads, head_dim and so on."""
+
     embedding: Float[Array, "vocabulary hidden"]
     layers: tuple[Layer, ...]
-    norm: Float[Array, " hidden"]
-    head: Float[Array, "vocabulary hidden"] | None  # None where it is tied to the embedding
+    norm: Float[Array, " hidden"]  # after the last layer
+    lm_head: Float[Array, "vocabulary hidden"] | None  # None where it is tied to the embedding
     config: ModelConfig = struct.field(pytree_node=False)
     kernels: Kernels = struct.field(pytree_node=False, default=Kernels())
-    unroll: bool = struct.field(pytree_node=False, default=False)
+    unroll: bool = struct.field(pytree_node=False, default=False)  # the loop over layers; true on a GPU
     parallel: TensorParallel = struct.field(pytree_node=False, default=WHOLE)
 
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of activations. Matrices may be kept in fewer bits."""
+        return self.norm.dtype
 
-def assemble(config: ModelConfig, source: Callable[[Weight], Any]) -> Model:
+
+def assemble(config: ModelConfig, make_leaf: Callable[[WeightSpec], Any]) -> Model:
+    """Build a `Model` by calling `make_leaf` for each weight. Its order of calls seeds the random weights."""
     hidden = config.hidden
     biased = {"qkv": config.attention_bias, "out": config.out_bias, "gate_up": config.mlp_bias, "down": config.mlp_bias}
 
-    def whole(name: str, *shape: int) -> Array:
-        return source(Weight({f"{name}.weight": shape}))
+    def replicated(name: str, *shape: int) -> Array:
+        return make_leaf(WeightSpec({f"{name}.weight": shape}))
 
-    def linear(layer: str, kind: str) -> Linear:
-        parts, by_outputs = config.projections[kind].items(), kind in BY_OUTPUTS
-        weight = Weight({f"{layer}.{name}.weight": shape for name, shape in parts}, 0 if by_outputs else 1)
-        bias = Weight({f"{layer}.{name}.bias": shape[:1] for name, shape in parts}, 0 if by_outputs else None)
-        return Linear(source(weight), source(bias) if biased[kind] else None)
+    def linear(prefix: str, projection: str) -> Linear:
+        parts = config.projections[projection].items()
+        splits_outputs = projection in COLUMN_PARALLEL
+        weight = WeightSpec({f"{prefix}.{name}.weight": shape for name, shape in parts}, 0 if splits_outputs else 1)
+        bias = WeightSpec({f"{prefix}.{name}.bias": shape[:1] for name, shape in parts}, 0 if splits_outputs else None)
+        return Linear(make_leaf(weight), make_leaf(bias) if biased[projection] else None)
 
-    def layer(name: str) -> Layer:
+    def layer(prefix: str) -> Layer:
         return Layer(
-            attention_norm=whole(f"{name}.input_layernorm", hidden),
-            qkv=linear(name, "qkv"),
-            query_norm=whole(f"{name}.self_attn.q_norm", config.head_dim) if config.qk_norm else None,
-            key_norm=whole(f"{name}.self_attn.k_norm", config.head_dim) if config.qk_norm else None,
-            out=linear(name, "out"),
-            mlp_norm=whole(f"{name}.post_attention_layernorm", hidden),
-            gate_up=linear(name, "gate_up"),
-            down=linear(name, "down"),
+            attention_norm=replicated(f"{prefix}.input_layernorm", hidden),
+            qkv=linear(prefix, "qkv"),
+            query_norm=replicated(f"{prefix}.self_attn.q_norm", config.head_dim) if config.qk_norm else None,
+            key_norm=replicated(f"{prefix}.self_attn.k_norm", config.head_dim) if config.qk_norm else None,
+            out=linear(prefix, "out"),
+            mlp_norm=replicated(f"{prefix}.post_attention_layernorm", hidden),
+            gate_up=linear(prefix, "gate_up"),
+            down=linear(prefix, "down"),
         )
 
     return Model(
-        embedding=whole("model.embed_tokens", config.vocabulary, hidden),
+        embedding=replicated("model.embed_tokens", config.vocabulary, hidden),
         layers=tuple(layer(f"model.layers.{index}") for index in range(config.layers)),
-        norm=whole("model.norm", hidden),
-        head=None if config.tied else whole("lm_head", config.vocabulary, hidden),
+        norm=replicated("model.norm", hidden),
+        lm_head=None if config.tied else replicated("lm_head", config.vocabulary, hidden),
         config=config,
     )
 
 
 def random_model(config: ModelConfig, dtype: str, parallel: TensorParallel = WHOLE) -> Model:
-    """Seeded weights, made on the device, at a scale that keeps activations finite and attention uneven."""
+    """Make seeded weights on the device, at a scale that keeps activations finite and attention uneven."""
     seeds = itertools.count()
 
-    def source(weight: Weight) -> Array:
+    def make_weight(weight: WeightSpec) -> Array:
         shapes = list(weight.tensors.values())
-        shape = sum(shape[0] for shape in shapes), *shapes[0][1:]
-        return _random(next(seeds), parallel.rows(weight), shape, dtype, parallel.on(weight.spec))
+        fused_shape = (sum(shape[0] for shape in shapes), *shapes[0][1:])
+        sharding = parallel.on(weight.partition_spec)
+        return _random_weight(next(seeds), parallel.row_order(weight), fused_shape, dtype, sharding)
 
-    return replace(assemble(config, source), parallel=parallel)
+    return replace(assemble(config, make_weight), parallel=parallel)
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
-def _random(seed: Any, rows: Any, shape: tuple[int, ...], dtype: str, sharding: Any) -> Array:
+def _random_weight(seed: Any, row_order: Any, shape: tuple[int, ...], dtype: str, sharding: Any) -> Array:
     if len(shape) == 1:
-        drawn = jnp.ones(shape, dtype)
+        weight = jnp.ones(shape, dtype)
     else:
-        limit = (3 / shape[1]) ** 0.5
-        drawn = jax.random.uniform(jax.random.key(seed), shape, dtype, -limit, limit)
-    drawn = drawn if rows is None else drawn[rows]
-    return drawn if sharding is None else jax.lax.with_sharding_constraint(drawn, sharding)
+        limit = (3 / shape[1]) ** 0.5  # for a variance of 1 / inputs
+        weight = jax.random.uniform(jax.random.key(seed), shape, dtype, -limit, limit)
+    if row_order is not None:
+        weight = weight[row_order]
+    return weight if sharding is None else jax.lax.with_sharding_constraint(weight, sharding)
