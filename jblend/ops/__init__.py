@@ -1,4 +1,8 @@
-"""The method's steps as pure, jitted functions, usable with no engine. Each call that returns a pool consumes one."""
+"""The steps of blending as pure, jitted functions, usable with no engine. docs/ops.md has a worked example.
+
+In order: `encode` each document alone, `place` its KV in the prompt, `probe` with the question and take each token's
+`importance`, then `step` over the chosen tokens and the question. A call that returns a pool consumes the one it got.
+"""
 
 from jblend.model.batch import Run, batch
 from jblend.model.loading import load

@@ -1,4 +1,4 @@
-"""Take a chunk's KV out of a forward pass."""
+"""Encode a chunk: compute its KV in a form that can later be placed at any position."""
 
 from functools import partial
 
@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from jblend.model.batch import Batch
 from jblend.model.forward import forward
-from jblend.model.parallel import along
+from jblend.model.parallel import split_on_axis
 from jblend.model.pool import Pool
 from jblend.model.sharded import POOL, sharded
 from jblend.model.weights import Model
@@ -18,21 +18,35 @@ from jblend.model.weights import Model
 
 @struct.dataclass
 class KV:
-    """Keys are before RoPE, so these tokens have no position."""
+    """The keys and values of some tokens, in every layer.
+
+    Attributes:
+        keys: [layers, tokens, kv_heads, head_dim], before RoPE, so the tokens have no position.
+        values: In the same shape.
+    """
 
     keys: Float[Array, "layers tokens kv_heads head_dim"]
     values: Float[Array, "layers tokens kv_heads head_dim"]
 
 
 @partial(jax.jit, donate_argnames="pool")
-@sharded((along(2), POOL))
+@sharded(returns=(split_on_axis(2), POOL))
 def encode(model: Model, pool: Pool, batch: Batch) -> tuple[KV, Pool]:
-    """Compute the batch's tokens behind whatever their pages already hold, and return their KV, row for row."""
+    """Compute the KV of the batch's tokens, to be cached and given to `place`.
+
+    Args:
+        model: From `load`.
+        pool: It is consumed. The batch's slots are overwritten.
+        batch: The tokens. They attend to what their pages already hold, so to use a preamble, `step` it first.
+
+    Returns:
+        The KV, with a row for each row of the batch, and the new pool.
+    """
     config = model.config
     empty = jnp.zeros((config.layers, len(batch.ids), config.kv_heads, config.head_dim), pool.keys.dtype)
 
-    def record(kv: KV, layer: Array, queries: Array, keys: Array, values: Array) -> KV:
-        return jax.tree.map(lambda kept, new: kept.at[layer].set(new.astype(kept.dtype)), kv, KV(keys, values))
+    def record_kv(kv: KV, layer: Array, queries: Array, keys: Array, values: Array) -> KV:
+        return jax.tree.map(lambda array, new: array.at[layer].set(new.astype(array.dtype)), kv, KV(keys, values))
 
-    _, pool, kv = forward(model, pool, batch, config.layers - 1, notes=KV(empty, empty), record=record)
-    return jax.tree.map(lambda kept: kept.astype(model.norm.dtype), kv), pool
+    state = forward(model, pool, batch, stop_layer=config.layers - 1, recorded=KV(empty, empty), record_qkv=record_kv)
+    return jax.tree.map(lambda array: array.astype(model.dtype), state.recorded), state.pool

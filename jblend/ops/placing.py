@@ -11,10 +11,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 
 from jblend.errors import JblendError
-from jblend.model.batch import Batch, slots
-from jblend.model.parallel import along
-from jblend.model.pool import Pool, hide, read, write
-from jblend.model.rope import Rotation, rotate, rotation
+from jblend.model.batch import Batch, kv_slots
+from jblend.model.parallel import split_on_axis
+from jblend.model.pool import Pool, read_kv, set_probe_mask, write_kv
+from jblend.model.rope import RopeTables, apply_rope, rope_tables
 from jblend.model.sharded import POOL, sharded
 from jblend.model.weights import Model
 from jblend.ops.chunks import KV
@@ -28,16 +28,26 @@ Correction = tuple[Float[Array, "tokens features"], Float[Array, "layers feature
 def place(
     model: Model, pool: Pool, batch: Batch, kv: KV, digest: Digest | None = None, correction: Correction | None = None
 ) -> Pool:
-    """Write `kv` at the batch's positions, keys rotated to them. Probes will see only `digest`; without it, all.
+    """Write cached KV at the batch's positions, with the keys rotated to them. No layer of the model runs.
 
-    The product of the two arrays of `correction` is added to the keys and the values first.
+    Args:
+        model: From `load`.
+        pool: It is consumed.
+        batch: Where the tokens go. It has as many rows as `kv`, padding included.
+        kv: From `encode`.
+        digest: [layers, tokens], true at the tokens that `probe` will see. By default it sees all.
+        correction: The tokens' features, [tokens, n], and weights on them, [layers, n, 2, kv_heads, head_dim].
+            Their product is added to the keys (before RoPE) and to the values.
+
+    Returns:
+        The new pool.
     """
     if kv.keys.shape[1] != len(batch.ids):
         raise JblendError(f"the KV has {kv.keys.shape[1]} rows and the batch has {len(batch.ids)}; pad both alike")
     return place_blocks(model, pool, batch, [{"keys": kv.keys, "values": kv.values}], kv.keys.dtype, digest, correction)
 
 
-@sharded(POOL, blocks=along(2), correction=(P(), along(3)))
+@sharded(returns=POOL, blocks=split_on_axis(2), correction=(P(), split_on_axis(3)))
 def place_blocks(
     model: Model,
     pool: Pool,
@@ -47,39 +57,44 @@ def place_blocks(
     digest: Digest | None,
     correction: Correction | None,
 ) -> Pool:
-    """`place`, for KV that lies in several arrays, packed as the cache keeps it. It is unpacked to `dtype`."""
-    where, turn = slots(batch, pool), rotation(model.config, jnp.asarray(batch.positions))
+    """Do what `place` does, for KV in blocks of tokens, as the cache keeps it. It is dequantized to `dtype`."""
+    slots = kv_slots(batch, pool)
+    rope = rope_tables(model.config, jnp.asarray(batch.positions))
     # A GPU does all layers in one fused rotate-and-scatter. A CPU cannot fuse them, and one layer stays in its cache.
-    at_once = model.config.layers if model.unroll else 1
+    layers_at_once = model.config.layers if model.unroll else 1
 
-    def some_layers(index: Array, pool: Pool) -> Pool:
-        some = lambda each: lax.dynamic_slice_in_dim(each, index * at_once, at_once, allow_negative_indices=False)
-        parts = [dequantize(jax.tree.map(some, block), dtype) for block in blocks]
-        keys = jnp.concatenate([part.keys for part in parts], 1)
-        values = jnp.concatenate([part.values for part in parts], 1)
+    def place_layers(index: Array, pool: Pool) -> Pool:
+        def slice_layers(array: Array) -> Array:
+            return lax.dynamic_slice_in_dim(array, index * layers_at_once, layers_at_once, allow_negative_indices=False)
+
+        kv_blocks = [dequantize(jax.tree.map(slice_layers, block), dtype) for block in blocks]
+        keys = jnp.concatenate([kv.keys for kv in kv_blocks], 1)
+        values = jnp.concatenate([kv.values for kv in kv_blocks], 1)
         if correction is not None:
-            features, table = correction[0].astype(dtype), some(correction[1]).astype(dtype)
-            keys += _corrections(features, table[:, :, 0])
-            values += _corrections(features, table[:, :, 1])
-        return write(pool, index * at_once + jnp.arange(at_once), where, rotate(keys, turn), values)
+            features = correction[0].astype(dtype)
+            weights = slice_layers(correction[1]).astype(dtype)
+            keys += _correction_term(features, weights[:, :, 0])
+            values += _correction_term(features, weights[:, :, 1])
+        layers = index * layers_at_once + jnp.arange(layers_at_once)
+        return write_kv(pool, layers, slots, apply_rope(keys, rope), values)
 
-    pool = lax.fori_loop(0, model.config.layers // at_once, some_layers, pool)
-    return hide(pool, where, False if digest is None else ~jnp.asarray(digest))
+    pool = lax.fori_loop(0, model.config.layers // layers_at_once, place_layers, pool)
+    return set_probe_mask(pool, slots, False if digest is None else ~jnp.asarray(digest))
 
 
-def _corrections(
-    features: Float[Array, "tokens features"], table: Float[Array, "layers features kv_heads head_dim"]
+def _correction_term(
+    features: Float[Array, "tokens features"], weights: Float[Array, "layers features kv_heads head_dim"]
 ) -> Float[Array, "layers tokens kv_heads head_dim"]:
-    """As one flat product a layer, which takes a CPU two thirds of an einsum's time."""
-    added = jnp.matmul(features[None], table.reshape(*table.shape[:2], -1), precision=lax.Precision.HIGHEST)
-    return added.reshape(*added.shape[:2], *table.shape[2:])
+    """Multiply the two as one flat product a layer, which takes a CPU two thirds of an einsum's time."""
+    flat = jnp.matmul(features[None], weights.reshape(*weights.shape[:2], -1), precision=lax.Precision.HIGHEST)
+    return flat.reshape(*flat.shape[:2], *weights.shape[2:])
 
 
 @jax.jit
-@sharded(along(2))
-def placed(model: Model, pool: Pool, batch: Batch, layer: Array) -> Float[Array, "2 tokens kv_heads head_dim"]:
-    """What the batch's slots hold at one layer, in float32: keys as they were before RoPE, and values."""
-    keys, values = read(pool, layer[None], slots(batch, pool))[:, 0].astype(jnp.float32)
-    cos, sin = rotation(model.config, jnp.asarray(batch.positions))
-    scale = cos**2 + sin**2
-    return jnp.stack([rotate(keys, Rotation(cos / scale, -sin / scale)), values])
+@sharded(returns=split_on_axis(2))
+def read_unrotated(model: Model, pool: Pool, batch: Batch, layer: Array) -> Float[Array, "2 tokens kv_heads head_dim"]:
+    """Return what the batch's slots hold at one layer, in float32: the keys with RoPE undone, and the values."""
+    keys, values = read_kv(pool, layer[None], kv_slots(batch, pool))[:, 0].astype(jnp.float32)
+    cos, sin = rope_tables(model.config, jnp.asarray(batch.positions))
+    scale = cos**2 + sin**2  # not 1 under YaRN, whose tables also scale
+    return jnp.stack([apply_rope(keys, RopeTables(cos / scale, -sin / scale)), values])

@@ -3,42 +3,57 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, P, lax
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jblend.errors import JblendError
-from jblend.model.batch import Batch, slots
-from jblend.model.forward import forward, lay_out, sight
-from jblend.model.parallel import along
-from jblend.model.pool import Pool, read, write
+from jblend.model.batch import Batch, kv_slots
+from jblend.model.forward import attention_layout, attention_window, forward
+from jblend.model.parallel import split_on_axis
+from jblend.model.pool import Pool, read_kv, write_kv
 from jblend.model.sharded import POOL, sharded
 from jblend.model.weights import Model
+from pallas_kernels.layout import Layout
+from pallas_kernels.visibility import AttentionWindow
 
-Queries = Float[Array, "picked tokens heads head_dim"]
+Queries = Float[Array, "picked tokens heads head_dim"]  # `picked` runs over the probed layers
 
 
 @partial(jax.jit, donate_argnames="pool", static_argnames="layers")
-@sharded((along(2), POOL))
+@sharded(returns=(split_on_axis(2), POOL))
 def probe(model: Model, pool: Pool, batch: Batch, layers: Sequence[int]) -> tuple[Queries, Pool]:
-    """The batch's rotated queries at `layers` (a tuple or a range), seeing of each placed chunk only its digest.
+    """Run a question over placed KV, up to the deepest of `layers`, and return its queries for `importance`.
 
-    The prefix and the chunks are only read. The batch's own slots get scratch KV, which `importance` needs for its
-    denominator and `step` then overwrites.
+    Of each placed chunk it sees only the digest that `place` was given.
+
+    Args:
+        model: From `load`.
+        pool: It is consumed. Only the batch's own slots are written: they get provisional KV, which `importance`
+            needs for its softmax and `step` must then overwrite.
+        batch: The question's tokens.
+        layers: The layers to take queries from, as a tuple or a range.
+
+    Returns:
+        The rotated queries, [len(layers), tokens, heads, head_dim], and the new pool.
     """
     config = model.config
-    rows = jnp.full(config.layers, len(layers)).at[_checked(model, layers)].set(jnp.arange(len(layers)))
+    # The other layers get an index past the end, so their writes are dropped.
+    past_the_end = jnp.full(config.layers, len(layers))
+    index_of_layer = past_the_end.at[_checked_layers(model, layers)].set(jnp.arange(len(layers)))
     empty = jnp.zeros((len(layers), len(batch.ids), config.heads, config.head_dim), pool.keys.dtype)
 
-    def record(kept: Array, layer: Array, queries: Array, keys: Array, values: Array) -> Array:
-        return kept.at[rows[layer]].set(queries.astype(kept.dtype), mode="drop")
+    def record_queries(recorded: Array, layer: Array, queries: Array, keys: Array, values: Array) -> Array:
+        return recorded.at[index_of_layer[layer]].set(queries.astype(recorded.dtype), mode="drop")
 
-    _, pool, queries = forward(model, pool, batch, max(layers), probing=True, notes=empty, record=record)
-    return queries.astype(model.norm.dtype), pool
+    state = forward(
+        model, pool, batch, stop_layer=max(layers), use_probe_mask=True, recorded=empty, record_qkv=record_queries
+    )
+    return state.recorded.astype(model.dtype), state.pool
 
 
 @partial(jax.jit, static_argnames="layers")
@@ -50,74 +65,97 @@ def importance(
     layers: Sequence[int],
     weights: Float[Array | np.ndarray, " tokens"] | Float[Array | np.ndarray, "picked tokens heads"] | None = None,
 ) -> Float[Array, "sequences context"]:
-    """Each position's softmax probability over all keys, averaged over heads, `layers` and its sequence's queries.
+    """Return the attention that each position gets from the queries. The softmax is over all keys, digest or not.
 
-    With `weights` (not negative), queries are summed by them instead: zero leaves a query out. They may differ by
-    layer and head.
+    Args:
+        model: From `load`.
+        pool: The one that `probe` returned. It is only read.
+        batch: As given to `probe`.
+        queries: From `probe`.
+        layers: As given to `probe`.
+        weights: Sum each run's queries by these, and do not average them. They are [tokens] or
+            [len(layers), tokens, heads], and not negative. Zero leaves a query out.
+
+    Returns:
+        [runs, positions]: the softmax probabilities, averaged over layers, heads and each run's queries.
     """
     if len(queries) != len(layers):
         raise JblendError(f"the queries are of {len(queries)} layers, and {len(layers)} are named")
     if weights is None:
-        weights = 1 / jnp.bincount(batch.sequences, length=len(batch.tables) + 1)[batch.sequences]
-    _checked(model, layers)
+        run_lengths = jnp.bincount(batch.sequence_of_row, length=len(batch.page_tables) + 1)  # the last is padding's
+        weights = 1 / run_lengths[batch.sequence_of_row]
+    _checked_layers(model, layers)
     weights = jnp.asarray(weights)
     by_head = jnp.broadcast_to(weights[None, :, None] if weights.ndim == 1 else weights, queries.shape[:3])
     return _importance(model, pool, batch, queries, layers, by_head)
 
 
-@sharded(P(), queries=along(2), weights=along(2))
+@sharded(returns=P(), queries=split_on_axis(2), weights=split_on_axis(2))
 def _importance(model: Model, pool: Pool, batch: Batch, queries: Array, layers: Sequence[int], weights: Array) -> Array:
-    shares = [
-        model.kernels.importance(queries[mine], pool.keys, places, layout, weights[mine], seen) * len(places)
-        for mine, places, layout, seen in _by_group(model, pool, batch, layers)
-    ]
-    return model.parallel.all_reduce(jnp.stack(shares).sum(0)) / (len(layers) * model.parallel.devices)
+    sums = []  # over each group's layers
+    for picked, pool_layers, layout, window in _split_by_group(model, pool, batch, layers):
+        mean = model.kernels.importance(queries[picked], pool.keys, pool_layers, layout, weights[picked], window)
+        sums.append(mean * len(pool_layers))
+    return model.parallel.all_reduce(jnp.stack(sums).sum(0)) / (len(layers) * model.parallel.devices)
 
 
 @jax.jit
-@sharded(P(), queries=along(2))
+@sharded(returns=P(), queries=split_on_axis(2))
 def peak_attention(
     model: Model, pool: Pool, batch: Batch, queries: Queries
 ) -> Float[Array, "layers sequences context"]:
-    """The digest's score: in each layer, the most attention that any head of any later token gives a position."""
-    groups = _by_group(model, pool, batch, range(model.config.layers))
-    peaks = jnp.concatenate([model.kernels.peak(queries[mine], pool.keys, *rest) for mine, *rest in groups])
-    return model.parallel.all_reduce_max(peaks[_index(np.argsort(np.ravel(pool.groups)).tolist(), len(peaks))])
+    """Return the score that digests go by: in each layer, the most attention from any head of any later token."""
+    peaks = []
+    for picked, pool_layers, layout, window in _split_by_group(model, pool, batch, range(model.config.layers)):
+        peaks.append(model.kernels.peak(queries[picked], pool.keys, pool_layers, layout, window))
+    layer_order = _as_index(np.argsort(np.ravel(pool.groups)).tolist(), model.config.layers)
+    return model.parallel.all_reduce_max(jnp.concatenate(peaks)[layer_order])
 
 
 @partial(jax.jit, donate_argnames="pool", static_argnames="layer")
-@sharded((P(), POOL))
+@sharded(returns=(P(), POOL))
 def drift(model: Model, pool: Pool, batch: Batch, layer: int) -> tuple[Float[Array, "2 tokens"], Pool]:
-    """Compute the batch's placed tokens up to the KV of `layer`. Returns how far their keys and their values moved.
+    """Recompute placed tokens up to the KV of `layer`, and return how far their keys and their values moved there.
 
     The distances are squared. Both keys are rotated to one position, which leaves their distance as it was.
+    The probe mask stays as it is.
     """
-    where, layers = slots(batch, pool), jnp.array([layer])
+    slots = kv_slots(batch, pool)
+    layers = jnp.array([layer])
     # The barrier puts the read before the write, so that the pool is not copied.
-    cached, pool = lax.optimization_barrier((read(pool, layers, where), pool))
+    cached, pool = lax.optimization_barrier((read_kv(pool, layers, slots), pool))
     if not model.unroll:  # a CPU drops that barrier, and keeps the order only if a write depends on the read
-        pool = write(pool, layers, where, *cached)
-    _, renewed, _ = forward(model, pool, batch, layer)
-    moved = read(renewed, layers, where).astype(jnp.float32) - cached.astype(jnp.float32)
-    return model.parallel.all_reduce((moved**2).sum((1, 3, 4))) / model.parallel.kv_head_copies, replace(
-        renewed, hidden=pool.hidden
-    )
+        pool = write_kv(pool, layers, slots, *cached)
+    new_pool = forward(model, pool, batch, stop_layer=layer).pool
+    difference = read_kv(new_pool, layers, slots).astype(jnp.float32) - cached.astype(jnp.float32)
+    distances = model.parallel.all_reduce((difference**2).sum((1, 3, 4))) / model.parallel.kv_head_copies
+    return distances, replace(new_pool, probe_mask=pool.probe_mask)
 
 
-def _by_group(model: Model, pool: Pool, batch: Batch, layers: Sequence[int]) -> Iterator[tuple[Any, ...]]:
-    """For each group with some of `layers`: an index of those, their places in its pages, its layout and its sight."""
+class _GroupCall(NamedTuple):
+    """What a kernel needs for the probed layers that are in one of `Pool.groups`."""
+
+    picked: slice | np.ndarray  # their index among the probed layers
+    pool_layers: Int[Array, " picked"]  # their index on the pool's first axis
+    layout: Layout
+    window: AttentionWindow
+
+
+def _split_by_group(model: Model, pool: Pool, batch: Batch, layers: Sequence[int]) -> Iterator[_GroupCall]:
     for group, members in enumerate(pool.groups):
-        if mine := [at for at, layer in enumerate(layers) if layer in members]:
-            places = jnp.array([members.index(layers[at]) for at in mine], jnp.int32)
-            yield _index(mine, len(layers)), places, lay_out(model, pool, batch, len(mine), group), sight(model, group)
+        picked = [index for index, layer in enumerate(layers) if layer in members]
+        if picked:
+            pool_layers = jnp.array([members.index(layers[index]) for index in picked], jnp.int32)
+            layout = attention_layout(model, pool, batch, layers_per_call=len(picked), group=group)
+            yield _GroupCall(_as_index(picked, len(layers)), pool_layers, layout, attention_window(model, group))
 
 
-def _index(picked: list[int], count: int) -> Any:
-    """Taking all in their order copies nothing."""
-    return slice(None) if picked == list(range(count)) else np.array(picked)
+def _as_index(indices: list[int], length: int) -> slice | np.ndarray:
+    """Return an index into an axis of this length. All of it, in order, becomes a slice, which copies nothing."""
+    return slice(None) if indices == list(range(length)) else np.array(indices)
 
 
-def _checked(model: Model, layers: Sequence[int]) -> Array:
+def _checked_layers(model: Model, layers: Sequence[int]) -> Array:
     if not layers or len(set(layers) & set(range(model.config.layers))) < len(layers):
         raise JblendError(f"layers must differ and lie from 0 to {model.config.layers - 1}, not {layers}")
     return jnp.array(tuple(layers), jnp.int32)

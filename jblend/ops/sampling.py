@@ -1,4 +1,4 @@
-"""Choose next tokens on the device. Settings are data, and the host only picks how much work to launch."""
+"""Sample next tokens on the device. Sampling parameters are data, so changing them compiles nothing."""
 
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +12,10 @@ from jaxtyping import Bool, Float, Int, UInt32
 
 from jblend.messages.request import MAX_TOP_TOKENS
 
+# Twice the times that a token is in the answer, plus one if it is in the prompt.
+TokenCounts = Int[Array, "outputs vocabulary"]
+Logits = Float[Array, "outputs vocabulary"]
+
 # One row of `SamplingParams` as the host keeps it, so that a step's rows are gathered and uploaded in one piece.
 DRAW_SETTINGS = np.dtype(
     [
@@ -23,15 +27,15 @@ DRAW_SETTINGS = np.dtype(
         ("seed", "u4", 2),
         ("branch", "i4"),
         ("position", "i4"),
-        ("given", "i4"),
-        ("searches", "i4"),
+        ("forced_token", "i4"),
+        ("beam_search", "i4"),
     ]
 )
 
 
 @struct.dataclass
 class SamplingParams:
-    """For each output row: temperature 0 is greedy, and top_k 0, top_p 1 and min_p 0 keep everything."""
+    """How each output row is sampled. Temperature 0 is greedy, and top_k 0, top_p 1 and min_p 0 keep every token."""
 
     temperature: Float[Array | np.ndarray, " outputs"]
     top_k: Int[Array | np.ndarray, " outputs"]
@@ -39,108 +43,105 @@ class SamplingParams:
     min_p: Float[Array | np.ndarray, " outputs"]
     penalties: Float[Array | np.ndarray, "outputs 3"]  # repetition, presence and frequency
     seed: UInt32[Array | np.ndarray, "outputs 2"]
-    branch: Int[Array | np.ndarray, " outputs"]
+    branch: Int[Array | np.ndarray, " outputs"]  # which of its request's samples or beams the row is of
     position: Int[Array | np.ndarray, " outputs"]
-    given: Int[Array | np.ndarray, " outputs"]  # the prompt's next token, or one past the vocabulary
-    searches: Bool[Array | np.ndarray, " outputs"]
+    forced_token: Int[Array | np.ndarray, " outputs"]  # inside a prompt, its next token; else the vocabulary's size
+    beam_search: Bool[Array | np.ndarray, " outputs"]
 
     @staticmethod
-    def from_words(words: Int[Array | np.ndarray, "outputs words"]) -> "SamplingParams":
-        """From records of `DRAW_SETTINGS`, viewed as int32."""
+    def from_records(records: Int[Array | np.ndarray, "outputs words"]) -> "SamplingParams":
+        """Unpack records of `DRAW_SETTINGS`, which the host has viewed as int32."""
         fields = {}
         for name, (dtype, offset, *_) in (DRAW_SETTINGS.fields or {}).items():
-            columns = words[:, offset // 4 : (offset + dtype.itemsize) // 4]
+            columns = records[:, offset // 4 : (offset + dtype.itemsize) // 4]
             fields[name] = lax.bitcast_convert_type(columns, dtype.base).reshape(-1, *dtype.shape)
-        return SamplingParams(**fields | {"searches": fields["searches"] != 0})
+        fields["beam_search"] = fields["beam_search"] != 0
+        return SamplingParams(**fields)
 
 
-class Listed(NamedTuple):
-    """A row's best tokens."""
+class SampledTokens(NamedTuple):
+    """Each row's next token. Log-probabilities are the model's own, before penalties and temperature."""
 
-    tokens: Int[Array, "outputs listed"]
-    scores: Float[Array, "outputs listed"]
-    logprobs: Float[Array, "outputs listed"]
-
-
-class Drawn(NamedTuple):
     tokens: Int[Array, " outputs"]
     logprobs: Float[Array, " outputs"]
-    totals: Float[Array, " outputs"]  # logits less these are log-probabilities
+    logsumexp: Float[Array, " outputs"]  # a row's logits less this are its log-probabilities
+
+
+class TopTokens(NamedTuple):
+    """Each row's best tokens, in descending order of `scores`."""
+
+    tokens: Int[Array, "outputs top"]
+    scores: Float[Array, "outputs top"]
+    logprobs: Float[Array, "outputs top"]
 
 
 @partial(jax.jit, static_argnames=("random", "truncates"))
 def sample(
-    logits: Float[Array, "outputs vocabulary"],
-    draws: SamplingParams,
-    seen: Int[Array, "outputs vocabulary"],
-    random: bool = True,
-    truncates: bool = True,
-) -> Drawn:
-    """Draw each row's next token, by its seed, branch and position alone, never by its neighbours or earlier draws.
+    logits: Logits, params: SamplingParams, token_counts: TokenCounts, random: bool = True, truncates: bool = True
+) -> SampledTokens:
+    """Sample each row's next token. The random key comes from its seed, branch and position, and from nothing else.
 
-    `seen` has twice a token's count in the answer, and one more if it is in the prompt.
     `random` may be false if every row is greedy, and `truncates` if none has top-k or top-p. The host knows both, and
-    a branch on the device would stop a GPU.
+    a conditional on the device would stop a GPU.
     """
-    totals = jax.nn.logsumexp(logits, -1, keepdims=True)
-    scores = _penalized(logits, totals, draws, seen)
+    logsumexp = jax.nn.logsumexp(logits, -1, keepdims=True)
+    scores = _apply_penalties(logits, logsumexp, params, token_counts)
     tokens = scores.argmax(-1)
     if random:
-        tokens = jnp.where(draws.temperature > 0, _draw(scores, draws, truncates), tokens)
-    tokens = jnp.where(draws.given < logits.shape[1], draws.given, tokens)
-    logprobs = jnp.take_along_axis(logits, tokens[:, None], 1) - totals
-    return Drawn(tokens, logprobs[:, 0], totals[:, 0])
+        tokens = jnp.where(params.temperature > 0, _sample_randomly(scores, params, truncates), tokens)
+    tokens = jnp.where(params.forced_token < logits.shape[1], params.forced_token, tokens)
+    logprobs = jnp.take_along_axis(logits, tokens[:, None], 1) - logsumexp
+    return SampledTokens(tokens, logprobs[:, 0], logsumexp[:, 0])
 
 
-def list_best(
-    logits: Float[Array, "outputs vocabulary"],
-    draws: SamplingParams,
-    seen: Int[Array, "outputs vocabulary"],
-    penalize: Array,
-) -> Listed:
-    """Each row's best tokens: by the model alone, or with `penalize` as they are offered to a beam search."""
-    totals = jax.nn.logsumexp(logits, -1, keepdims=True)
-    scores = jnp.where(penalize, _penalized(logits, totals, draws, seen), logits)
-    best, tokens = lax.top_k(scores, min(MAX_TOP_TOKENS, logits.shape[1]))
-    return Listed(tokens, best, jnp.take_along_axis(logits, tokens, 1) - totals)
+def top_tokens(logits: Logits, params: SamplingParams, token_counts: TokenCounts, penalize: Array) -> TopTokens:
+    """Return each row's best tokens: by the logits alone, or with `penalize` as candidates for a beam search."""
+    logsumexp = jax.nn.logsumexp(logits, -1, keepdims=True)
+    scores = jnp.where(penalize, _apply_penalties(logits, logsumexp, params, token_counts), logits)
+    top_scores, tokens = lax.top_k(scores, min(MAX_TOP_TOKENS, logits.shape[1]))
+    return TopTokens(tokens, top_scores, jnp.take_along_axis(logits, tokens, 1) - logsumexp)
 
 
-def _penalized(logits: Array, totals: Array, draws: SamplingParams, seen: Array) -> Float[Array, "outputs vocabulary"]:
+def _apply_penalties(logits: Logits, logsumexp: Array, params: SamplingParams, token_counts: TokenCounts) -> Logits:
+    """Apply the repetition penalty to the prompt's and the answer's tokens, and the other two to the answer's."""
     # As in transformers, a beam search penalizes log-probabilities, and sampling penalizes logits.
-    scores = jnp.where(draws.searches[:, None], logits - totals, logits)
-    repetition, presence, frequency = jnp.split(jnp.asarray(draws.penalties), 3, 1)
-    counts = seen // 2
-    scores = jnp.where(seen > 0, jnp.where(scores < 0, scores * repetition, scores / repetition), scores)
-    return scores - presence * (counts > 0) - frequency * counts
+    scores = jnp.where(params.beam_search[:, None], logits - logsumexp, logits)
+    repetition, presence, frequency = jnp.split(jnp.asarray(params.penalties), 3, 1)
+    times_in_answer = token_counts // 2
+    scores = jnp.where(token_counts > 0, jnp.where(scores < 0, scores * repetition, scores / repetition), scores)
+    return scores - presence * (times_in_answer > 0) - frequency * times_in_answer
 
 
-def _draw(logits: Float[Array, "outputs vocabulary"], draws: SamplingParams, truncates: bool) -> Int[Array, " outputs"]:
-    gaps = (logits.max(-1, keepdims=True) - logits) / jnp.maximum(draws.temperature, 1e-20)[:, None]
-    within = lambda widest: gaps <= widest[:, None]
-    kept = within(-jnp.log(draws.min_p))
+def _sample_randomly(logits: Logits, params: SamplingParams, truncates: bool) -> Int[Array, " outputs"]:
+    """Sample after temperature, min-p, top-k and top-p. Each filter is a limit on a token's gap to the best one."""
+    gaps = (logits.max(-1, keepdims=True) - logits) / jnp.maximum(params.temperature, 1e-20)[:, None]
+    allowed = gaps <= (-jnp.log(params.min_p))[:, None]
     if truncates:
-        top = within(_widest(gaps, jnp.ones_like(gaps), draws.top_k, draws.top_k > 0))
-        shares = jnp.where(top, jnp.exp(-gaps), 0)
-        kept &= top & within(_widest(gaps, shares, draws.top_p * shares.sum(-1), draws.top_p < 1))
+        in_top_k = gaps <= _cutoff_gap(gaps, jnp.ones_like(gaps), params.top_k, params.top_k > 0)[:, None]
+        mass = jnp.where(in_top_k, jnp.exp(-gaps), 0)
+        in_top_p = gaps <= _cutoff_gap(gaps, mass, params.top_p * mass.sum(-1), params.top_p < 1)[:, None]
+        allowed &= in_top_k & in_top_p
 
-    def one(scaled: Array, draw: SamplingParams) -> Array:
-        key = jax.random.wrap_key_data(jnp.asarray(draw.seed), impl="threefry2x32")
-        return jax.random.categorical(jax.random.fold_in(jax.random.fold_in(key, draw.branch), draw.position), scaled)
+    def sample_row(row_logits: Array, row: SamplingParams) -> Array:
+        key = jax.random.wrap_key_data(jnp.asarray(row.seed), impl="threefry2x32")
+        key = jax.random.fold_in(jax.random.fold_in(key, row.branch), row.position)
+        return jax.random.categorical(key, row_logits)
 
-    return jax.vmap(one)(jnp.where(kept, -gaps, -jnp.inf), draws)
+    return jax.vmap(sample_row)(jnp.where(allowed, -gaps, -jnp.inf), params)
 
 
-def _widest(gaps: Array, weights: Array, wanted: Array | np.ndarray, asks: Array | np.ndarray) -> Array:
-    """For each row that asks, the least gap within which the weights reach `wanted`. For the others, infinity.
+def _cutoff_gap(gaps: Array, weights: Array, target: Array | np.ndarray, enabled: Array | np.ndarray) -> Array:
+    """Return each row's least gap within which the tokens' weights add up to `target`; infinity if not `enabled`.
 
-    Floats that are not negative have the order of their bits, so it is found a bit at a time. On a CPU, sorting the
-    vocabulary would take longer than a small model's step.
+    Floats that are not negative have the order of their bits, so this is a binary search, from the highest bit down.
+    On a CPU, sorting the vocabulary would take longer than a small model's step.
     """
-    bits = lax.bitcast_convert_type(jnp.abs(gaps), jnp.int32)
+    gap_bits = lax.bitcast_convert_type(jnp.abs(gaps), jnp.int32)
 
-    def settle(index: Array, found: Array) -> Array:
-        tried = found | 2**30 >> index
-        return jnp.where(jnp.where(bits < tried[:, None], weights, 0).sum(-1) < wanted, tried, found)
+    def decide_bit(index: Array, cutoff_bits: Array) -> Array:
+        with_bit = cutoff_bits | (2**30 >> index)
+        weight_below = jnp.where(gap_bits < with_bit[:, None], weights, 0).sum(-1)
+        return jnp.where(weight_below < target, with_bit, cutoff_bits)
 
-    found = lax.bitcast_convert_type(lax.fori_loop(0, 31, settle, jnp.zeros(len(gaps), jnp.int32)), jnp.float32)
-    return jnp.where(asks & ~jnp.isnan(found), found, jnp.inf)  # rounding can leave `wanted` out of reach
+    cutoff = lax.bitcast_convert_type(lax.fori_loop(0, 31, decide_bit, jnp.zeros(len(gaps), jnp.int32)), jnp.float32)
+    return jnp.where(enabled & ~jnp.isnan(cutoff), cutoff, jnp.inf)  # rounding can leave `target` out of reach

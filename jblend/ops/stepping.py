@@ -11,49 +11,74 @@ from jaxtyping import Float, Int
 from jblend.model.batch import Batch
 from jblend.model.forward import forward, rms_norm
 from jblend.model.pool import Pool
-from jblend.model.products import product
+from jblend.model.products import matmul
 from jblend.model.sharded import POOL, sharded
 from jblend.model.weights import Model
 
 
 @partial(jax.jit, donate_argnames="pool")
-@sharded((P(), POOL))
+@sharded(returns=(P(), POOL))
 def step(model: Model, pool: Pool, batch: Batch) -> tuple[Float[Array, "outputs hidden"], Pool]:
-    """Compute the batch's tokens through every layer. Returns the final hidden state of each run's output rows."""
-    x, pool, _ = forward(model, pool, batch)
-    return rms_norm(x, model.norm, model.config.norm_epsilon), pool
+    """Compute the batch's tokens through every layer, and write their KV.
+
+    This is prefill for consecutive positions, decode for one, and selective recompute for scattered ones.
+
+    Args:
+        model: From `load`.
+        pool: It is consumed. It must hold the KV of every earlier position that is not in the batch.
+        batch: The tokens.
+
+    Returns:
+        The final hidden states of each run's last `outputs` tokens, [outputs, hidden], and the new pool.
+    """
+    state = forward(model, pool, batch)
+    return rms_norm(state.hidden, model.norm, model.config.norm_epsilon), state.pool
 
 
-@sharded((P(), P(), POOL))
-def step_by_layer(
+@sharded(returns=(P(), P(), POOL))
+def step_with_hidden_states(
     model: Model, pool: Pool, batch: Batch
 ) -> tuple[Float[Array, "outputs hidden"], Float[Array, "layers outputs hidden"], Pool]:
-    """`step`, which also returns the output rows as each layer leaves them."""
-    empty = jnp.zeros((model.config.layers, len(batch.outputs), model.config.hidden), pool.keys.dtype)
-    keep = lambda kept, layer, x: kept.at[layer].set(x.astype(kept.dtype))
-    x, pool, states = forward(model, pool, batch, notes=empty, record_output=keep)
-    # A plain update would become a copy of its own on a GPU, outside the step's command buffer.
-    is_last = jnp.arange(len(states)) == len(states) - 1
-    states = jnp.where(is_last[:, None, None], x[None].astype(states.dtype), states)
-    return rms_norm(x, model.norm, model.config.norm_epsilon), states, pool
+    """Do what `step` does, and also return the output rows' hidden states after each layer."""
+    empty = jnp.zeros((model.config.layers, len(batch.output_rows), model.config.hidden), pool.keys.dtype)
+
+    def record_hidden(recorded: Array, layer: Array, hidden: Array) -> Array:
+        return recorded.at[layer].set(hidden.astype(recorded.dtype))
+
+    hidden, pool, by_layer = forward(model, pool, batch, recorded=empty, record_output=record_hidden)
+    # Add the last layer's. A plain update would become a copy of its own on a GPU, outside the step's command buffer.
+    is_last = jnp.arange(len(by_layer)) == len(by_layer) - 1
+    by_layer = jnp.where(is_last[:, None, None], hidden[None].astype(by_layer.dtype), by_layer)
+    return rms_norm(hidden, model.norm, model.config.norm_epsilon), by_layer, pool
 
 
-@sharded(POOL)
-def copy_pages(model: Model, pool: Pool, moves: Int[Array, "moves 2"]) -> Pool:
-    """From the first page of each pair to the second. A pair past the pool's end is padding."""
-    planes = jnp.arange(pool.keys.shape[0] * pool.keys.shape[1])[:, None, None]
-    at = jnp.where(moves[None] < pool.pages, planes * pool.pages + moves[None], len(planes) * pool.pages)
+@sharded(returns=POOL)
+def copy_pages(model: Model, pool: Pool, page_pairs: Int[Array, "pairs 2"]) -> Pool:
+    """Copy the KV of each pair's first page to its second. A pair past the pool's end is padding."""
+    # These index a view of the pool as [layers * kv_heads * pages, page_size, head_dim].
+    layer_heads = jnp.arange(pool.keys.shape[0] * pool.keys.shape[1])[:, None, None]
+    past_the_end = len(layer_heads) * pool.pages
+    flat_pairs = jnp.where(page_pairs[None] < pool.pages, layer_heads * pool.pages + page_pairs[None], past_the_end)
 
-    def copied(kept: Array) -> Array:
-        flat = kept.reshape(-1, *kept.shape[3:])
+    def copy_within(array: Array) -> Array:
+        flat = array.reshape(-1, *array.shape[3:])
         # The barrier puts the read before the write, so that the pool is not copied.
-        read, flat = lax.optimization_barrier((flat.at[at[..., 0]].get(mode="clip"), flat))
-        return flat.at[at[..., 1]].set(read, mode="drop").reshape(kept.shape)
+        sources, flat = lax.optimization_barrier((flat.at[flat_pairs[..., 0]].get(mode="clip"), flat))
+        return flat.at[flat_pairs[..., 1]].set(sources, mode="drop").reshape(array.shape)
 
-    return replace(pool, keys=copied(pool.keys), values=copied(pool.values))
+    return replace(pool, keys=copy_within(pool.keys), values=copy_within(pool.values))
 
 
 @jax.jit
 def logits(model: Model, hidden: Float[Array, "outputs hidden"]) -> Float[Array, "outputs vocabulary"]:
-    head = model.embedding if model.head is None else model.head
-    return product(model.kernels, hidden, head, jnp.float32)
+    """Apply the language-model head.
+
+    Args:
+        model: From `load`.
+        hidden: From `step`.
+
+    Returns:
+        The logits, [outputs, vocabulary], in float32.
+    """
+    lm_head = model.embedding if model.lm_head is None else model.lm_head
+    return matmul(model.kernels, hidden, lm_head, jnp.float32)
