@@ -77,8 +77,8 @@ def test_every_selector_answers_as_on_a_cpu_in_float32(interpreted, calibrated, 
 def test_a_crowd_equals_its_solo_runs_and_the_check_sees_mixed_up_page_tables(interpreted, monkeypatch):
     assert not checking.check_crowd(interpreted, 3, 30).failed
     sequences = interpreted._loop.backend.steps.sequences
-    seat = sequences.seat
-    monkeypatch.setattr(sequences, "seat", lambda requests, metadata, pages: seat(requests, metadata, pages[::-1]))
+    assign = sequences.assign
+    monkeypatch.setattr(sequences, "assign", lambda requests, metadata, pages: assign(requests, metadata, pages[::-1]))
     assert checking.check_crowd(interpreted, 3, 30).failed
 
 

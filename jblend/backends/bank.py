@@ -1,4 +1,4 @@
-"""A fixed bank of adapters inside the model. Its shapes never change, so a new adapter compiles nothing."""
+"""The slots for LoRA adapters inside the model. Their shapes never change, so loading an adapter compiles nothing."""
 
 import logging
 from collections import OrderedDict
@@ -14,69 +14,86 @@ from jblend.host.interrupts import uninterrupted
 from jblend.messages.request import Adapter
 from jblend.model.batch import NO_ADAPTER
 from jblend.model.loading import require_memory
-from jblend.model.parallel import Weight
-from jblend.model.sharded import bank_specs
-from jblend.model.weights import BY_OUTPUTS, LowRank, Model
+from jblend.model.parallel import WeightSpec
+from jblend.model.sharded import lora_specs
+from jblend.model.weights import COLUMN_PARALLEL, LowRank, Model
 
 log = logging.getLogger(__name__)
 
 
 class Bank:
-    """The scheduler runs no more adapters at once than there are slots. The least recently used gives way."""
+    """Holds the model, and loads adapters into its slots, in place of the least recently used.
+
+    The scheduler runs no more adapters at once than there are slots.
+    """
 
     def __init__(self, model: Model, slots: int, rank: int, executables: Executables) -> None:
-        self.model, self._slots, self._rank, self._executables = model, slots, rank, executables
-        self.held: OrderedDict[bytes, int] = OrderedDict()
+        self.model = model
+        self.slot_by_key: OrderedDict[bytes, int] = OrderedDict()  # the least recently used comes first
+        self._slot_count = slots
+        self._rank = rank
+        self._executables = executables
         if slots:
             config = model.config
-            numbers = sum(sum(shape) for parts in config.projections.values() for shape in parts.values())
-            nbytes = config.layers * slots * rank * numbers * model.norm.dtype.itemsize
+            weights_per_rank = sum(sum(shape) for parts in config.projections.values() for shape in parts.values())
+            nbytes = config.layers * slots * rank * weights_per_rank * model.dtype.itemsize
             require_memory(nbytes, f"a bank of {slots:,} adapters of rank {rank:,}", model.parallel)
-            layers = tuple(replace(each, bank=self._upload(None, 0, slots)) for each in model.layers)
+            layers = tuple(replace(layer, bank=self._upload_bank(slots)) for layer in model.layers)
             self.model = replace(model, layers=layers)
 
-    def slots(self, adapters: Sequence[Adapter | None]) -> list[int]:
-        """For one call. Loading replaces `model`."""
+    def ensure_loaded(self, adapters: Sequence[Adapter | None]) -> list[int]:
+        """Load one call's adapters, and return the slot of each, or an empty list if none. This may replace `model`."""
         if not any(adapters):
             return []
-        wanted = {each.key: each for each in adapters if each}
-        for key in [key for key in wanted if key in self.held]:
-            self.held.move_to_end(key)
-        for key in [key for key in wanted if key not in self.held]:
-            self._load(wanted[key])
-        return [self.held[each.key] if each else NO_ADAPTER for each in adapters]
+        by_key = {adapter.key: adapter for adapter in adapters if adapter}
+        for key in by_key:  # first, so that no load evicts one of these
+            if key in self.slot_by_key:
+                self.slot_by_key.move_to_end(key)
+        for key in [key for key in by_key if key not in self.slot_by_key]:
+            self._load(by_key[key])
+        return [self.slot_by_key[adapter.key] if adapter else NO_ADAPTER for adapter in adapters]
 
     def warmup(self) -> None:
-        if self._slots:
-            self._filled(0, None, 0)
+        if self._slot_count:
+            self._layer_bank_with(None, layer=0, slot=0)
 
     def _load(self, adapter: Adapter) -> None:
         log.info("loading an adapter")
-        full = len(self.held) == self._slots
-        slot, layers = next(iter(self.held.values())) if full else len(self.held), self.model.layers
-        layers = tuple(replace(each, bank=self._filled(at, adapter, slot)) for at, each in enumerate(layers))
+        is_full = len(self.slot_by_key) == self._slot_count
+        slot = next(iter(self.slot_by_key.values())) if is_full else len(self.slot_by_key)
+        layers = tuple(
+            replace(layer, bank=self._layer_bank_with(adapter, index, slot))
+            for index, layer in enumerate(self.model.layers)
+        )
         with uninterrupted():
-            if full:
-                self.held.popitem(last=False)
-            self.model, self.held[adapter.key] = replace(self.model, layers=layers), slot
+            if is_full:
+                self.slot_by_key.popitem(last=False)
+            self.model = replace(self.model, layers=layers)
+            self.slot_by_key[adapter.key] = slot
         self._executables.counts["adapter_loads"] += 1
 
-    def _filled(self, layer: int, adapter: Adapter | None, slot: int) -> dict[str, LowRank]:
-        resident = self.model.layers[layer].bank, self._upload(adapter, layer, 1)
-        fill = self._executables.get(programs.fill, self._slots, resident, np.array(slot, np.int32))
-        return jax.block_until_ready(fill())
+    def _layer_bank_with(self, adapter: Adapter | None, layer: int, slot: int) -> dict[str, LowRank]:
+        """Return a copy of one layer's bank that has the adapter in this slot."""
+        on_device = (self.model.layers[layer].bank, self._upload_bank(1, adapter, layer))
+        call = self._executables.get(programs.write_adapter, self._slot_count, on_device, np.array(slot, np.int32))
+        return jax.block_until_ready(call())
 
-    def _upload(self, adapter: Adapter | None, layer: int, slots: int) -> dict[str, LowRank]:
-        """Zeros, but for the adapter in the first slot."""
-        parallel, dtype, found = self.model.parallel, self.model.norm.dtype, {}
-        for kind, parts in self.model.config.projections.items():
-            down, ups = np.zeros((len(parts), slots, self._rank, next(iter(parts.values()))[1]), dtype), []
-            for at, (name, shape) in enumerate(parts.items()):
-                up = np.zeros((shape[0], slots, self._rank), dtype)
+    def _upload_bank(self, slots: int, adapter: Adapter | None = None, layer: int = 0) -> dict[str, LowRank]:
+        """Make one layer's bank on the device. It is zeros, but for the adapter's matrices in the first slot."""
+        parallel = self.model.parallel
+        bank = {}
+        for projection, parts in self.model.config.projections.items():
+            _, inputs = next(iter(parts.values()))
+            down = np.zeros((len(parts), slots, self._rank, inputs), self.model.dtype)
+            ups = []
+            for part, (name, shape) in enumerate(parts.items()):
+                up = np.zeros((shape[0], slots, self._rank), self.model.dtype)
                 if adapter and (layer, name) in adapter.matrices:
-                    first, second = adapter.matrices[layer, name]
-                    down[at, 0, : len(first)], up[:, 0, : len(first)] = first, second
-                rows = parallel.rows(Weight({name: shape}, shared_out=0 if kind in BY_OUTPUTS else None))
-                ups.append(up if rows is None else up[rows])
-            found[kind] = jax.tree.map(parallel.put, LowRank(down, tuple(ups)), bank_specs(kind, len(parts)))  # type: ignore[arg-type]
-        return found
+                    lora_a, lora_b = adapter.matrices[layer, name]
+                    down[part, 0, : len(lora_a)] = lora_a
+                    up[:, 0, : len(lora_a)] = lora_b
+                row_order = parallel.row_order(WeightSpec({name: shape}, 0 if projection in COLUMN_PARALLEL else None))
+                ups.append(up if row_order is None else up[row_order])
+            on_host = LowRank(down, tuple(ups))  # type: ignore[arg-type]
+            bank[projection] = jax.tree.map(parallel.device_put, on_host, lora_specs(projection, len(parts)))
+        return bank

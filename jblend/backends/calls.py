@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,87 +13,104 @@ from jblend.config.limits import LONGEST_DIGEST_PIECE, Limits
 from jblend.messages.plan import Compute, Probe
 from jblend.text.prompt import TokenIds
 
-PROBES_AT_ONCE = 8  # each returns a score for every position of the context
-BLOCKS_AT_ONCE = 16  # of cached KV, in one placement
+MAX_PROBES_PER_CALL = 8  # each returns a score for every position of the context
+BLOCKS_AT_ONCE = 16  # of cached KV, in one call of `place`
 # A GPU's executables are slow to compile, so it has few buckets. Between the large ones, see `split_step`.
-GPU_STEPS = (64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896)  # and every multiple of 1,024
-GPU_ENCODES = (64, 128, 192, 256, 384, 512)
-GPU_PROBES = (32, 64, 128, 256)
-FREE_ROWS = 256  # a GPU computes about so many in the time that it takes to read the weights
+GPU_STEP_BUCKETS = (64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896)  # and every multiple of 1,024
+GPU_ENCODE_BUCKETS = (64, 128, 192, 256, 384, 512)
+GPU_PROBE_BUCKETS = (32, 64, 128, 256)
+MIN_CALL_COST_ROWS = 256  # every call reads the weights, and a GPU computes about this many rows in that time
+
+
+class ProbeRows(NamedTuple):
+    """The part of a probe that goes into one call."""
+
+    probe: Probe
+    rows: np.ndarray  # indices into its `positions`
 
 
 class Calls:
-    """The ladders of an engine. Cached KV is kept in blocks of `block` tokens, so a chunk wastes less than one."""
+    """The buckets that each program is compiled for, and the rules that fit work into them.
+
+    Cached KV is kept in blocks of `block` tokens, so a chunk wastes less than one block.
+    """
 
     def __init__(self, limits: Limits) -> None:
-        self._limits, most = limits, limits.max_batched_tokens
+        self._limits = limits
+        max_tokens = limits.max_batched_tokens
         self.block = 16 if limits.cpu else 64
-        whole_blocks = max(most // self.block, 1) * self.block
-        self.decodes = Buckets.doubling(min(limits.max_sequences, most))
-        self.passes = Buckets.graded(16, most, rungs=2)  # for digests and drift
+        max_blocks = max(max_tokens // self.block, 1)
+        self.decodes = Buckets.doubling(min(limits.max_sequences, max_tokens))
+        self.passes = Buckets.graded(16, max_tokens, rungs=2)  # for digests and drift
         if limits.cpu:  # every row costs, and compiling is quick
-            self.steps = Buckets.graded(1, most, rungs=8)
-            self.encodes = Buckets.graded(self.block, whole_blocks, rungs=8)
+            self.steps = Buckets.graded(1, max_tokens, rungs=8)
+            self.encodes = Buckets.graded(self.block, max_blocks * self.block, rungs=8)
             self.probes = self.passes
             self.outputs = Buckets.doubling(limits.max_outputs)
         else:
-            self.steps = Buckets.listed((*GPU_STEPS, *range(1024, most, 1024)), most)
-            self.encodes = Buckets.listed(GPU_ENCODES, min(whole_blocks, GPU_ENCODES[-1]))
-            self.probes = Buckets.listed(GPU_PROBES, min(most, GPU_PROBES[-1]))
+            self.steps = Buckets.listed((*GPU_STEP_BUCKETS, *range(1024, max_tokens, 1024)), max_tokens)
+            self.encodes = Buckets.listed(GPU_ENCODE_BUCKETS, min(max_blocks * self.block, GPU_ENCODE_BUCKETS[-1]))
+            self.probes = Buckets.listed(GPU_PROBE_BUCKETS, min(max_tokens, GPU_PROBE_BUCKETS[-1]))
             self.outputs = Buckets((limits.max_outputs,))
-        self.probes_at_once = min(PROBES_AT_ONCE, limits.max_sequences)
-        self.blocks_at_once = min(BLOCKS_AT_ONCE, whole_blocks // self.block)
+        self.probes_at_once = min(MAX_PROBES_PER_CALL, limits.max_sequences)
+        self.blocks_at_once = min(BLOCKS_AT_ONCE, max_blocks)
         self.counts: Counter[str] = Counter()
 
-    def pad(self, buckets: Buckets, rows: int, least: int = 0) -> int:
-        """The bucket for a pass through the model. Its waste is counted, unless it has no rows, as in warm-up."""
-        size = buckets.fit(max(rows, least))
+    def pad(self, buckets: Buckets, rows: int, min_bucket: int = 0) -> int:
+        """Return the bucket for a pass through the model, and count its padding, unless it has no rows (a warm-up)."""
+        bucket = buckets.fit(max(rows, min_bucket))
         if rows:
-            self.counts["bucket_tokens"] += size
-            self.counts["padding_tokens"] += size - rows
-        return size
+            self.counts["bucket_tokens"] += bucket
+            self.counts["padding_tokens"] += bucket - rows
+        return bucket
 
     def blocks(self, tokens: int) -> int:
-        return -(-tokens // self.block)
+        """Return how many blocks hold this many tokens."""
+        return ceil(tokens / self.block)
 
-    def digest_pieces(self, ids: TokenIds, instruction: int) -> Iterator[TokenIds]:
-        most = min(LONGEST_DIGEST_PIECE, (self._limits.model_context - instruction) // 2)
-        return (ids[start : start + most] for start in range(0, len(ids), most))
+    def digest_pieces(self, ids: TokenIds, instruction_length: int) -> Iterator[TokenIds]:
+        """Cut a chunk into pieces that the context holds twice over, with the instruction between."""
+        length = min(LONGEST_DIGEST_PIECE, (self._limits.model_context - instruction_length) // 2)
+        return (ids[start : start + length] for start in range(0, len(ids), length))
 
     def split_step(self, decodes: int, computes: Sequence[Compute]) -> tuple[list[Compute], list[Compute]]:
-        """The rows to compute in a call of their own first, which yield no output, and the rest.
+        """Split a step in two if that saves more padding than a call costs. Return the computes of each call.
 
-        The first call fills its bucket. There is none unless it saves more padding than it costs.
+        The early call fills its bucket with rows that yield no output, or is empty. The decodes go in the main one.
         """
-        rows = decodes + sum(len(each.positions) for each in computes)
-        if not computes or self.steps.fit(rows) - rows < FREE_ROWS // 2:
+        rows = decodes + sum(len(compute.positions) for compute in computes)
+        if not computes or self.steps.fit(rows) - rows < MIN_CALL_COST_ROWS // 2:
             return [], list(computes)
-        silent = min(sum(len(each.positions) - each.outputs for each in computes), rows - 1)
-        costs = {0: self.steps.fit(rows)}
-        for size in self.steps.sizes:
-            if FREE_ROWS <= size <= silent:
-                costs[size] = size + max(self.steps.fit(rows - size), FREE_ROWS)
-        left = min(costs, key=costs.__getitem__)
-        first, rest = [], []
-        for each in computes:
-            count = min(left, len(each.positions) - each.outputs)
-            left -= count
-            if count:
-                first.append(replace(each, positions=each.positions[:count], outputs=0))
-            if count < len(each.positions):
-                rest.append(replace(each, positions=each.positions[count:]))
-        return first, rest
+        max_early_rows = min(sum(len(compute.positions) - compute.outputs for compute in computes), rows - 1)
+        cost_by_early_rows = {0: self.steps.fit(rows)}
+        for bucket in self.steps.sizes:
+            if MIN_CALL_COST_ROWS <= bucket <= max_early_rows:
+                cost_by_early_rows[bucket] = bucket + max(self.steps.fit(rows - bucket), MIN_CALL_COST_ROWS)
+        room = min(cost_by_early_rows, key=cost_by_early_rows.__getitem__)
 
-    def share_probes(self, probes: Sequence[Probe]) -> list[list[tuple[Probe, np.ndarray]]]:
-        """Calls, each with some rows of some probes. Requests that want the same layers go together."""
-        calls: list[list[tuple[Probe, np.ndarray]]] = []
-        room = 0
-        for probe in sorted(probes, key=lambda each: each.kind):
+        early = []
+        main = []
+        for compute in computes:
+            early_rows = min(room, len(compute.positions) - compute.outputs)
+            room -= early_rows
+            if early_rows:
+                early.append(replace(compute, positions=compute.positions[:early_rows], outputs=0))
+            if early_rows < len(compute.positions):
+                main.append(replace(compute, positions=compute.positions[early_rows:]))
+        return early, main
+
+    def share_probes(self, probes: Sequence[Probe]) -> list[list[ProbeRows]]:
+        """Batch probes into calls. Those of one kind go together, and a long one spans several calls."""
+        calls: list[list[ProbeRows]] = []
+        room = 0  # rows left in the last call
+        for probe in sorted(probes, key=lambda probe: probe.kind):
             rows = np.arange(len(probe.positions))
             while len(rows):
-                if not room or len(calls[-1]) == self.probes_at_once or calls[-1][0][0].kind != probe.kind:
+                if not room or len(calls[-1]) == self.probes_at_once or calls[-1][0].probe.kind != probe.kind:
                     calls.append([])
                     room = self.probes.sizes[-1]
-                calls[-1].append((probe, rows[:room]))
-                rows, room = rows[room:], max(room - len(rows), 0)
+                count = min(room, len(rows))
+                calls[-1].append(ProbeRows(probe, rows[:count]))
+                rows = rows[count:]
+                room -= count
         return calls

@@ -1,4 +1,4 @@
-"""Build a chunk's cache entries on the device, and place them."""
+"""The device's work on chunks: encode and digest them, place them in prompts, and move them to and from the host."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import cast
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jblend.backends.runner import Runner
 from jblend.config.buckets import Buckets
@@ -16,7 +16,7 @@ from jblend.messages.plan import PageTable, Placement
 from jblend.messages.request import Adapter, Chunk
 from jblend.model.batch import Run
 from jblend.ops.chunks import KV
-from jblend.ops.quantizing import BY_TOKEN, StoredKV
+from jblend.ops.quantizing import PER_TOKEN_ARRAYS, StoredKV
 from jblend.profiles import Learned
 from jblend.store.keys import DIGEST_OPENING
 from jblend.store.memory import Entry
@@ -24,147 +24,180 @@ from jblend.text.prompt import TokenIds
 
 log = logging.getLogger(__name__)
 
+ALIGNMENT_BYTES = 64  # on a CPU, JAX takes a host array without a copy if it starts on a multiple of this
+
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedChunk:
     """A chunk's KV on the device, in blocks of one size. The last is padded. Scales for the whole chunk are shared."""
 
     blocks: Sequence[StoredKV]
 
     @cached_property
     def nbytes(self) -> int:
-        first = self.blocks[0]
-        return sum(each.nbytes * (len(self.blocks) if name in BY_TOKEN else 1) for name, each in first.items())
+        arrays = self.blocks[0].items()
+        return sum(array.nbytes * (len(self.blocks) if name in PER_TOKEN_ARRAYS else 1) for name, array in arrays)
 
 
-class Chunks:
-    """Each chunk is encoded alone, so that not even its rounding depends on the request that brought it."""
+class ChunkRunner:
+    """Cuts the work on a chunk into calls of the `Runner`.
 
-    def __init__(self, runner: Runner, instruction: TokenIds, dtype: str | None) -> None:
-        """KV is rounded to `dtype` as it is encoded, so a fresh chunk has the very bytes of a stored one."""
-        self._runner, self._instruction, self.dtype = runner, instruction, dtype
-        # An engine has one for the model and one for each adapter in its bank, and a sweep has a few.
+    Each chunk is encoded alone, so that not even its rounding depends on the request that brought it. Its KV is
+    rounded to `cache_dtype` at once, so a fresh chunk has the very bytes of a stored one.
+    """
+
+    def __init__(self, runner: Runner, instruction: TokenIds, cache_dtype: str | None) -> None:
+        self._runner = runner
+        self._bucketing = runner.bucketing
+        self._instruction = instruction
+        self.cache_dtype = cache_dtype
+        # By ids and adapter key. An engine has one for the model and one for each loaded adapter; a sweep has a few.
         self._preambles: dict[tuple[TokenIds, bytes | None], list[StoredKV]] = {}
 
-    def preamble(self, ids: TokenIds, adapter: Adapter | None = None) -> list[StoredKV]:
-        runner, key = self._runner, (ids, adapter.key if adapter else None)
+    def preamble_kv(self, ids: TokenIds, adapter: Adapter | None = None) -> list[StoredKV]:
+        """Return a preamble's KV. The first time, encode it in the scratch pages, and forget unloaded adapters'."""
+        runner = self._runner
+        key = (ids, adapter.key if adapter else None)
         if key not in self._preambles:
-            kv = self._encode(ids, 0, np.arange(runner.limits.pages, runner.pool.pages), adapter)
-            kept = {old: each for old, each in self._preambles.items() if old[1] is None or old[1] in runner.bank.held}
-            self._preambles = kept | {key: runner.quantize(kv, len(ids), None)}
+            scratch_pages = np.arange(runner.limits.pages, runner.pool.pages)
+            kv = self._encode_ids(ids, 0, scratch_pages, adapter)
+            loaded_keys = {None, *runner.bank.slot_by_key}
+            still_useful = {other: blocks for other, blocks in self._preambles.items() if other[1] in loaded_keys}
+            self._preambles = still_useful | {key: runner.quantize(kv, len(ids), dtype=None)}
         return self._preambles[key]
 
-    def encode(self, chunk: Chunk, pages: PageTable) -> Encoded:
+    def encode(self, chunk: Chunk, pages: PageTable) -> EncodedChunk:
+        """Place the preamble in these pages, and compute the chunk's KV behind it."""
         log.info("encoding a document of %d tokens", len(chunk.ids))
-        preamble = self.preamble(chunk.preamble, chunk.adapter)[: self._runner.calls.blocks(chunk.preamble_length)]
-        self._place_blocks(preamble, self._in_blocks(np.arange(chunk.preamble_length), -1), pages)
-        kv = self._encode(chunk.ids, chunk.preamble_length, pages, chunk.adapter)
-        return Encoded(self._runner.quantize(kv, len(chunk.ids), self.dtype))
+        preamble = self.preamble_kv(chunk.preamble, chunk.adapter)[: self._bucketing.blocks(chunk.preamble_length)]
+        self._place_blocks(preamble, self._pad_to_blocks(np.arange(chunk.preamble_length), -1), pages)
+        kv = self._encode_ids(chunk.ids, chunk.preamble_length, pages, chunk.adapter)
+        return EncodedChunk(self._runner.quantize(kv, len(chunk.ids), self.cache_dtype))
 
     def digest(self, chunk: Chunk, pages: PageTable) -> list[list[jax.Array]]:
-        """Launch the digest pass. Returns the peaks of each piece's calls, which `rank` takes once downloaded."""
+        """Launch the digest pass: for each piece of the chunk, run the piece, the instruction and the piece again.
+
+        Return the peak attention from each call of each piece, which `rank_tokens` takes once it is downloaded.
+        """
         log.info("digesting a document of %d tokens", len(chunk.ids))
-        calls, peaks = self._runner.calls, []
-        for piece in calls.digest_pieces(chunk.ids, len(self._instruction)):
-            runs = _runs(calls.passes, piece + self._instruction + piece, 0, pages)
+        peaks = []
+        for piece in self._bucketing.digest_pieces(chunk.ids, len(self._instruction)):
+            runs = _cut_into_runs(self._bucketing.passes, piece + self._instruction + piece, 0, pages)
             peaks.append([self._runner.digest([run], [chunk.adapter]) for run in runs])
         return peaks
 
-    def rank(self, chunk: Chunk, peaks: list[list[np.ndarray]]) -> Int[np.ndarray, "layers tokens"]:
-        """Each token's rank in each layer: a digest of n tokens holds the ranks below n."""
-        pieces = self._runner.calls.digest_pieces(chunk.ids, len(self._instruction))
-        scores = [
-            np.max([each[:, : len(piece)] for each in some], 0) for piece, some in zip(pieces, peaks, strict=True)
-        ]
-        joined = np.concatenate(scores, 1)
-        joined[:, :DIGEST_OPENING] = np.inf
-        return np.argsort(-joined, kind="stable").argsort().astype(np.int32)
+    def rank_tokens(self, chunk: Chunk, peaks: list[list[np.ndarray]]) -> Int[np.ndarray, "layers tokens"]:
+        """Return each token's rank in each layer, by peak attention. A digest of n tokens holds the ranks below n."""
+        pieces = self._bucketing.digest_pieces(chunk.ids, len(self._instruction))
+        scores_by_piece = []
+        for piece, peaks_by_call in zip(pieces, peaks, strict=True):
+            scores_by_piece.append(np.max([peak[:, : len(piece)] for peak in peaks_by_call], 0))
+        scores = np.concatenate(scores_by_piece, 1)
+        scores[:, :DIGEST_OPENING] = np.inf
+        return np.argsort(-scores, kind="stable").argsort().astype(np.int32)
 
     def place(self, placements: Sequence[Placement]) -> None:
         """Place chunks of one request. A call takes a fixed number of blocks, whichever chunks they are of."""
         blocks: list[StoredKV] = []
-        positions, shown, features = [], [], []
-        for each in placements:
-            rows, ranks = np.arange(len(each.chunk.ids)), cast(np.ndarray | None, each.ranking)
-            ranks = np.broadcast_to(rows if ranks is None else ranks, (self._runner.model.config.layers, len(rows)))
-            blocks += cast(Encoded, each.kv).blocks
-            positions.append(self._in_blocks(rows + each.chunk.start, -1))
-            in_digest = ranks < each.chunk.digest  # which holds so many of the best ranks
-            shown.append(self._in_blocks(in_digest.T, False))
-            if each.features is not None:
-                features.append(self._in_blocks(each.features, 0))
-        first, known = placements[0], np.concatenate(features) if features else None
-        self._place_blocks(
-            blocks, np.concatenate(positions), first.pages, np.concatenate(shown).T, first.learned, known
-        )
+        positions = []
+        in_digest = []  # for each chunk, [tokens, layers]
+        features = []
+        for placement in placements:
+            chunk = placement.chunk
+            offsets = np.arange(len(chunk.ids))
+            # Without a ranking the digest is all of the chunk or none of it, so any order does.
+            ranks = offsets if placement.ranking is None else cast(np.ndarray, placement.ranking)
+            ranks = np.broadcast_to(ranks, (self._runner.model.config.layers, len(offsets)))
+            blocks += cast(EncodedChunk, placement.kv).blocks
+            positions.append(self._pad_to_blocks(offsets + chunk.start, -1))
+            in_digest.append(self._pad_to_blocks((ranks < chunk.digest).T, False))
+            if placement.features is not None:
+                features.append(self._pad_to_blocks(placement.features, 0))
+        first = placements[0]
+        digest = np.concatenate(in_digest).T
+        all_features = np.concatenate(features) if features else None
+        self._place_blocks(blocks, np.concatenate(positions), first.pages, digest, first.learned, all_features)
 
     def drift(self, placement: Placement) -> list[jax.Array]:
-        """Launch the drift pass of a chunk that has just been placed. `joined_drift` takes the results."""
-        pieces = (
-            placement.drift_positions[rows] for rows in self._runner.calls.passes.pieces(len(placement.drift_positions))
-        )
-        runs = [Run(placement.tokens[at], at, placement.pages, outputs=0) for at in pieces]
-        return [self._runner.drift([run], [placement.chunk.adapter]) for run in runs]
+        """Launch the drift pass of a chunk that has just been placed. `join_drift` takes the results."""
+        drift_by_call = []
+        for rows in self._bucketing.passes.pieces(len(placement.drift_positions)):
+            positions = placement.drift_positions[rows]
+            run = Run(placement.tokens[positions], positions, placement.pages, outputs=0)
+            drift_by_call.append(self._runner.drift([run], [placement.chunk.adapter]))
+        return drift_by_call
 
     def download(self, kv: Entry, tokens: int) -> dict[str, np.ndarray]:
-        """Joined and without padding or copied heads, so that a file does not depend on the engine's sizes."""
+        """Return a chunk's arrays without blocks, padding or copied heads, so that a file suits any engine's sizes."""
         copies = self._runner.model.parallel.kv_head_copies
-        blocks = jax.tree.map(lambda each: each[:, :, ::copies], jax.device_get(cast(Encoded, kv).blocks))
-        rows = np.diff([*range(0, tokens, self._runner.calls.block), tokens])
-        join = lambda name: np.concatenate([each[name][:, :count] for each, count in zip(blocks, rows, strict=True)], 1)
-        return {name: join(name) if name in BY_TOKEN else np.array(first) for name, first in blocks[0].items()}
+        blocks = jax.tree.map(lambda array: array[:, :, ::copies], jax.device_get(cast(EncodedChunk, kv).blocks))
+        block_lengths = np.diff([*range(0, tokens, self._bucketing.block), tokens])
 
-    def upload(self, arrays: dict[str, np.ndarray]) -> Encoded:
-        size, put = self._runner.calls.block, partial(self._runner.model.parallel.put_kv, axis=2)
-        shared = {name: put(each) for name, each in arrays.items() if name not in BY_TOKEN}
+        def join(name: str) -> np.ndarray:
+            parts = [block[name][:, :length] for block, length in zip(blocks, block_lengths, strict=True)]
+            return np.concatenate(parts, 1)
+
+        return {name: join(name) if name in PER_TOKEN_ARRAYS else np.array(array) for name, array in blocks[0].items()}
+
+    def upload(self, arrays: dict[str, np.ndarray]) -> EncodedChunk:
+        """Put what `download` returned on the device, and wait until it is there."""
+        size = self._bucketing.block
+        device_put = partial(self._runner.model.parallel.device_put_kv, head_axis=2)
+        per_token = {name: array for name, array in arrays.items() if name in PER_TOKEN_ARRAYS}
+        chunk_scales = {name: device_put(array) for name, array in arrays.items() if name not in PER_TOKEN_ARRAYS}
         blocks = [
-            shared | {name: put(_cut(each, start, size)) for name, each in arrays.items() if name in BY_TOKEN}
+            chunk_scales | {name: device_put(_aligned_block(array, start, size)) for name, array in per_token.items()}
             for start in range(0, arrays["keys"].shape[1], size)
         ]
-        return Encoded(jax.block_until_ready(blocks))
+        return EncodedChunk(jax.block_until_ready(blocks))
 
-    def _encode(self, ids: TokenIds, start: int, pages: PageTable, adapter: Adapter | None) -> list[KV]:
-        runs = _runs(self._runner.calls.encodes, ids, start, pages)
+    def _encode_ids(self, ids: TokenIds, start: int, pages: PageTable, adapter: Adapter | None) -> list[KV]:
+        runs = _cut_into_runs(self._bucketing.encodes, ids, start, pages)
         return [block for run in runs for block in self._runner.encode([run], [adapter])]
 
     def _place_blocks(
         self,
         blocks: Sequence[StoredKV],
-        positions: np.ndarray,
+        positions: Int[np.ndarray, " tokens"],
         pages: PageTable,
-        shown: np.ndarray | None = None,
+        digest: Bool[np.ndarray, "layers tokens"] | None = None,
         learned: Learned | None = None,
-        features: np.ndarray | None = None,
+        features: Float[np.ndarray, "tokens features"] | None = None,
     ) -> None:
-        size, count = self._runner.calls.block, self._runner.calls.blocks_at_once
-        for first in range(0, len(blocks), count):
-            rows = slice(first * size, (first + count) * size)
-            digest = True if shown is None else shown[:, rows]
-            some = blocks[first : first + count]
-            self._runner.place(some, positions[rows], pages, digest, learned, 0 if features is None else features[rows])
+        """Do `Runner.place` for any number of blocks."""
+        size = self._bucketing.block
+        for first in range(0, len(blocks), self._bucketing.blocks_at_once):
+            stop = first + self._bucketing.blocks_at_once
+            rows = slice(first * size, stop * size)
+            rows_digest = True if digest is None else digest[:, rows]
+            rows_features = 0 if features is None else features[rows]
+            self._runner.place(blocks[first:stop], positions[rows], pages, rows_digest, learned, rows_features)
 
-    def _in_blocks(self, rows: np.ndarray, filler: int) -> np.ndarray:
-        """Padded along the first axis to whole blocks."""
-        padding = np.full((-len(rows) % self._runner.calls.block, *rows.shape[1:]), filler, rows.dtype)
+    def _pad_to_blocks(self, rows: np.ndarray, filler: int) -> np.ndarray:
+        """Pad the first axis to whole blocks."""
+        padding = np.full((-len(rows) % self._bucketing.block, *rows.shape[1:]), filler, rows.dtype)
         return np.concatenate([rows, padding])
 
 
-def joined_drift(placement: Placement, calls: list[np.ndarray]) -> Float[np.ndarray, "2 tokens"]:
-    """The drift of the chunk's keys and values. Only the last call is padded."""
+def join_drift(placement: Placement, drift_by_call: list[np.ndarray]) -> Float[np.ndarray, "2 tokens"]:
+    """Return the drift of the chunk's keys and values. Its tokens end the pass, and only the last call is padded."""
     stop = len(placement.drift_positions)
-    return np.concatenate(calls, 1)[:, stop - len(placement.chunk.ids) : stop]
+    return np.concatenate(drift_by_call, 1)[:, stop - len(placement.chunk.ids) : stop]
 
 
-def _runs(buckets: Buckets, ids: TokenIds, start: int, pages: PageTable) -> Iterator[Run]:
+def _cut_into_runs(buckets: Buckets, ids: TokenIds, start: int, pages: PageTable) -> Iterator[Run]:
+    """Yield the tokens, at positions from `start`, in runs that each fit a bucket."""
     for rows in buckets.pieces(len(ids)):
         yield Run(ids[rows.start : rows.stop], np.arange(rows.start, rows.stop) + start, pages, outputs=0)
 
 
-def _cut(array: np.ndarray, start: int, size: int) -> np.ndarray:
-    """`size` rows from `start`, padded. They begin on a multiple of 64 bytes, where a CPU takes them without a copy."""
+def _aligned_block(array: np.ndarray, start: int, size: int) -> np.ndarray:
+    """Copy `size` tokens from `start` into an aligned array, padded with zeros."""
     layers, _, heads, width = array.shape
-    raw = np.zeros((nbytes := layers * size * heads * width * array.itemsize) + 64, np.uint8)
-    padded = raw[-raw.ctypes.data % 64 :][:nbytes].view(array.dtype).reshape(layers, size, heads, width)
+    nbytes = layers * size * heads * width * array.itemsize
+    buffer = np.zeros(nbytes + ALIGNMENT_BYTES, np.uint8)
+    offset = -buffer.ctypes.data % ALIGNMENT_BYTES
+    block = buffer[offset : offset + nbytes].view(array.dtype).reshape(layers, size, heads, width)
     rows = array[:, start : start + size]
-    padded[:, : rows.shape[1]] = rows
-    return padded
+    block[:, : rows.shape[1]] = rows
+    return block

@@ -12,149 +12,179 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
-from jblend.backends.chunks import Chunks, Encoded, joined_drift
-from jblend.backends.outputs import collect, output_rows
-from jblend.backends.phases import Phases
+from jblend.backends.calls import ProbeRows
+from jblend.backends.chunks import ChunkRunner, EncodedChunk, join_drift
+from jblend.backends.outputs import list_output_rows, store_outputs
+from jblend.backends.phases import PhaseTimer
 from jblend.backends.runner import COPIED_AT_ONCE, Runner
-from jblend.backends.steps import Steps
+from jblend.backends.steps import StepRunner
 from jblend.errors import EngineDeadError, JblendError
-from jblend.messages.plan import Build, Placement, Plan, PlanResult, Probe, Warmup
+from jblend.messages.plan import Build, Placement, Plan, PlanResult, Warmup
 from jblend.model.batch import Run
 from jblend.profiles import Learned
 from jblend.text.prompt import TokenIds
 
 
 class Download(NamedTuple):
-    """Arrays that the device is still computing, and what puts them into the result once they are on the host."""
+    """Arrays that the device is still computing, and what puts them into the `PlanResult` once they are on the host."""
 
     arrays: Any
-    finish: Callable[[Any], None]
+    store: Callable[[Any], None]
 
 
 class DeviceBackend:
-    def __init__(self, runner: Runner, preamble: TokenIds, instruction: TokenIds, kept: str | None) -> None:
-        self.runner, self._preamble, self._instruction = runner, preamble, instruction
-        self.chunks = Chunks(runner, instruction, kept)
-        self.steps = Steps(runner)
-        self._watcher = ThreadPoolExecutor(1, "jblend-phases")
+    """Turns each plan into calls on the device.
+
+    `steps` launches prefill, decode and sampling, and `chunks` the work on documents. `runner` holds the model and
+    the pool for both. JAX's calls are asynchronous, so to launch one is only to queue it.
+    """
+
+    def __init__(self, runner: Runner, preamble: TokenIds, instruction: TokenIds, cache_dtype: str | None) -> None:
+        self.runner = runner
+        self.chunks = ChunkRunner(runner, instruction, cache_dtype)
+        self.steps = StepRunner(runner)
+        self._preamble = preamble
+        self._instruction = instruction
+        self._timer_thread = ThreadPoolExecutor(1, "jblend-phases")
 
     def __str__(self) -> str:
         return str(self.runner)
 
     @property
     def counts(self) -> Counter[str]:
-        return self.runner.executables.counts + self.runner.calls.counts
+        return self.runner.executables.counts + self.runner.bucketing.counts
 
     def run(self, plan: Plan) -> PlanResult:
-        """Launch all of the plan's calls, and then wait for the device once."""
-        result, phases = PlanResult(), Phases(self.runner.executables, self._watcher)
-        with self._naming_failures(phases, plan.placements):
-            downloads = list(self._launch(plan, phases, result))
-            _, arrays = jax.device_get((self.runner.executables.latest, [each.arrays for each in downloads]))
-            if self.chunks.dtype:  # packing has ended by now, but nothing above would show that it failed
-                jax.block_until_ready([each.blocks for each in result.built.values() if isinstance(each, Encoded)])
-            result.seconds.update(phases.seconds())
-        for download, downloaded in zip(downloads, arrays, strict=True):
-            download.finish(downloaded)
+        """Launch all of the plan's calls, wait for the device once, and return what they gave."""
+        result = PlanResult()
+        timer = PhaseTimer(self.runner.executables, self._timer_thread)
+        with self._explaining_failures(timer, plan.placements):
+            downloads = list(self._launch(plan, timer, result))
+            last_call = self.runner.executables.latest  # so that this also waits for calls that return nothing
+            _, on_host = jax.device_get((last_call, [download.arrays for download in downloads]))
+            if self.chunks.cache_dtype:  # quantizing has ended by now, but nothing above would show that it failed
+                jax.block_until_ready([kv.blocks for kv in result.built.values() if isinstance(kv, EncodedChunk)])
+            result.seconds.update(timer.seconds())
+        for download, arrays in zip(downloads, on_host, strict=True):
+            download.store(arrays)
         return result
 
-    def warmup(self, wanted: Warmup) -> None:
-        """Run each executable once on padding alone."""
-        runner, calls, tokens = self.runner, self.runner.calls, wanted.tokens
-        warmups = self.steps.warmups(tokens)
-        warmups += [runner.bank.warmup, partial(runner.copy, [])]
-        if wanted.blends:
-            warmups += [partial(runner.encode, [], size=size) for size in calls.encodes.up_to(tokens)]
-            # The preamble is kept in the model's dtype; chunks are placed with their correction, or without.
-            for dtype, learned in ((None, None), (self.chunks.dtype, None), (self.chunks.dtype, wanted.learned)):
-                warmups.append(partial(self._place_padding, dtype, learned))
-        for layers, size in product(wanted.probes, calls.probes.up_to(tokens)):
-            warmups.append(partial(runner.probe, [], np.zeros((2, 0)), layers, size=size))
-        if wanted.digests:
-            sizes = calls.passes.up_to(2 * tokens + len(self._instruction))
-            warmups += [partial(runner.digest, [], size=size) for size in sizes]
-        if wanted.drifts:
-            warmups += [partial(runner.drift, [], size=size) for size in calls.passes.up_to(tokens)]
-        phases = Phases(runner.executables, self._watcher)
-        phases.begin("warm-up")
-        with self._naming_failures(phases):
-            runner.executables.warm_up(warmups)
-            if wanted.blends:
-                self.chunks.preamble(self._preamble)
-            jax.block_until_ready((runner.pool, runner.executables.latest))
-
-    def _launch(self, plan: Plan, phases: Phases, result: PlanResult) -> Iterator[Download]:
+    def _launch(self, plan: Plan, timer: PhaseTimer, result: PlanResult) -> Iterator[Download]:
+        """Launch the plan's phases in order, and yield what the host needs back from each."""
         if plan.copies:
-            phases.begin("copy")
+            timer.begin("copy")
             for start in range(0, len(plan.copies), COPIED_AT_ONCE):
-                self.runner.copy(plan.copies[start : start + COPIED_AT_ONCE])
-        if digests := [each for each in plan.builds if each.is_digest]:
-            phases.begin("digest")
+                self.runner.copy_pages(plan.copies[start : start + COPIED_AT_ONCE])
+
+        digests = [build for build in plan.builds if build.is_digest]
+        if digests:
+            timer.begin("digest")
             for build in digests:
-                yield Download(self.chunks.digest(build.chunk, build.pages), partial(self._keep_ranks, result, build))
-        if encodes := [each for each in plan.builds if not each.is_digest]:
-            phases.begin("encode")
-            result.built.update({each.key: self.chunks.encode(each.chunk, each.pages) for each in encodes})
+                yield Download(self.chunks.digest(build.chunk, build.pages), partial(self._store_ranks, result, build))
+
+        encodes = [build for build in plan.builds if not build.is_digest]
+        if encodes:
+            timer.begin("encode")
+            for build in encodes:
+                result.built[build.key] = self.chunks.encode(build.chunk, build.pages)  # it stays on the device
+
         if plan.placements:
-            phases.begin("place")
+            timer.begin("place")
             for _, placements in groupby(plan.placements, attrgetter("request")):
                 self.chunks.place(list(placements))
-        if drifting := [each for each in plan.placements if len(each.drift_positions)]:
-            phases.begin("drift")
+
+        drifting = [placement for placement in plan.placements if len(placement.drift_positions)]
+        if drifting:
+            timer.begin("drift")
             for placement in drifting:
-                yield Download(self.chunks.drift(placement), partial(_keep_drift, result, placement))
+                yield Download(self.chunks.drift(placement), partial(_store_drift, result, placement))
+
         if plan.decodes.requests or plan.computes:
-            phases.begin("step")
-            outputs = output_rows(plan.decodes, plan.computes)
-            if sampled := self.steps.launch(plan.decodes, plan.computes, outputs):
-                yield Download(sampled, partial(collect, outputs, len(plan.decodes.requests), result=result))
+            timer.begin("step")
+            rows = list_output_rows(plan.decodes, plan.computes)
+            outputs = self.steps.launch(plan.decodes, plan.computes, rows)
+            if outputs:
+                yield Download(outputs, partial(store_outputs, result, rows, len(plan.decodes.requests)))
+
         if plan.probes:
-            phases.begin("probe")
-            for parts in self.runner.calls.share_probes(plan.probes):
-                yield Download(self._probe(parts), partial(_add_attention, result, [probe for probe, _ in parts]))
+            timer.begin("probe")
+            for parts in self.runner.bucketing.share_probes(plan.probes):
+                yield Download(self._launch_probes(parts), partial(_add_attention, result, parts))
 
-    def _probe(self, parts: list[tuple[Probe, np.ndarray]]) -> jax.Array:
-        runs = [Run(p.tokens[p.positions[rows]], p.positions[rows], p.pages, outputs=0) for p, rows in parts]
-        weights, first = np.concatenate([p.weights[:, rows] for p, rows in parts], 1), parts[0][0]
-        return self.runner.probe(runs, weights, first.layers, first.learned, [p.adapter for p, _ in parts])
+    def warmup(self, wanted: Warmup) -> None:
+        """Compile every executable that `wanted` calls for, by running it once on padding alone."""
+        runner = self.runner
+        bucketing = runner.bucketing
+        tokens = wanted.tokens
+        calls = [*self.steps.warmup_calls(tokens), runner.bank.warmup, partial(runner.copy_pages, [])]
+        if wanted.blends:
+            calls += [partial(runner.encode, [], min_bucket=bucket) for bucket in bucketing.encodes.up_to(tokens)]
+            # The preamble is kept in the model's dtype; chunks are placed with their correction, or without.
+            cache_dtype = self.chunks.cache_dtype
+            for dtype, learned in ((None, None), (cache_dtype, None), (cache_dtype, wanted.learned)):
+                calls.append(partial(self._place_padding, dtype, learned))
+        for layers, bucket in product(wanted.probes, bucketing.probes.up_to(tokens)):
+            calls.append(partial(runner.probe, [], np.zeros((2, 0)), layers, min_bucket=bucket))
+        if wanted.digests:
+            buckets = bucketing.passes.up_to(2 * tokens + len(self._instruction))
+            calls += [partial(runner.digest, [], min_bucket=bucket) for bucket in buckets]
+        if wanted.drifts:
+            calls += [partial(runner.drift, [], min_bucket=bucket) for bucket in bucketing.passes.up_to(tokens)]
 
-    def _keep_ranks(self, result: PlanResult, build: Build, peaks: list[list[np.ndarray]]) -> None:
-        result.built[build.key] = self.chunks.rank(build.chunk, peaks)
+        timer = PhaseTimer(runner.executables, self._timer_thread)
+        timer.begin("warm-up")
+        with self._explaining_failures(timer):
+            runner.executables.warm_up(calls)
+            if wanted.blends:
+                self.chunks.preamble_kv(self._preamble)
+            jax.block_until_ready((runner.pool, runner.executables.latest))
+
+    def _launch_probes(self, parts: list[ProbeRows]) -> jax.Array:
+        runs = []
+        for probe, rows in parts:
+            positions = probe.positions[rows]
+            runs.append(Run(probe.tokens[positions], positions, probe.pages, outputs=0))
+        row_weights = np.concatenate([probe.weights[:, rows] for probe, rows in parts], 1)
+        first = parts[0].probe  # the probes of one call have the same layers and learned weights
+        return self.runner.probe(runs, row_weights, first.layers, first.learned, [probe.adapter for probe, _ in parts])
+
+    def _store_ranks(self, result: PlanResult, build: Build, peaks: list[list[np.ndarray]]) -> None:
+        result.built[build.key] = self.chunks.rank_tokens(build.chunk, peaks)
 
     def _place_padding(self, dtype: str | None, learned: Learned | None) -> None:
-        runner, nothing = self.runner, np.zeros(0, np.int32)
-        blocks = runner.quantize(runner.encode([], size=1), 1, dtype)
-        runner.place(blocks, nothing, nothing, learned=learned)
+        blocks = self.runner.quantize(self.runner.encode([], min_bucket=1), tokens=1, dtype=dtype)
+        empty = np.zeros(0, np.int32)
+        self.runner.place(blocks, empty, empty, learned=learned)
 
     @contextmanager
-    def _naming_failures(self, phases: Phases, placements: Sequence[Placement] = ()) -> Iterator[None]:
-        """After an error, find out whether the weights, the pool, the tables and the placed chunks survived."""
+    def _explaining_failures(self, timer: PhaseTimer, placements: Sequence[Placement] = ()) -> Iterator[None]:
+        """Name the phase in a device's error. If it cost a buffer that the engine needs, raise `EngineDeadError`."""
         try:
             yield
         except Exception as error:
             self.runner.executables.latest = None
             reason = (str(error).splitlines() or [type(error).__name__])[0]
-            cause = f"the device failed in the {phases.failed()} phase: {reason}"
-            chunks = [cast(Encoded, each.kv).blocks for each in placements]
-            if not _intact((self.runner.model, self.runner.pool, self.steps.sequences.on_device, chunks)):
+            cause = f"the device failed in the {timer.failed_phase()} phase: {reason}"
+            chunks = [cast(EncodedChunk, placement.kv).blocks for placement in placements]
+            if not _are_intact((self.runner.model, self.runner.pool, self.steps.sequences.device_tables, chunks)):
                 raise EngineDeadError(f"{cause}, and a buffer was lost") from error
             if isinstance(error, jax.errors.JaxRuntimeError):
                 raise JblendError(cause) from error
             raise
 
 
-def _keep_drift(result: PlanResult, placement: Placement, calls: list[np.ndarray]) -> None:
-    result.drift.setdefault(placement.request, []).append(joined_drift(placement, calls))
+def _store_drift(result: PlanResult, placement: Placement, drift_by_call: list[np.ndarray]) -> None:
+    result.drift.setdefault(placement.request, []).append(join_drift(placement, drift_by_call))
 
 
-def _add_attention(result: PlanResult, probes: Sequence[Probe], attention: np.ndarray) -> None:
-    """A long question spans several calls, whose results add up."""
-    for probe, row in zip(probes, attention, strict=False):
-        result.attention[probe.request] = result.attention.get(probe.request, 0) + row
+def _add_attention(result: PlanResult, parts: Sequence[ProbeRows], attention_by_run: np.ndarray) -> None:
+    """Add one call's attention to its requests', since a long question spans several calls."""
+    for (probe, _), attention in zip(parts, attention_by_run, strict=False):  # the rest is padding
+        result.attention[probe.request] = result.attention.get(probe.request, 0) + attention
 
 
-def _intact(arrays: object) -> bool:
-    """Waiting fails for an array that was consumed, and for one whose computation failed."""
+def _are_intact(arrays: object) -> bool:
+    """Return whether none of the arrays was donated, or came from a failed computation. Waiting shows both."""
     try:
         jax.block_until_ready(arrays)
     except RuntimeError:

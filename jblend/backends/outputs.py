@@ -1,4 +1,4 @@
-"""A step's output rows: what the device is told of them, and what comes back."""
+"""A step's output rows: what the device is told of them, and how what comes back goes into the `PlanResult`."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,62 +9,74 @@ from jaxtyping import Float, Int
 from jblend.messages.completion import RowDetail
 from jblend.messages.plan import Compute, Decodes, PlanResult, SamplingMetadata
 from jblend.messages.request import Sampling
-from jblend.ops.sampling import DRAW_SETTINGS, Listed
+from jblend.ops.sampling import DRAW_SETTINGS, TopTokens
+
+NO_PENALTIES = (1, 0, 0)  # repetition, presence and frequency
 
 
-class Output(NamedTuple):
-    """The row at `position` of the sequence `tokens`."""
+class OutputRow(NamedTuple):
+    """A row of a step that gets logits: the one at `position` of the sequence `tokens`."""
 
     request: int
     sampling_metadata: SamplingMetadata
     tokens: Int[np.ndarray, " context"]
     position: int
-    scoring: bool = False
+    scoring: bool = False  # it yields a whole distribution, and no token
 
     @property
     def in_prompt(self) -> bool:
-        """Its next token is given."""
+        """Whether the next token is the prompt's, so that only its log-probability is wanted."""
         return self.position + 1 < self.sampling_metadata.prompt_length
 
 
-class Wants(NamedTuple):
+class SamplingNeeds(NamedTuple):
     """What a sequence needs beyond a greedy token; or for a step, what any of its rows does."""
 
     random: bool
     truncates: bool  # by top-k or top-p
     penalties: bool
     top_logprobs: bool
-    offers: bool  # to a beam search
+    beam_candidates: bool
     logits: bool
     hidden_states: bool
 
     @staticmethod
-    def of(sampling: Sampling) -> "Wants":
-        return Wants(
+    def of(sampling: Sampling) -> "SamplingNeeds":
+        return SamplingNeeds(
             random=sampling.temperature > 0,
             truncates=sampling.temperature > 0 and (bool(sampling.top_k) or sampling.top_p < 1),
-            penalties=_penalties(sampling) != (1, 0, 0),
+            penalties=_penalties(sampling) != NO_PENALTIES,
             top_logprobs=sampling.top_logprobs > 0,
-            offers=sampling.beams > 1,
+            beam_candidates=sampling.beams > 1,
             logits=sampling.logits,
             hidden_states=bool(sampling.hidden_layers),
         )
 
 
-def output_rows(decodes: Decodes, computes: Sequence[Compute]) -> list[Output]:
-    """In the order of the step's rows."""
-    rows = list(map(Output, decodes.requests, decodes.metadata, decodes.tokens, decodes.positions))
-    for each in computes:
-        positions = each.positions[len(each.positions) - each.outputs :].tolist()
-        rows += [
-            Output(each.request, each.sampling_metadata, each.tokens, position, each.scoring) for position in positions
-        ]
+class StepOutputs(NamedTuple):
+    """What the host wants of a step's output rows, on the device or downloaded. What no row asked for is None."""
+
+    sampled: Int[Any, "3 outputs"]  # the fields of `SampledTokens` stacked, with the floats' bits as int32
+    top: TopTokens | None  # by the logits alone
+    beam_candidates: TopTokens | None  # after the penalties
+    logits: Any  # [outputs, vocabulary]
+    hidden_states: Any  # [layers, outputs, hidden]
+
+
+def list_output_rows(decodes: Decodes, computes: Sequence[Compute]) -> list[OutputRow]:
+    """Return a step's output rows in the batch's order: the decodes, then the last `outputs` of each compute."""
+    rows = list(map(OutputRow, decodes.requests, decodes.metadata, decodes.tokens, decodes.positions))
+    for compute in computes:
+        for position in compute.positions[len(compute.positions) - compute.outputs :].tolist():
+            rows.append(
+                OutputRow(compute.request, compute.sampling_metadata, compute.tokens, position, compute.scoring)
+            )
     return rows
 
 
-def draw_settings(sampling_metadata: SamplingMetadata, vocabulary: int) -> np.ndarray:
-    """A sequence's record of `DRAW_SETTINGS`, at position 0 and with no given token."""
-    sampling = sampling_metadata.sampling
+def sampling_record(metadata: SamplingMetadata, vocabulary: int) -> np.ndarray:
+    """Return a sequence's record of `DRAW_SETTINGS`, at position 0 and with no forced token."""
+    sampling = metadata.sampling
     values = {
         "temperature": sampling.temperature,
         "top_k": min(sampling.top_k or 0, vocabulary),
@@ -72,64 +84,58 @@ def draw_settings(sampling_metadata: SamplingMetadata, vocabulary: int) -> np.nd
         "min_p": sampling.min_p,
         "penalties": _penalties(sampling),
         "seed": np.array([sampling.seed], "<u8").view("<u4"),
-        "branch": sampling_metadata.branch,
+        "branch": metadata.branch,
         "position": 0,
-        "given": vocabulary,
-        "searches": sampling.beams > 1,
+        "forced_token": vocabulary,
+        "beam_search": sampling.beams > 1,
     }
     return np.array(tuple(values[name] for name in DRAW_SETTINGS.names or ()), DRAW_SETTINGS)
+
+
+def store_outputs(result: PlanResult, rows: Sequence[OutputRow], decode_count: int, outputs: StepOutputs) -> None:
+    """Put a step's downloaded outputs into `result`. The first `decode_count` rows are the decodes."""
+    sampled, top, beam_candidates, logits, hidden_states = outputs
+    logprobs, logsumexp = sampled[1:].view(np.float32)
+    tokens_and_logprobs = list(zip(sampled[0].tolist(), logprobs.tolist(), strict=True))
+    result.decoded.extend(tokens_and_logprobs[:decode_count])
+    for index, row in enumerate(rows[decode_count:], decode_count):
+        if row.scoring:
+            result.distributions.setdefault(row.request, []).append(logits[index] - logsumexp[index])
+        elif row.in_prompt:
+            _, logprob = tokens_and_logprobs[index]
+            top_logprobs = _top_logprobs(top, index, row.sampling_metadata.sampling.top_logprobs)
+            result.given.setdefault(row.request, []).append((logprob, top_logprobs))
+        else:
+            result.tokens[row.request] = tokens_and_logprobs[index]
+
+    if top is None and beam_candidates is None and logits is None and hidden_states is None:
+        return
+    for index, row in enumerate(rows):
+        sampling = row.sampling_metadata.sampling
+        wants_detail = sampling.top_logprobs or sampling.logits or sampling.hidden_layers or sampling.beams > 1
+        if wants_detail and not row.in_prompt:
+            result.details[row.request] = RowDetail(
+                _top_logprobs(top, index, sampling.top_logprobs),
+                logits[index].copy() if sampling.logits else None,
+                _hidden_states(hidden_states, index, sampling.hidden_layers),
+                _beam_candidates(beam_candidates, index) if sampling.beams > 1 else None,
+            )
 
 
 def _penalties(sampling: Sampling) -> tuple[float, float, float]:
     return sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
 
 
-class Sampled(NamedTuple):
-    """What the host wants of a step, on the device or downloaded. What no row asked for is None."""
-
-    drawn: Int[Any, "3 outputs"]  # the fields of `Drawn`, bit for bit
-    top: Listed | None  # by the model alone
-    offers: Listed | None  # to a beam search, after the penalties
-    logits: Any
-    states: Any  # the output rows after each layer
-
-
-def collect(outputs: Sequence[Output], decodes: int, sampled: Sampled, result: PlanResult) -> None:
-    """Put what was downloaded into `result`. The first rows are the `decodes`."""
-    drawn, top, offers, logits, states = sampled
-    tokens, (logprobs, totals) = drawn[0], drawn[1:].view(np.float32)
-    pairs = list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
-    result.decoded.extend(pairs[:decodes])
-    for row, each in enumerate(outputs[decodes:], decodes):
-        if each.scoring:
-            result.distributions.setdefault(each.request, []).append(logits[row] - totals[row])
-        elif each.in_prompt:
-            result.given.setdefault(each.request, []).append((pairs[row][1], _top(top, row, each.sampling_metadata)))
-        else:
-            result.tokens[each.request] = pairs[row]
-    if all(part is None for part in (top, offers, logits, states)):
-        return
-    for row, each in enumerate(outputs):
-        sampling = each.sampling_metadata.sampling
-        asks = sampling.top_logprobs or sampling.logits or sampling.hidden_layers or sampling.beams > 1
-        if asks and not each.in_prompt:
-            result.details[each.request] = RowDetail(
-                _top(top, row, each.sampling_metadata),
-                logits[row].copy() if sampling.logits else None,
-                _states(states, row, sampling.hidden_layers),
-                _offers(offers, row) if sampling.beams > 1 else None,
-            )
-
-
-def _top(top: Any, row: int, sampling_metadata: SamplingMetadata) -> dict[int, float] | None:
-    if not (count := sampling_metadata.sampling.top_logprobs):
+def _top_logprobs(top: Any, index: int, count: int) -> dict[int, float] | None:
+    if not count:
         return None
-    return dict(zip(top.tokens[row, :count].tolist(), top.logprobs[row, :count].tolist(), strict=True))
+    return dict(zip(top.tokens[index, :count].tolist(), top.logprobs[index, :count].tolist(), strict=True))
 
 
-def _offers(offers: Any, row: int) -> list[tuple[int, float, float]]:
-    return list(zip(*(part[row].tolist() for part in offers), strict=True))
+def _beam_candidates(candidates: Any, index: int) -> list[tuple[int, float, float]]:
+    """Return one row of a `TopTokens` as triples of token, score and log-probability."""
+    return list(zip(*(column[index].tolist() for column in candidates), strict=True))
 
 
-def _states(states: Any, row: int, layers: Sequence[int]) -> Float[np.ndarray, "picked hidden"] | None:
-    return states[list(layers), row].astype(np.float32) if layers else None
+def _hidden_states(by_layer: Any, index: int, layers: Sequence[int]) -> Float[np.ndarray, "picked hidden"] | None:
+    return by_layer[list(layers), index].astype(np.float32) if layers else None

@@ -1,4 +1,8 @@
-"""What each executable does: one op, in the calling convention of `Executables.get`."""
+"""The functions that the back end compiles: each is an op, in the calling convention of `Executables.get`.
+
+First come the arguments that are on the device already, then one pytree that the host uploads, then static ones.
+Arguments named `pool` and `tables` are donated.
+"""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,37 +18,48 @@ from jblend.model.pool import Pool
 from jblend.model.weights import LowRank, Model
 from jblend.ops import placing, probing, quantizing, sampling, stepping
 from jblend.ops.chunks import KV
-from jblend.ops.quantizing import StoredKV
-from jblend.ops.sampling import Listed, SamplingParams
+from jblend.ops.quantizing import KeyRange, StoredKV
+from jblend.ops.sampling import SamplingParams, TopTokens
 
 
 class Tables(NamedTuple):
-    """A row for each running sequence, which stays on the device; see sequences.py. Or the changes to such rows."""
+    """The tables that stay on the device, with a row for each sequence slot; see sequences.py.
 
-    pages: Any
-    token_counts: Any
+    Changes to them have the same fields. Each is then [3, changes]: rows, columns and new values.
+    """
+
+    pages: Any  # [slots, width]
+    token_counts: Any  # [slots, vocabulary], for the penalties
 
 
-def step(model: Model, pool: Pool, tables: Tables, host: tuple[Batch, Array, Tables]) -> tuple[Any, Pool, Tables]:
-    """Any mix of prefill, recompute and decode. Returns the output rows, and those rows after each layer."""
-    batch, slots, changes = host
+# A batch without page tables, the slot of each of its sequences, and the changes to the tables.
+StepInputs = tuple[Batch, Array, Tables]
+# The output rows' final hidden states, [outputs, hidden], and perhaps those after each layer.
+HiddenStates = tuple[Array, Array | None]
+
+
+def step(model: Model, pool: Pool, tables: Tables, from_host: StepInputs) -> tuple[HiddenStates, Pool, Tables]:
+    """Bring the tables up to date, and run any mix of prefill, recompute and decode through the model."""
+    batch, sequence_slots, changes = from_host
     tables = update(tables, changes)
-    hidden, states, pool = stepping.step_by_layer(model, pool, replace(batch, tables=tables.pages[slots]))
-    return (hidden, states), pool, tables
+    batch = replace(batch, page_tables=tables.pages[sequence_slots])
+    hidden, hidden_by_layer, pool = stepping.step_with_hidden_states(model, pool, batch)
+    return (hidden, hidden_by_layer), pool, tables
 
 
 def decode(
-    model: Model, pool: Pool, tables: Tables, host: tuple[Batch, Array, Tables], outputs: int
-) -> tuple[Any, Pool, Tables]:
-    """`step` for decodes alone, less what they do not need. It pads to `outputs` rows, which `sample` takes."""
-    batch, slots, changes = host
+    model: Model, pool: Pool, tables: Tables, from_host: StepInputs, outputs: int
+) -> tuple[HiddenStates, Pool, Tables]:
+    """Do `step` for decodes alone, with no prefill kernel and no states by layer. Pad to `outputs` rows, as it does."""
+    batch, sequence_slots, changes = from_host
     tables = update(tables, changes)
-    hidden, pool = ops.step(model, pool, replace(batch, tables=tables.pages[slots], decodes_only=True))
+    batch = replace(batch, page_tables=tables.pages[sequence_slots], decodes_only=True)
+    hidden, pool = ops.step(model, pool, batch)
     return (jnp.pad(hidden, ((0, outputs - len(hidden)), (0, 0))), None), pool, tables
 
 
 def update(tables: Tables, changes: Tables) -> Tables:
-    """Write each table's changes: its rows, columns and new values. A row past its end is padding."""
+    """Write the changes into the tables. A change to a row past the end is padding."""
 
     def write(table: Array, entries: Array) -> Array:
         rows, columns, values = entries
@@ -54,68 +69,85 @@ def update(tables: Tables, changes: Tables) -> Tables:
 
 
 def sample(
-    model: Model, hidden: Array, token_counts: Array, host: tuple[Array, Array], random: bool, truncates: bool
+    model: Model, hidden: Array, token_counts: Array, from_host: tuple[Array, Array], random: bool, truncates: bool
 ) -> tuple[Array, Array]:
-    """Returns what was drawn, as one array to download, and the logits.
+    """Return the `SampledTokens`, stacked as one int32 array to download, and the logits.
 
-    It is apart from `step`, so that the ladders of tokens and of outputs do not multiply.
+    It is apart from `step`, so that the buckets of tokens and of output rows do not multiply.
     """
-    settings, slots = host
-    logits = ops.logits(model, hidden[: len(slots)])
-    drawn = sampling.sample(logits, SamplingParams.from_words(settings), token_counts[slots], random, truncates)
-    return jnp.stack([lax.bitcast_convert_type(each, jnp.int32) for each in drawn]), logits
+    records, sequence_slots = from_host
+    logits = ops.logits(model, hidden[: len(sequence_slots)])
+    params = SamplingParams.from_records(records)
+    sampled = sampling.sample(logits, params, token_counts[sequence_slots], random, truncates)
+    return jnp.stack([lax.bitcast_convert_type(column, jnp.int32) for column in sampled]), logits
 
 
-def list_best(logits: Array, token_counts: Array, host: tuple[Array, Array, Array]) -> Listed:
-    settings, slots, penalize = host
-    return sampling.list_best(logits, SamplingParams.from_words(settings), token_counts[slots], penalize)
+def list_best(logits: Array, token_counts: Array, from_host: tuple[Array, Array, Array]) -> TopTokens:
+    """Return each row's best tokens, for top_logprobs or for a beam search."""
+    records, sequence_slots, penalize = from_host
+    return sampling.top_tokens(logits, SamplingParams.from_records(records), token_counts[sequence_slots], penalize)
 
 
-def copy(model: Model, pool: Pool, moves: Array) -> tuple[None, Pool]:
-    return None, stepping.copy_pages(model, pool, moves)
+def copy(model: Model, pool: Pool, page_pairs: Array) -> tuple[None, Pool]:
+    """Copy each pair's first page to its second."""
+    return None, stepping.copy_pages(model, pool, page_pairs)
 
 
-def fill(bank: dict[str, LowRank], one: dict[str, LowRank], slot: Array) -> dict[str, LowRank]:
-    """A layer's bank, with `one` adapter in this slot."""
-    return jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, slot, 1), bank, one)
+def write_adapter(bank: dict[str, LowRank], adapter: dict[str, LowRank], slot: Array) -> dict[str, LowRank]:
+    """Return one layer's bank with the adapter, itself a bank of one slot, in this slot."""
+    return jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, slot, 1), bank, adapter)
 
 
 def encode(model: Model, pool: Pool, batch: Batch, block: int) -> tuple[list[KV], Pool]:
-    """Returns the KV in arrays of `block` tokens, so that the cache can drop those that hold only padding."""
+    """Return the batch's KV in arrays of `block` tokens, so that the cache can drop those that hold only padding."""
     kv, pool = ops.encode(model, pool, batch)
-    count = len(batch.ids) // block
-    return list(map(KV, jnp.split(kv.keys, count, 1), jnp.split(kv.values, count, 1))), pool
+    block_count = len(batch.ids) // block
+    return list(map(KV, jnp.split(kv.keys, block_count, 1), jnp.split(kv.values, block_count, 1))), pool
 
 
-def widen(kv: KV, extent: Array, rows: Array) -> Array:
-    return quantizing.widen(extent, kv, rows)
+def extend_key_range(kv: KV, key_range: KeyRange, rows: Array) -> KeyRange:
+    """Extend a chunk's range of keys by the first `rows` of one block."""
+    return quantizing.widen(key_range, kv, rows)
 
 
-def quantize(kv: KV, extent: Array, host: Any, dtype: str) -> StoredKV:
-    return quantizing.quantize(kv, extent, dtype)
+def quantize(kv: KV, key_range: KeyRange, from_host: tuple[()], dtype: str) -> StoredKV:
+    """Convert one block to the dtype that the cache keeps."""
+    return quantizing.quantize(kv, key_range, dtype)
 
 
 def place(
-    model: Model, pool: Pool, blocks: list[StoredKV], table: Array | None, host: tuple[Batch, Array, Array], **kind: Any
+    model: Model,
+    pool: Pool,
+    blocks: list[StoredKV],
+    correction_weights: Array | None,
+    from_host: tuple[Batch, Array, Array],
+    **executable_key: Any,
 ) -> tuple[None, Pool]:
-    """`kind` only keeps apart the executables for each type of block, with a correction and without."""
-    batch, digest, features = host
-    correction = None if table is None else (features, table)
-    return None, placing.place_blocks(model, pool, batch, blocks, model.norm.dtype, digest, correction)
+    """Place cached blocks. `executable_key` only tells the executables apart: by dtype, and by whether they correct."""
+    batch, digest, features = from_host
+    correction = None if correction_weights is None else (features, correction_weights)
+    return None, placing.place_blocks(model, pool, batch, blocks, model.dtype, digest, correction)
 
 
-def probe(model: Model, pool: Pool, host: tuple[Batch, Array, Array], layers: tuple[int, ...]) -> tuple[Array, Pool]:
-    """Two sets of weights for the rows, each with its own for the heads."""
-    batch, rows, heads = host
-    weights = (rows[:, None, :, None] * heads[:, :, None]).sum(0)
+def probe(
+    model: Model, pool: Pool, from_host: tuple[Batch, Array, Array], layers: tuple[int, ...]
+) -> tuple[Array, Pool]:
+    """Run the questions, and return the weighted attention that each position gets from them.
+
+    There are two sets of weights, for the whole question and for its ending, and their results add up.
+    """
+    batch, row_weights, head_weights = from_host  # [2, tokens] and [2, len(layers), heads]
+    weights = (row_weights[:, None, :, None] * head_weights[:, :, None]).sum(0)
     queries, pool = ops.probe(model, pool, batch, layers)
     return ops.importance(model, pool, batch, queries, layers, weights), pool
 
 
 def drift(model: Model, pool: Pool, batch: Batch) -> tuple[Array, Pool]:
+    """Return how far placed tokens' keys and values move when they are recomputed, which CacheBlend selects by."""
     return probing.drift(model, pool, batch, DRIFT_LAYER)
 
 
 def digest(model: Model, pool: Pool, batch: Batch) -> tuple[Array, Pool]:
+    """Run a batch of one sequence, and return the most attention that each position gets, by layer."""
     queries, pool = ops.probe(model, pool, batch, range(model.config.layers))
     return probing.peak_attention(model, pool, batch, queries)[:, 0], pool

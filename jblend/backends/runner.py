@@ -1,4 +1,4 @@
-"""Run the programs on the pool, with work padded to buckets."""
+"""Hold the model and the KV pool, and launch the programs on them, with work padded to buckets."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,63 +21,74 @@ from jblend.model.batch import Batch, Run, pad_batch
 from jblend.model.pool import new_pool
 from jblend.model.weights import Model
 from jblend.ops.chunks import KV
-from jblend.ops.quantizing import BY_TOKEN, StoredKV
+from jblend.ops.quantizing import PER_TOKEN_ARRAYS, StoredKV
 from jblend.profiles import Learned, even_heads
 
-COPIED_AT_ONCE = 4
+COPIED_AT_ONCE = 4  # pages, in one call
 Adapters = Sequence[Adapter | None]  # one for each run
 
 
 class Runner:
-    """Each method is one executable on one ladder, and does not wait for the device.
+    """Owns the pool. Each method launches the program of its name, and does not wait; `StepRunner` launches steps.
 
-    `size` asks for a bucket larger than the work needs, as warm-up does with no work at all.
+    `min_bucket` asks for a bucket larger than the work needs, as warm-up does with no work at all.
     """
 
     def __init__(self, bank: Bank, limits: Limits, executables: Executables) -> None:
-        self.bank, self.limits, self.executables = bank, limits, executables
+        self.bank = bank
+        self.limits = limits
+        self.executables = executables
         self.pool = new_pool(bank.model, limits.pages + limits.scratch_pages, limits.page_size)
-        self.calls = Calls(limits)
-        self._corrections: WeakKeyDictionary[Learned, jax.Array] = WeakKeyDictionary()
-        self.width = self._width_for(limits.context)
+        self.bucketing = Calls(limits)
+        self._uploaded_corrections: WeakKeyDictionary[Learned, jax.Array] = WeakKeyDictionary()
+        self.table_width = self._table_width_for(limits.context)
         # A chunk is encoded behind the preamble, and digested twice over. The scratch pages hold what that adds.
-        self._encoding_width = self._width_for(limits.context + limits.slots_in(limits.scratch_pages))
+        self._chunk_table_width = self._table_width_for(limits.context + limits.slots_in(limits.scratch_pages))
 
     @property
     def model(self) -> Model:
+        """The model with its current adapters. Loading an adapter replaces it, so do not keep it."""
         return self.bank.model
 
     def __str__(self) -> str:
-        count, limits = self.model.parallel.devices, self.limits
-        devices = f"{count} x " * (count > 1) + self.model.norm.addressable_shards[0].device.device_kind
+        model = self.model
+        devices = model.norm.addressable_shards[0].device.device_kind
+        if model.parallel.devices > 1:
+            devices = f"{model.parallel.devices} x {devices}"
         return (
-            f"{self.model.config.layers} layers in {self.model.norm.dtype} on {devices}, "
-            f"{self.model.kernels.name} attention, {limits.pages:,} pages of {limits.page_size}"
+            f"{model.config.layers} layers in {model.dtype} on {devices}, "
+            f"{model.kernels.name} attention, {self.limits.pages:,} pages of {self.limits.page_size}"
         )
 
-    def copy(self, moves: Sequence[tuple[int, int]]) -> None:
-        """At most `COPIED_AT_ONCE` pages."""
-        padded = np.array([*moves, *[(self.pool.pages,) * 2] * (COPIED_AT_ONCE - len(moves))], np.int32)
-        self._run(programs.copy, COPIED_AT_ONCE, padded)
+    def copy_pages(self, page_pairs: Sequence[tuple[int, int]]) -> None:
+        """Copy each pair's first page to its second, for up to `COPIED_AT_ONCE` pairs."""
+        padding = [(self.pool.pages, self.pool.pages)] * (COPIED_AT_ONCE - len(page_pairs))
+        self._launch(programs.copy, COPIED_AT_ONCE, np.array([*page_pairs, *padding], np.int32))
 
-    def encode(self, runs: Sequence[Run], adapters: Adapters = (), size: int = 0) -> list[KV]:
-        """The KV in blocks, without those that hold only padding."""
-        batch = self._pack(runs, adapters, self.calls.encodes, size, self._encoding_width)
-        blocks = self._run(programs.encode, len(batch.ids), batch, block=self.calls.block)
-        return blocks[: self.calls.blocks(_rows(runs) or size)]
+    def encode(self, runs: Sequence[Run], adapters: Adapters = (), min_bucket: int = 0) -> list[KV]:
+        """Return the runs' KV in blocks, without those that hold only padding."""
+        batch = self._make_batch(runs, adapters, self.bucketing.encodes, min_bucket, self._chunk_table_width)
+        blocks = self._launch(programs.encode, len(batch.ids), batch, block=self.bucketing.block)
+        return blocks[: self.bucketing.blocks(_token_count(runs) or min_bucket)]
 
     def quantize(self, blocks: Sequence[KV], tokens: int, dtype: str | None) -> list[StoredKV]:
-        """The KV of one chunk of so many tokens, as it is kept. With no `dtype`, as it is."""
-        if dtype in (None, self.model.norm.dtype.name):
-            return [{"keys": each.keys, "values": each.values} for each in blocks]
-        get, config, size = self.executables.get, self.model.config, self.calls.block
-        nothing = np.array([np.inf, -np.inf], np.float32).reshape(2, 1, 1, 1, 1)
-        extent = self.model.parallel.put_kv(np.tile(nothing, (config.layers, 1, config.kv_heads, config.head_dim)), 3)
-        for index, kv in enumerate(blocks) if dtype == "int8" else ():
-            extent = get(programs.widen, size, (kv, extent), np.array(tokens - index * size, np.int32))()
-        packed = [get(programs.quantize, size, (kv, extent), (), dtype=dtype)() for kv in blocks]
-        shared = {name: each for name, each in packed[0].items() if name not in BY_TOKEN}
-        return [each | shared for each in packed]
+        """Convert the blocks of one chunk, which has `tokens` tokens, to `dtype`. None leaves them in the model's."""
+        if dtype in (None, self.model.dtype.name):
+            return [{"keys": kv.keys, "values": kv.values} for kv in blocks]
+        config = self.model.config
+        block_size = self.bucketing.block
+        empty_range = np.array([np.inf, -np.inf], np.float32).reshape(2, 1, 1, 1, 1)
+        empty_range = np.tile(empty_range, (config.layers, 1, config.kv_heads, config.head_dim))
+        key_range = self.model.parallel.device_put_kv(empty_range, head_axis=3)
+        if dtype == "int8":
+            for index, kv in enumerate(blocks):
+                tokens_left = np.array(tokens - index * block_size, np.int32)
+                key_range = self.executables.get(programs.extend_key_range, block_size, (kv, key_range), tokens_left)()
+        stored = [
+            self.executables.get(programs.quantize, block_size, (kv, key_range), (), dtype=dtype)() for kv in blocks
+        ]
+        chunk_scales = {name: array for name, array in stored[0].items() if name not in PER_TOKEN_ARRAYS}
+        return [block | chunk_scales for block in stored]  # equal in all blocks, so one copy is kept
 
     def place(
         self,
@@ -88,70 +99,86 @@ class Runner:
         learned: Learned | None = None,
         features: Float[np.ndarray, "tokens features"] | float = 0,
     ) -> None:
-        """Write up to `blocks_at_once` blocks into one sequence's pages. A position of -1 marks a row of padding."""
-        count, rows, keys = self.calls.blocks_at_once, len(positions), blocks[0]["keys"]
-        size = count * self.calls.block
-        no_ids = np.zeros(rows, np.int32)
-        batch = pad_batch([Run(no_ids, positions.clip(0), pages, 0)], size, 1, self._encoding_width, 0)
-        batch.sequences[:rows] = np.where(positions < 0, len(batch.tables), 0)  # as `Batch` marks padding
-        shown = np.zeros((len(keys), size), bool)
-        shown[:, :rows] = digest
-        table, padded = None, None
+        """Write up to `blocks_at_once` blocks into one sequence's pages. A position of -1 marks a row of padding.
+
+        Probes will see the tokens where `digest` is true. With `learned`, its correction is added, by `features`.
+        """
+        block_count = self.bucketing.blocks_at_once
+        bucket = block_count * self.bucketing.block
+        rows = len(positions)
+        keys = blocks[0]["keys"]
+        run = Run(np.zeros(rows, np.int32), positions.clip(0), pages, outputs=0)  # placing reads no ids
+        batch = pad_batch([run], tokens=bucket, sequences=1, width=self._chunk_table_width, outputs=0)
+        batch.sequence_of_row[:rows] = np.where(positions < 0, len(batch.page_tables), 0)  # as `Batch` marks padding
+        padded_digest = np.zeros((len(keys), bucket), bool)
+        padded_digest[:, :rows] = digest
+
+        correction = None
+        padded_features = None
         if learned:
-            if learned not in self._corrections:
-                correction = learned.correction.astype(self.model.norm.dtype)
-                self._corrections[learned] = self.model.parallel.put_kv(correction, 3)
-            table, padded = self._corrections[learned], np.zeros((size, len(learned.staleness)), np.float32)
-            padded[:rows] = features
-        filled = [*blocks, *[blocks[0]] * (count - len(blocks))]
-        self._run(
-            programs.place, size, (batch, shown, padded), filled, table, dtype=keys.dtype, corrected=bool(learned)
+            correction = self._correction_on_device(learned)
+            padded_features = np.zeros((bucket, len(learned.staleness)), np.float32)
+            padded_features[:rows] = features
+        padded_blocks = [*blocks, *[blocks[0]] * (block_count - len(blocks))]
+        from_host = (batch, padded_digest, padded_features)
+        self._launch(
+            programs.place, bucket, from_host, padded_blocks, correction, dtype=keys.dtype, corrected=bool(learned)
         )
 
     def probe(
         self,
         runs: Sequence[Run],
-        weights: np.ndarray,
+        row_weights: Float[np.ndarray, "2 tokens"],
         layers: tuple[int, ...],
         learned: Learned | None = None,
         adapters: Adapters = (),
-        size: int = 0,
-    ) -> jax.Array:
-        """The attention paid to each position of each run's sequence. `weights` sum the rows, and then their ending."""
-        batch = self._pack(runs, adapters, self.calls.probes, size, self.width, self.calls.probes_at_once)
-        weights = np.pad(weights.astype(np.float32), ((0, 0), (0, len(batch.ids) - weights.shape[1])))
-        heads = learned.heads if learned else even_heads(len(layers), self.model.config.heads)
-        return self._run(programs.probe, len(batch.ids), (batch, weights, heads.astype(np.float32)), layers=layers)
+        min_bucket: int = 0,
+    ) -> Float[jax.Array, "sequences context"]:
+        """Return the attention that each run pays to its sequence. `row_weights` are `Probe.weights`, end to end."""
+        sequences = self.bucketing.probes_at_once
+        batch = self._make_batch(runs, adapters, self.bucketing.probes, min_bucket, self.table_width, sequences)
+        row_weights = np.pad(row_weights.astype(np.float32), ((0, 0), (0, len(batch.ids) - row_weights.shape[1])))
+        head_weights = learned.heads if learned else even_heads(len(layers), self.model.config.heads)
+        from_host = (batch, row_weights, head_weights.astype(np.float32))
+        return self._launch(programs.probe, len(batch.ids), from_host, layers=layers)
 
-    def digest(self, runs: Sequence[Run], adapters: Adapters = (), size: int = 0) -> jax.Array:
-        """By layer and position, the most attention paid by a later row."""
-        batch = self._pack(runs, adapters, self.calls.passes, size, self._encoding_width)
-        return self._run(programs.digest, len(batch.ids), batch)
+    def digest(self, runs: Sequence[Run], adapters: Adapters = (), min_bucket: int = 0) -> jax.Array:
+        """Return, by layer and position, the most attention that a later row pays."""
+        batch = self._make_batch(runs, adapters, self.bucketing.passes, min_bucket, self._chunk_table_width)
+        return self._launch(programs.digest, len(batch.ids), batch)
 
-    def drift(self, runs: Sequence[Run], adapters: Adapters = (), size: int = 0) -> jax.Array:
-        batch = self._pack(runs, adapters, self.calls.passes, size, self.width)
-        return self._run(programs.drift, len(batch.ids), batch)
+    def drift(self, runs: Sequence[Run], adapters: Adapters = (), min_bucket: int = 0) -> jax.Array:
+        """Return how far each row's keys and values move when recomputed, as [2, bucket]."""
+        batch = self._make_batch(runs, adapters, self.bucketing.passes, min_bucket, self.table_width)
+        return self._launch(programs.drift, len(batch.ids), batch)
 
-    def _run(self, program: Callable[..., Any], size: int, host: Any, *resident: Any, **static: Any) -> Any:
-        """Call a program that takes the model and the pool, and keep the pool that it returns."""
-        call = self.executables.get(program, size, (self.model, self.pool, *resident), host, **static)
+    def _launch(self, program: Callable[..., Any], bucket: int, from_host: Any, *on_device: Any, **static: Any) -> Any:
+        """Call a program that takes the model and the pool, keep the pool that it returns, and return the rest."""
+        call = self.executables.get(program, bucket, (self.model, self.pool, *on_device), from_host, **static)
         with uninterrupted():  # the call consumes the old pool
             result, self.pool = call()
         return result
 
-    def _pack(
-        self, runs: Sequence[Run], adapters: Adapters, buckets: Buckets, size: int, width: int, sequences: int = 1
+    def _make_batch(
+        self, runs: Sequence[Run], adapters: Adapters, buckets: Buckets, min_bucket: int, width: int, sequences: int = 1
     ) -> Batch:
-        size = self.calls.pad(buckets, _rows(runs), size)
-        return pad_batch(runs, size, sequences, width, 0, self.bank.slots(adapters))
+        bucket = self.bucketing.pad(buckets, _token_count(runs), min_bucket)
+        return pad_batch(runs, bucket, sequences, width, outputs=0, adapters=self.bank.ensure_loaded(adapters))
 
-    def _width_for(self, tokens: int) -> int:
-        """The entries of a page table for a sequence of up to so many tokens."""
+    def _correction_on_device(self, learned: Learned) -> jax.Array:
+        if learned not in self._uploaded_corrections:
+            correction = learned.correction.astype(self.model.dtype)
+            self._uploaded_corrections[learned] = self.model.parallel.device_put_kv(correction, head_axis=3)
+        return self._uploaded_corrections[learned]
+
+    def _table_width_for(self, tokens: int) -> int:
+        """Return how many entries a page table needs for a sequence of up to this many tokens."""
         width = self.limits.pages_for(min(tokens, self.limits.model_context))
-        if all(each.size for each in self.limits.windows):
+        if all(window.size for window in self.limits.windows):
             return width
-        return min(width, self.pool.pages * self.limits.groups)  # no sequence can then be longer than the pool
+        # Some layer keeps every token, so no sequence can be longer than the pool.
+        return min(width, self.pool.pages * self.limits.groups)
 
 
-def _rows(runs: Sequence[Run]) -> int:
+def _token_count(runs: Sequence[Run]) -> int:
     return sum(len(run.ids) for run in runs)

@@ -1,7 +1,7 @@
-"""What the back end keeps of each running sequence: its sampling settings, its page table and its token counts.
+"""What the back end keeps of each running sequence: its sampling parameters, its page table and its token counts.
 
 The last two stay on the device, and a step uploads only the entries that changed. The host keeps a copy of both and
-compares, so it needs no word of pauses, cancellations or plans that ran twice.
+compares, so it needs no word of preemptions, cancellations or plans that ran twice.
 """
 
 from collections.abc import Sequence
@@ -11,124 +11,132 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from jblend.backends.outputs import Output, Wants, draw_settings
+from jblend.backends.outputs import OutputRow, SamplingNeeds, sampling_record
 from jblend.backends.programs import Tables
 from jblend.host.interrupts import uninterrupted
 from jblend.messages.plan import PageTable, SamplingMetadata
 from jblend.model.parallel import TensorParallel
 from jblend.ops.sampling import DRAW_SETTINGS
 
-CHANGES_AT_ONCE = 512  # of each table
-# A token's count, as `ops.sampling.sample` takes it: one bit if it is in the prompt, and 15 for the answer.
-IN_PROMPT, IN_ANSWER, MOST_COUNTED = 1, 2, 2**15 - 1
+CHANGES_AT_ONCE = 512  # the entries of each table that one call can upload
+# An entry of `ops.sampling.TokenCounts` has 16 bits: the lowest for the prompt, and 15 that count in the answer.
+IN_PROMPT = 1
+ONCE_IN_ANSWER = 2
+MAX_TIMES_IN_ANSWER = 2**15 - 1
+MAX_COUNT_ENTRY = ONCE_IN_ANSWER * MAX_TIMES_IN_ANSWER + IN_PROMPT
 
 
-class Sequences:
+class SequenceSlots:
     """Gives each sequence a slot, which is its row in every table. It keeps that until another needs one.
 
     Writes are in such an order that Ctrl-C between any two leaves work to repeat, and nothing wrong.
     """
 
-    def __init__(self, slots: int, width: int, vocabulary: int, parallel: TensorParallel) -> None:
-        self._pages = _Mirror(slots, width, np.int32)
-        self._counts = _Mirror(slots, vocabulary, np.uint16)
-        zeros = (np.zeros_like(each.values) for each in (self._pages, self._counts))
-        self.on_device = Tables(*(parallel.put(each, jax.P()) for each in zeros))
-        self.slots: dict[int, int] = {}  # by request
-        self.settings = np.zeros(slots, DRAW_SETTINGS)
-        self._wants = np.zeros((slots, len(Wants._fields)), bool)
+    def __init__(self, slots: int, table_width: int, vocabulary: int, parallel: TensorParallel) -> None:
+        self._page_tables = _HostCopy(slots, table_width, np.int32)
+        self._token_counts = _HostCopy(slots, vocabulary, np.uint16)
+        zeros = (np.zeros_like(table.values) for table in (self._page_tables, self._token_counts))
+        self.device_tables = Tables(*(parallel.device_put(table, jax.P()) for table in zeros))
+        self.slot_by_request: dict[int, int] = {}
+        self.sampling_records = np.zeros(slots, DRAW_SETTINGS)
+        self._needs = np.zeros((slots, len(SamplingNeeds._fields)), bool)
         self._last_pages: list[PageTable | None] = [None] * slots  # a plan's arrays never change, so `is` compares them
         self._counted: dict[int, tuple[np.ndarray, int]] = {}  # by slot: a sequence's tokens, and how many are counted
 
     def __len__(self) -> int:
-        return len(self.settings)
+        return len(self.sampling_records)
 
-    def seat(self, requests: Sequence[int], metadata: Sequence[SamplingMetadata], pages: Sequence[PageTable]) -> None:
-        """Give a step's sequences their slots, and note their page tables."""
-        if not all(map(self.slots.__contains__, requests)):
+    def assign(self, requests: Sequence[int], metadata: Sequence[SamplingMetadata], pages: Sequence[PageTable]) -> None:
+        """Give a slot to each of a step's sequences that has none, and note the changes to their page tables."""
+        if not all(map(self.slot_by_request.__contains__, requests)):
             with uninterrupted():
-                self._assign(requests, metadata)
-        for slot, table in zip(map(self.slots.__getitem__, requests), pages, strict=True):
-            if self._last_pages[slot] is not table:
-                self._last_pages[slot] = None
-                self._pages.write(slot, table[: self._pages.width])
-                self._last_pages[slot] = table
+                self._assign_new(requests, metadata)
+        for slot, page_table in zip(map(self.slot_by_request.__getitem__, requests), pages, strict=True):
+            if self._last_pages[slot] is not page_table:
+                self._last_pages[slot] = None  # in case the write is interrupted
+                self._page_tables.write(slot, page_table[: self._page_tables.width])
+                self._last_pages[slot] = page_table
 
-    def wants(self, slots: np.ndarray) -> Wants:
-        return Wants(*self._wants[slots].any(0).tolist())
+    def sampling_needs(self, slots: np.ndarray) -> SamplingNeeds:
+        """Return what any of the sequences in these slots needs."""
+        return SamplingNeeds(*self._needs[slots].any(0).tolist())
 
-    def count_tokens(self, outputs: Sequence[Output], slots: np.ndarray) -> None:
+    def count_tokens(self, rows: Sequence[OutputRow], slots: np.ndarray) -> None:
         """For each row with a penalty, count the tokens up to its own. Mostly that is one more than a step ago."""
-        counts = self._counts
-        penalized = self._wants[slots, Wants._fields.index("penalties")].tolist()
-        for (_, sampling_metadata, tokens, position, scoring), slot, counted in zip(
-            outputs, slots.tolist(), penalized, strict=True
-        ):
-            if not counted or scoring or position + 1 < sampling_metadata.prompt_length:
+        counts = self._token_counts
+        penalized = self._needs[slots, SamplingNeeds._fields.index("penalties")].tolist()
+        for row, slot, has_penalty in zip(rows, slots.tolist(), penalized, strict=True):
+            _, metadata, tokens, position, scoring = row
+            if not has_penalty or scoring or position + 1 < metadata.prompt_length:
                 continue
-            before, stop = self._counted.pop(slot, (None, 0))
-            if before is tokens and stop == position:
-                counts.add(slot, tokens.item(position), IN_ANSWER, most=IN_ANSWER * MOST_COUNTED + IN_PROMPT)
+            counted_tokens, counted_length = self._counted.pop(slot, (None, 0))
+            if counted_tokens is tokens and counted_length == position:
+                counts.add(slot, tokens.item(position), ONCE_IN_ANSWER, limit=MAX_COUNT_ENTRY)
             else:  # it is new here, or is a beam that went on from another's tokens
-                in_answer = np.bincount(tokens[sampling_metadata.prompt_length : position + 1], minlength=counts.width)
-                row = IN_ANSWER * in_answer.clip(max=MOST_COUNTED)
-                row[tokens[: sampling_metadata.prompt_length]] |= IN_PROMPT
-                counts.write(slot, row)
-            self._counted[slot] = tokens, position + 1
+                times_in_answer = np.bincount(tokens[metadata.prompt_length : position + 1], minlength=counts.width)
+                entries = ONCE_IN_ANSWER * times_in_answer.clip(max=MAX_TIMES_IN_ANSWER)
+                entries[tokens[: metadata.prompt_length]] |= IN_PROMPT
+                counts.write(slot, entries)
+            self._counted[slot] = (tokens, position + 1)
 
     @property
-    def overflows(self) -> bool:
-        """Whether there are more changes than one call can take."""
-        return max(len(self._pages.unsent), len(self._counts.unsent)) > CHANGES_AT_ONCE
+    def has_too_many_changes(self) -> bool:
+        """Whether more changes wait than one call can upload."""
+        return max(len(self._page_tables.dirty), len(self._token_counts.dirty)) > CHANGES_AT_ONCE
 
     def changes(self) -> Tables:
-        """The next entries to upload. Call `sent` when a program has taken them."""
-        return Tables(self._pages.changes(), self._counts.changes())
+        """Return the next entries to upload. Call `mark_uploaded` when a program has taken them."""
+        return Tables(self._page_tables.changes(), self._token_counts.changes())
 
-    def sent(self, on_device: Tables) -> None:
-        self.on_device = on_device
-        for unsent in (self._pages.unsent, self._counts.unsent):
-            del unsent[:CHANGES_AT_ONCE]
+    def mark_uploaded(self, device_tables: Tables) -> None:
+        """Keep the tables that a program returned, and forget the changes that it was given."""
+        self.device_tables = device_tables
+        del self._page_tables.dirty[:CHANGES_AT_ONCE]
+        del self._token_counts.dirty[:CHANGES_AT_ONCE]
 
-    def _assign(self, requests: Sequence[int], metadata: Sequence[SamplingMetadata]) -> None:
-        """A new request takes an unused slot, or else that of the oldest which is not in this step."""
-        present = set(requests)
-        absent = iter([request for request in self.slots if request not in present])
+    def _assign_new(self, requests: Sequence[int], metadata: Sequence[SamplingMetadata]) -> None:
+        """Give each new request an unused slot, or else that of the oldest request that is not in this step."""
+        slots = self.slot_by_request
+        in_step = set(requests)
+        evictable = iter([request for request in slots if request not in in_step])
         for request, sampling_metadata in zip(requests, metadata, strict=True):
-            if request not in self.slots:
-                slot = len(self.slots) if len(self.slots) < len(self) else self.slots.pop(next(absent))
-                self.slots[request] = slot
-                self.settings[slot] = draw_settings(sampling_metadata, self._counts.width)
-                self._wants[slot] = Wants.of(sampling_metadata.sampling)
+            if request not in slots:
+                slot = len(slots) if len(slots) < len(self) else slots.pop(next(evictable))
+                slots[request] = slot
+                self.sampling_records[slot] = sampling_record(sampling_metadata, vocabulary=self._token_counts.width)
+                self._needs[slot] = SamplingNeeds.of(sampling_metadata.sampling)
                 self._counted.pop(slot, None)
 
 
-class _Mirror:
-    """The host's copy of a table. `unsent` has the flat index of each entry that the device has yet to get."""
+class _HostCopy:
+    """The host's copy of a table on the device. `dirty` has the flat index of each entry that is yet to be uploaded."""
 
     def __init__(self, rows: int, width: int, dtype: Any) -> None:
-        self.width, self.values = width, np.zeros((rows, width), dtype)
-        self.unsent: list[int] = []
-        self._flat = self.values.reshape(-1).data  # quicker than NumPy for one entry
+        self.width = width
+        self.values = np.zeros((rows, width), dtype)
+        self.dirty: list[int] = []
+        self._flat = self.values.reshape(-1).data  # a memoryview is quicker than NumPy for one entry
         self._no_changes = np.full((3, CHANGES_AT_ONCE), rows, np.int32)
 
     def write(self, row: int, values: np.ndarray) -> None:
         """Overwrite the start of a row."""
-        old = self.values[row, : len(values)]
-        self.unsent += ((old != values).nonzero()[0] + row * self.width).tolist()
-        old[:] = values
+        current = self.values[row, : len(values)]
+        self.dirty += ((current != values).nonzero()[0] + row * self.width).tolist()
+        current[:] = values
 
-    def add(self, row: int, column: int, amount: int, most: int) -> None:
-        """Add to one entry, unless that would take it past `most`."""
+    def add(self, row: int, column: int, amount: int, limit: int) -> None:
+        """Add to one entry, unless that would take it past `limit`."""
         index = row * self.width + column
-        if self._flat[index] + amount <= most:
-            self.unsent.append(index)
+        if self._flat[index] + amount <= limit:
+            self.dirty.append(index)
             self._flat[index] += amount
 
     def changes(self) -> Int[np.ndarray, "3 changes"]:
-        """The rows, columns and values of the first unsent entries, padded with a row past the end."""
-        if not self.unsent:
+        """Return the rows, columns and values of the first dirty entries, padded with a row past the end."""
+        if not self.dirty:
             return self._no_changes
-        changes, entries = self._no_changes.copy(), np.array(self.unsent[:CHANGES_AT_ONCE])
-        changes[:, : len(entries)] = *np.divmod(entries, self.width), self.values.take(entries)
+        changes = self._no_changes.copy()
+        indices = np.array(self.dirty[:CHANGES_AT_ONCE])
+        rows, columns = np.divmod(indices, self.width)
+        changes[:, : len(indices)] = (rows, columns, self.values.take(indices))
         return changes

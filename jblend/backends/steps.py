@@ -3,147 +3,168 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
 
 from jblend.backends import programs
-from jblend.backends.outputs import Output, Sampled
+from jblend.backends.outputs import OutputRow, StepOutputs
 from jblend.backends.runner import Runner
-from jblend.backends.sequences import Sequences
-from jblend.config.buckets import Buckets
+from jblend.backends.sequences import SequenceSlots
 from jblend.host.interrupts import uninterrupted
 from jblend.messages.plan import Compute, Decodes
 from jblend.model.batch import NO_ADAPTER, Batch, padded
-from jblend.ops.sampling import Listed
+from jblend.ops.sampling import TopTokens
 
-# The `random` and `truncates` of `ops.sampling.sample`.
-SAMPLERS = (False, False), (True, False), (True, True)
+# The `random` and `truncates` of `ops.sampling.sample`: greedy, random, and random with top-k or top-p.
+SAMPLERS = ((False, False), (True, False), (True, True))
+# For each output row, padded to a bucket: its record of `DRAW_SETTINGS` viewed as int32, and its sequence slot.
+SamplingInputs = tuple[np.ndarray, np.ndarray]
 
 
-class Steps:
-    """Nothing here waits for the device."""
+class StepRunner:
+    """Launches steps, and never waits for the device.
+
+    A step is one flat batch: a row for each decode, then the rows of each `Compute` (chunked prefill or recompute).
+    """
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._calls, self._executables = runner, runner.calls, runner.executables
-        model, slots = runner.model, runner.calls.decodes.sizes[-1]
-        self.sequences = Sequences(slots, runner.width, model.config.vocabulary, model.parallel)
-        self._head = replace(model, layers=())  # a call takes time for each array that it is given
+        self._runner = runner
+        self._bucketing = runner.bucketing
+        self._executables = runner.executables
+        model = runner.model
+        max_running = runner.bucketing.decodes.sizes[-1]
+        self.sequences = SequenceSlots(max_running, runner.table_width, model.config.vocabulary, model.parallel)
+        self._model_without_layers = replace(model, layers=())  # for sampling: a call takes time for each array
 
-    def launch(self, decodes: Decodes, computes: Sequence[Compute], outputs: Sequence[Output]) -> Sampled | None:
-        """Compute the rows, and sample the `outputs` among them, if there are any."""
+    def launch(self, decodes: Decodes, computes: Sequence[Compute], rows: Sequence[OutputRow]) -> StepOutputs | None:
+        """Run the model on the step's tokens, and sample its output `rows`. Return None if there are no such rows."""
+        # Bring the page tables and the token counts up to date.
         sequences = self.sequences
-        sequences.seat(
-            (*decodes.requests, *(each.request for each in computes)),
-            (*decodes.metadata, *(each.sampling_metadata for each in computes)),
-            (*decodes.pages, *(each.pages for each in computes)),
+        sequences.assign(
+            (*decodes.requests, *(compute.request for compute in computes)),
+            (*decodes.metadata, *(compute.sampling_metadata for compute in computes)),
+            (*decodes.pages, *(compute.pages for compute in computes)),
         )
-        slots = np.array([sequences.slots[each.request] for each in outputs], np.int32)
-        wants = sequences.wants(slots)
-        if wants.penalties:
-            sequences.count_tokens(outputs, slots)
-        while sequences.overflows:
-            self._update()
-        buckets = self._calls.steps if computes or wants.hidden_states else self._calls.decodes
-        first, rest = self._calls.split_step(len(decodes.requests), computes)
-        if first:
-            self._step(buckets, Decodes(), first)
-        hidden, states = self._step(buckets, decodes, rest)
-        if not outputs:
+        slot_of_row = np.array([sequences.slot_by_request[row.request] for row in rows], np.int32)
+        needs = sequences.sampling_needs(slot_of_row)
+        if needs.penalties:
+            sequences.count_tokens(rows, slot_of_row)
+        while sequences.has_too_many_changes:
+            self._upload_changes()
+
+        # Run the model: in two calls, where one would be mostly padding.
+        decodes_only = not computes and not needs.hidden_states
+        early_computes, main_computes = self._bucketing.split_step(len(decodes.requests), computes)
+        if early_computes:
+            self._run_model(Decodes(), early_computes, decodes_only)
+        hidden, hidden_by_layer = self._run_model(decodes, main_computes, decodes_only)
+        if not rows:
             return None
-        host = self._sampling_inputs(outputs, slots, len(decodes.requests))
-        drawn, logits = self._sample(hidden, host, wants.random, wants.truncates)
-        return Sampled(
-            drawn,
-            self._list_best(logits, host, False) if wants.top_logprobs else None,
-            self._list_best(logits, host, True) if wants.offers else None,
-            logits if wants.logits or any(each.scoring for each in computes) else None,
-            states if wants.hidden_states else None,
-        )
 
-    def warmups(self, tokens: int) -> list[Callable[[], object]]:
-        """A call on padding alone for each executable that steps of up to `tokens` tokens can need."""
-        calls, config = self._calls, self._head.config
-        zeros = lambda *shape, dtype: self._head.parallel.put(np.zeros(shape, dtype), jax.P())
-        hidden = zeros(self._runner.limits.max_outputs, config.hidden, dtype=self._head.norm.dtype)
-        found: list[Callable[[], object]] = [self._update]
-        for buckets in (calls.steps, calls.decodes):
-            found += [partial(self._step, buckets, Decodes(), [], size) for size in buckets.up_to(tokens)]
-        for size in calls.outputs.up_to(tokens):
-            host = self._sampling_inputs([], np.zeros(0, np.int32), 0, size)
-            found += [partial(self._sample, hidden, host, *sampler) for sampler in SAMPLERS]
-            found.append(partial(self._list_best, zeros(size, config.vocabulary, dtype=np.float32), host, False))
-        return found
+        inputs = self._sampling_inputs(rows, slot_of_row, len(decodes.requests))
+        sampled, logits = self._sample(hidden, inputs, needs.random, needs.truncates)
+        top = self._top_tokens(logits, inputs, penalize=False) if needs.top_logprobs else None
+        beam_candidates = self._top_tokens(logits, inputs, penalize=True) if needs.beam_candidates else None
+        needs_logits = needs.logits or any(compute.scoring for compute in computes)
+        hidden_states = hidden_by_layer if needs.hidden_states else None
+        return StepOutputs(sampled, top, beam_candidates, logits if needs_logits else None, hidden_states)
 
-    def _update(self) -> None:
-        """Upload changes to the tables ahead of a step, which has room for only so many."""
+    def warmup_calls(self, tokens: int) -> list[Callable[[], object]]:
+        """Return a call on padding alone for each executable that steps of up to `tokens` tokens can need."""
+        bucketing = self._bucketing
+        model = self._model_without_layers
+        calls: list[Callable[[], object]] = [self._upload_changes]
+        for decodes_only, buckets in ((False, bucketing.steps), (True, bucketing.decodes)):
+            calls += [partial(self._run_model, Decodes(), [], decodes_only, bucket) for bucket in buckets.up_to(tokens)]
+        max_outputs = self._runner.limits.max_outputs
+        hidden = model.parallel.device_put(np.zeros((max_outputs, model.config.hidden), model.dtype), jax.P())
+        for bucket in bucketing.outputs.up_to(tokens):
+            inputs = self._sampling_inputs([], np.zeros(0, np.int32), decode_count=0, min_bucket=bucket)
+            calls += [partial(self._sample, hidden, inputs, random, truncates) for random, truncates in SAMPLERS]
+            logits = model.parallel.device_put(np.zeros((bucket, model.config.vocabulary), np.float32), jax.P())
+            calls.append(partial(self._top_tokens, logits, inputs, penalize=False))
+        return calls
+
+    def _upload_changes(self) -> None:
+        """Upload changes to the sequence tables ahead of a step, which has room for only so many."""
         sequences = self.sequences
-        call = self._executables.get(programs.update, len(sequences), (sequences.on_device,), sequences.changes())
+        call = self._executables.get(programs.update, len(sequences), (sequences.device_tables,), sequences.changes())
         with uninterrupted():  # the call consumes the old tables
-            sequences.sent(call())
+            sequences.mark_uploaded(call())
 
-    def _step(
-        self, buckets: Buckets, decodes: Decodes, computes: Sequence[Compute], least: int = 0
-    ) -> tuple[jax.Array, jax.Array | None]:
-        """Returns the output rows; and unless `buckets` is that of decodes alone, those rows after each layer."""
-        runner, sequences, max_outputs = self._runner, self.sequences, self._runner.limits.max_outputs
-        size = self._calls.pad(buckets, len(decodes.requests) + sum(len(each.positions) for each in computes), least)
-        alone = buckets is self._calls.decodes
-        if alone:
-            batch = self._batch(decodes, computes, size, sequences=size, outputs=size)
+    def _run_model(
+        self, decodes: Decodes, computes: Sequence[Compute], decodes_only: bool, min_bucket: int = 0
+    ) -> programs.HiddenStates:
+        """Pad the rows to a bucket, and launch `programs.step`, or with `decodes_only` the leaner `programs.decode`."""
+        runner = self._runner
+        sequences = self.sequences
+        max_outputs = runner.limits.max_outputs
+        tokens = len(decodes.requests) + sum(len(compute.positions) for compute in computes)
+        if decodes_only:
+            bucket = self._bucketing.pad(self._bucketing.decodes, tokens, min_bucket)
+            batch = self._make_batch(decodes, computes, tokens=bucket, sequences=bucket, outputs=bucket)
         else:
-            batch = self._batch(decodes, computes, size, sequences=len(sequences), outputs=max_outputs)
-        slots = [sequences.slots[each] for each in (*decodes.requests, *(each.request for each in computes))]
-        host = batch, padded(slots, len(batch.tables), 0), sequences.changes()
-        resident = runner.model, runner.pool, sequences.on_device
-        if alone:
-            call = self._executables.get(programs.decode, size, resident, host, outputs=max_outputs)
+            bucket = self._bucketing.pad(self._bucketing.steps, tokens, min_bucket)
+            batch = self._make_batch(decodes, computes, tokens=bucket, sequences=len(sequences), outputs=max_outputs)
+        requests = (*decodes.requests, *(compute.request for compute in computes))
+        sequence_slots = padded([sequences.slot_by_request[request] for request in requests], len(batch.page_tables), 0)
+
+        on_device = (runner.model, runner.pool, sequences.device_tables)
+        from_host = (batch, sequence_slots, sequences.changes())
+        if decodes_only:
+            call = self._executables.get(programs.decode, bucket, on_device, from_host, outputs=max_outputs)
         else:
-            call = self._executables.get(programs.step, size, resident, host)
+            call = self._executables.get(programs.step, bucket, on_device, from_host)
         with uninterrupted():  # the call consumes the old pool and tables
-            result, runner.pool, tables = call()
-            sequences.sent(tables)
-        return result
+            hidden_states, runner.pool, tables = call()
+            sequences.mark_uploaded(tables)
+        return hidden_states
 
-    def _batch(self, decodes: Decodes, computes: Sequence[Compute], size: int, sequences: int, outputs: int) -> Batch:
-        """The rows, padded to these sizes. Their page tables are on the device."""
-        count = len(decodes.requests)
-        ids = padded(list(map(np.ndarray.item, decodes.tokens, decodes.positions)), size, 0)
-        positions = padded(decodes.positions, size, 0)
-        owners = padded(np.arange(count), size, sequences)
-        wanted = list(range(count))
-        stop = count
-        for index, each in enumerate(computes, count):
-            start, stop = stop, stop + len(each.positions)
-            ids[start:stop] = each.tokens[each.positions]
-            positions[start:stop] = each.positions
-            owners[start:stop] = index
-            wanted += range(stop - each.outputs, stop)
-        metadata = *decodes.metadata, *(each.sampling_metadata for each in computes)
-        adapters = padded(self._runner.bank.slots([each.adapter for each in metadata]), sequences, NO_ADAPTER)
-        return Batch(
-            ids, positions, owners, np.zeros((sequences, 0), np.int32), padded(wanted, outputs, size), adapters
-        )
+    def _make_batch(
+        self, decodes: Decodes, computes: Sequence[Compute], tokens: int, sequences: int, outputs: int
+    ) -> Batch:
+        """Lay the rows end to end, padded to these sizes. The page tables stay empty, since the device has them."""
+        decode_count = len(decodes.requests)
+        # For each decode this is `tokens[position]`, with no loop in Python.
+        ids = padded(list(map(np.ndarray.item, decodes.tokens, decodes.positions)), tokens, 0)
+        positions = padded(decodes.positions, tokens, 0)
+        sequence_of_row = padded(np.arange(decode_count), tokens, sequences)
+        output_rows = list(range(decode_count))
+        start = decode_count
+        for sequence, compute in enumerate(computes, decode_count):
+            stop = start + len(compute.positions)
+            ids[start:stop] = compute.tokens[compute.positions]
+            positions[start:stop] = compute.positions
+            sequence_of_row[start:stop] = sequence
+            output_rows += range(stop - compute.outputs, stop)
+            start = stop
+        all_metadata = (*decodes.metadata, *(compute.sampling_metadata for compute in computes))
+        adapters = [metadata.adapter for metadata in all_metadata]
+        adapter_slots = padded(self._runner.bank.ensure_loaded(adapters), sequences, NO_ADAPTER)
+        page_tables = np.zeros((sequences, 0), np.int32)
+        return Batch(ids, positions, sequence_of_row, page_tables, padded(output_rows, outputs, tokens), adapter_slots)
 
     def _sampling_inputs(
-        self, outputs: Sequence[Output], slots: np.ndarray, decodes: int, least: int = 0
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's settings, as words, and its slot. The first rows are the `decodes`."""
-        slots = padded(slots, self._calls.outputs.fit(max(len(outputs), least)), 0)
-        settings = self.sequences.settings.take(slots)
-        settings["position"][: len(outputs)] = [each.position for each in outputs]
-        for row, each in enumerate(outputs[decodes:], decodes):
-            if each.in_prompt:
-                settings["given"][row] = each.tokens[each.position + 1]
-        return settings.view(np.int32).reshape(len(slots), -1), slots
+        self, rows: Sequence[OutputRow], slot_of_row: np.ndarray, decode_count: int, min_bucket: int = 0
+    ) -> SamplingInputs:
+        """Gather each row's sampling parameters. The first rows are the decodes, which are never inside a prompt."""
+        slot_of_row = padded(slot_of_row, self._bucketing.outputs.fit(max(len(rows), min_bucket)), 0)
+        records = self.sequences.sampling_records.take(slot_of_row)
+        records["position"][: len(rows)] = [row.position for row in rows]
+        for index, row in enumerate(rows[decode_count:], decode_count):
+            if row.in_prompt:
+                records["forced_token"][index] = row.tokens[row.position + 1]
+        return records.view(np.int32).reshape(len(slot_of_row), -1), slot_of_row
 
-    def _sample(self, hidden: jax.Array, host: Any, random: bool, truncates: bool) -> tuple[jax.Array, jax.Array]:
-        resident = self._head, hidden, self.sequences.on_device.token_counts
-        return self._executables.get(
-            programs.sample, len(host[1]), resident, host, random=random, truncates=truncates
-        )()
+    def _sample(
+        self, hidden: jax.Array, inputs: SamplingInputs, random: bool, truncates: bool
+    ) -> tuple[jax.Array, jax.Array]:
+        """Launch `programs.sample`, and return the sampled tokens and the logits."""
+        on_device = (self._model_without_layers, hidden, self.sequences.device_tables.token_counts)
+        bucket = len(inputs[0])
+        return self._executables.get(programs.sample, bucket, on_device, inputs, random=random, truncates=truncates)()
 
-    def _list_best(self, logits: jax.Array, host: Any, penalize: bool) -> Listed:
-        resident = logits, self.sequences.on_device.token_counts
-        return self._executables.get(programs.list_best, len(logits), resident, (*host, np.array(penalize)))()
+    def _top_tokens(self, logits: jax.Array, inputs: SamplingInputs, penalize: bool) -> TopTokens:
+        on_device = (logits, self.sequences.device_tables.token_counts)
+        return self._executables.get(programs.list_best, len(logits), on_device, (*inputs, np.array(penalize)))()

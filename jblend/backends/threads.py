@@ -8,7 +8,10 @@ Value = TypeVar("Value")
 
 
 def submit_or_run(threads: ThreadPoolExecutor, function: Callable[..., Value], *arguments: Any) -> Future[Value]:
-    """Once the main thread has ended, an executor refuses work, though another thread may still use the engine."""
+    """Submit the call, or make it here if the executor refuses.
+
+    It refuses once the main thread has ended, though another thread may still use the engine.
+    """
     try:
         return threads.submit(function, *arguments)
     except RuntimeError:

@@ -86,7 +86,7 @@ def test_max_model_len_bounds_sequences_and_tables_and_changes_no_chunk(engine, 
     assert (got.token_ids, got.finish_reason) == (want.token_ids[:5], "length")
     np.testing.assert_allclose(got.blend.scores, want.blend.scores, rtol=1e-4)
     assert set(short._loop.state.cache.held()) <= set(engine._loop.state.cache.held())
-    assert short._loop.backend.steps.sequences.on_device.pages.shape[1] == 48 // 8
+    assert short._loop.backend.steps.sequences.device_tables.pages.shape[1] == 48 // 8
     with pytest.raises(JblendError, match="49 tokens, over the max_model_len of 48"):
         short.generate(Prompt.from_ids([5] * 49, [], []))
     with pytest.raises(JblendError, match="max_model_len is 321, and the model reaches only 320"):

@@ -12,7 +12,7 @@ from jblend import JblendError, Sampling, ops
 from jblend.backends import outputs
 from jblend.messages.plan import SamplingMetadata
 from jblend.ops import probing
-from jblend.ops.sampling import SamplingParams, _widest, sample
+from jblend.ops.sampling import SamplingParams, _cutoff_gap, sample
 from pallas_kernels import conformance
 from pallas_kernels.attention import Kernels
 from tests import tiny
@@ -87,7 +87,7 @@ def test_the_native_ops_map_over_a_stack_and_have_the_derivatives_of_xlas(model)
     got, want = (jax.jvp(lambda scale, m=each: logits(m, scale, ids[0]), [1.0], [1.0])[1] for each in (model, xla))
     assert conformance.error(got, want) < 1e-4 < np.abs(want).max()
     gradient = jax.grad(lambda hidden: ops.logits(model, hidden)[0, 7])(np.ones((1, 48), np.float32))
-    np.testing.assert_allclose(gradient[0], model.head[7], atol=1e-6)
+    np.testing.assert_allclose(gradient[0], model.lm_head[7], atol=1e-6)
 
 
 @pytest.mark.parametrize("outputs", [0, 1, 5, 12])
@@ -166,9 +166,9 @@ def test_a_run_that_the_device_would_clamp_is_refused(model, run, cause):
 )
 def test_draws_at_successive_positions_follow_the_filtered_distribution(temperature, top_k, top_p, min_p, want):
     count, sampling = 8000, Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=7)
-    settings = np.tile(outputs.draw_settings(SamplingMetadata(0, 0, 1, sampling, None), 4), count)
+    settings = np.tile(outputs.sampling_record(SamplingMetadata(0, 0, 1, sampling, None), 4), count)
     settings["position"] = range(count)
-    draws = SamplingParams.from_words(settings.view(np.int32).reshape(count, -1))
+    draws = SamplingParams.from_records(settings.view(np.int32).reshape(count, -1))
     logits = np.tile(np.log(np.float32([1, 4, 2, 3])), (count, 1))
     shares = np.bincount(sample(logits, draws, np.zeros((count, 4), np.uint16)).tokens, minlength=4) / count
     np.testing.assert_allclose(shares, want, atol=0.02)
@@ -183,4 +183,4 @@ def test_the_search_for_a_cut_finds_what_sorting_does():
     reached = (np.take_along_axis(weights, order, 1).cumsum(1) >= wanted[:, None]).argmax(1)
     want = np.sort(gaps)[range(40), reached]
     wanted[0], want[:2] = 10**6, np.inf  # out of reach; and the next row does not ask
-    np.testing.assert_array_equal(_widest(gaps, weights, wanted, np.arange(40) != 1), want)
+    np.testing.assert_array_equal(_cutoff_gap(gaps, weights, wanted, np.arange(40) != 1), want)
