@@ -52,7 +52,7 @@ class Calls:
             self.encodes = Buckets.listed(GPU_ENCODE_BUCKETS, min(max_blocks * self.block, GPU_ENCODE_BUCKETS[-1]))
             self.probes = Buckets.listed(GPU_PROBE_BUCKETS, min(max_tokens, GPU_PROBE_BUCKETS[-1]))
             self.outputs = Buckets((limits.max_outputs,))
-        self.probes_at_once = min(MAX_PROBES_PER_CALL, limits.max_sequences)
+        self.probes_per_call = min(MAX_PROBES_PER_CALL, limits.max_sequences)
         self.blocks_at_once = min(BLOCKS_AT_ONCE, max_blocks)
         self.counts: Counter[str] = Counter()
 
@@ -106,7 +106,7 @@ class Calls:
         for probe in sorted(probes, key=lambda probe: probe.kind):
             rows = np.arange(len(probe.positions))
             while len(rows):
-                if not room or len(calls[-1]) == self.probes_at_once or calls[-1][0].probe.kind != probe.kind:
+                if not room or len(calls[-1]) == self.probes_per_call or calls[-1][0].probe.kind != probe.kind:
                     calls.append([])
                     room = self.probes.sizes[-1]
                 count = min(room, len(rows))

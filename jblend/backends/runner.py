@@ -135,7 +135,7 @@ class Runner:
         min_bucket: int = 0,
     ) -> Float[jax.Array, "sequences context"]:
         """Return the attention that each run pays to its sequence. `row_weights` are `Probe.weights`, end to end."""
-        sequences = self.bucketing.probes_at_once
+        sequences = self.bucketing.probes_per_call
         batch = self._make_batch(runs, adapters, self.bucketing.probes, min_bucket, self.table_width, sequences)
         row_weights = np.pad(row_weights.astype(np.float32), ((0, 0), (0, len(batch.ids) - row_weights.shape[1])))
         head_weights = learned.heads if learned else even_heads(len(layers), self.model.config.heads)
