@@ -1,4 +1,4 @@
-"""Pausing, the prefix cache and device faults on the real back end, where a wrong page changes the numbers."""
+"""Preemption, the prefix cache and device faults on the real back end, where a wrong page changes the numbers."""
 
 import time
 from itertools import cycle

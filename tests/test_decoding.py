@@ -70,7 +70,7 @@ def test_a_beam_ends_at_a_stop_string_and_has_nothing_after_it(engine):
     assert "".join(engine.stream(prompt, Sampling(8, beams=4, stop=stop, length_penalty=0))) == done.text
 
 
-def test_paused_beams_and_samples_equal_those_of_a_roomy_run(engine, new_engine):
+def test_preempted_beams_and_samples_equal_those_of_a_roomy_run(engine, new_engine):
     tight = new_engine(pages=15, trace=10_000)
     work = [(tiny.prompt(44, (9,)), Sampling(70, ignore_eos=True), None)]
     for options in ({"beams": 2}, {"n": 2, "temperature": 1, "seed": 3}):

@@ -33,7 +33,7 @@ class PartialAnswer:
 
     @property
     def token_count(self) -> int:
-        return len(self._sequence.logprobs)
+        return len(self._sequence.tokens.logprobs)
 
     @property
     def finish_reason(self) -> str | None:
@@ -41,11 +41,11 @@ class PartialAnswer:
 
     def tokens_from(self, start: int) -> list[TokenLogprobs]:
         """Return the generated tokens from index `start` on."""
-        sequence = self._sequence
-        logprobs = sequence.logprobs[start:]
-        first_position = len(sequence.request.prompt.ids) + start
-        ids = sequence.tokens[first_position : first_position + len(logprobs)].tolist()
-        tops = [detail.top or {} for detail in sequence.details[start:]]
+        tokens = self._sequence.tokens
+        logprobs = tokens.logprobs[start:]
+        first_position = tokens.prompt_length + start
+        ids = tokens.ids[first_position : first_position + len(logprobs)].tolist()
+        tops = [detail.top or {} for detail in self._sequence.outputs.details[start:]]
         return _with_logprobs(ids, logprobs, tops)
 
 
@@ -96,7 +96,7 @@ class Handle:
     @property
     def ttft(self) -> float | None:
         """Seconds from arrival to the first token, once there is one."""
-        return self._sequence.ttft
+        return self._sequence.timings.ttft
 
     @property
     def usage(self) -> Usage:
@@ -109,17 +109,17 @@ class Handle:
 
     def partial_answers(self) -> list[PartialAnswer]:
         """Return a live view of each sample."""
-        return [PartialAnswer(sequence) for sequence in self._sequence.branches or [self._sequence]]
+        return [PartialAnswer(sequence) for sequence in self._sequence.children or [self._sequence]]
 
     def prompt_logprobs(self) -> list[TokenLogprobs]:
         """Return the prompt's tokens with their log-probabilities, for a request that asked for them."""
-        sequence = self._sequence
-        logprobs = [None, *sequence.prompt_logprobs]
-        return _with_logprobs(sequence.request.prompt.ids, logprobs, [{}, *sequence.prompt_details])
+        outputs = self._sequence.outputs
+        logprobs = [None, *outputs.prompt_logprobs]
+        return _with_logprobs(self.request.prompt.ids, logprobs, [{}, *outputs.prompt_top_logprobs])
 
     def continuation_logprobs(self) -> list[Float[np.ndarray, "ids vocabulary"]]:
         """Return, for each of the request's `continuations`, the distribution that each of its tokens came from."""
-        return [np.concatenate(parts) for parts in self._sequence.distributions]
+        return [np.concatenate(parts) for parts in self._sequence.scoring.distributions]
 
 
 def raise_first_error(handles: SequenceOf[Handle]) -> None:
@@ -134,4 +134,4 @@ def _with_logprobs(
     ids: SequenceOf[int], logprobs: SequenceOf[float | None], tops: SequenceOf[dict[int, float]]
 ) -> list[TokenLogprobs]:
     """Join the three lists. `tops` is short where nobody asked for the most likely tokens."""
-    return [TokenLogprobs(id, logprobs[at], tops[at] if at < len(tops) else {}) for at, id in enumerate(ids)]
+    return [TokenLogprobs(id, logprobs[i], tops[i] if i < len(tops) else {}) for i, id in enumerate(ids)]

@@ -1,4 +1,4 @@
-"""What comes back to a caller."""
+"""The results that a caller gets back."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
@@ -12,7 +12,17 @@ from jblend.messages.request import Sampling
 
 @dataclass(frozen=True)
 class Usage:
-    """prompt_tokens = prefix_hit + reused + recomputed + computed. `encoded` tokens missed the chunk cache."""
+    """A request's token counts. `prompt_tokens` = `prefix_hit` + `reused` + `recomputed` + `computed`.
+
+    Attributes:
+        prompt_tokens: The length of the prompt.
+        prefix_hit: Tokens whose KV came from the prefix cache.
+        reused: Document tokens whose cached KV was used without recomputing it.
+        recomputed: Document tokens that the selector chose to compute again.
+        computed: All other prompt tokens, such as the question's.
+        encoded: Document tokens that no cache had, and that were encoded for this request.
+        completion_tokens: Generated tokens, summed over all samples or beams that were returned.
+    """
 
     prompt_tokens: int
     prefix_hit: int
@@ -25,7 +35,15 @@ class Usage:
 
 @dataclass(frozen=True)
 class Blend:
-    """The recomputed positions, each chunk token's score, each chunk's (start, stop), and seconds by phase."""
+    """Which document tokens a request recomputed, and where its time went.
+
+    Attributes:
+        recomputed: Their positions in the prompt, ascending.
+        scores: The selector's score for each chunk token, or zeros if nothing was scored.
+        chunks: The (start, stop) of each chunk in the prompt.
+        times: The seconds of each of these that ran: encode, digest, load, place, drift, prefill, probe, select,
+            recompute and decode. A step that requests share counts whole for each, and load overlaps the others.
+    """
 
     recomputed: list[int]
     scores: Float[np.ndarray, " chunk_tokens"] = field(compare=False, repr=False)
@@ -34,17 +52,28 @@ class Blend:
 
 
 class RowDetail(NamedTuple):
-    """What was asked of one output row, besides its token."""
+    """What `Sampling` asked to know of one output row, besides its token."""
 
-    top: dict[int, float] | None = None
+    top: dict[int, float] | None = None  # the likeliest tokens, with their log-probabilities
     logits: Float[np.ndarray, " vocabulary"] | None = None
-    hidden: Float[np.ndarray, "picked hidden"] | None = None
-    offers: list[tuple[int, float, float]] | None = None  # for a beam: tokens, their scores and log-probabilities
+    hidden: Float[np.ndarray, "picked hidden"] | None = None  # a row for each of `Sampling.hidden_layers`
+    offers: list[tuple[int, float, float]] | None = None  # a beam's candidates, best first: (token, score, logprob)
 
 
 @dataclass(frozen=True)
 class Answer:
-    """One sample or beam. `finish_reason` is stop, length, cancelled or error; what was not asked for is None."""
+    """One sample or beam. An output that `Sampling` did not ask for is None.
+
+    Attributes:
+        text: The generated text, without the prompt's `answer_start` or the stop string.
+        token_ids: The generated tokens, with the EOS if there was one.
+        logprobs: Each token's log-probability by the model alone, before penalties and temperature.
+        finish_reason: "stop" (an EOS or a stop string), "length", "cancelled" or "error".
+        score: For a beam, its summed log-probability over (its length ** `length_penalty`).
+        top_logprobs: For each token, the likeliest ids in its place and their log-probabilities, best first.
+        logits: Row i is the one that token i was chosen from.
+        hidden_states: For each of `hidden_layers`, that layer's output at those same rows.
+    """
 
     text: str
     token_ids: list[int]
@@ -60,7 +89,17 @@ class Answer:
 
 @dataclass(frozen=True)
 class Completion(Answer):
-    """The first of its `answers`, and what holds for the whole request. `ttft` is seconds to the first token."""
+    """The result of a request: the fields of its first `Answer`, and these, which hold for all of it.
+
+    Attributes:
+        ttft: Seconds from arrival to the first token, or None if it ended before one.
+        usage: Its token counts.
+        blend: Its selection and its timings.
+        error: What went wrong, if `finish_reason` is "error".
+        answers: All its samples, or its beams with the best first.
+        prompt_logprobs: If asked for, the log-probability of each prompt token but the first.
+        prompt_top_logprobs: If `top_logprobs` was asked for too, the likeliest ids at each of those places.
+    """
 
     ttft: float | None = field(compare=False)
     usage: Usage
@@ -72,30 +111,43 @@ class Completion(Answer):
 
 
 def requested_outputs(details: Sequence[RowDetail], sampling: Sampling) -> dict[str, Any]:
-    """The fields of an `Answer` that were asked for."""
-    stack = lambda rows: np.stack(rows) if rows else np.zeros((0, 0), np.float32)
-    states = lambda at: stack([each.hidden[at] for each in details if each.hidden is not None])
+    """Gather an answer's rows into the optional fields of `Answer`, as keywords."""
+    hidden_states = {
+        layer: _stack([detail.hidden[index] for detail in details if detail.hidden is not None])
+        for index, layer in enumerate(sampling.hidden_layers)
+    }
     return {
-        "top_logprobs": [each.top for each in details] if sampling.top_logprobs else None,
-        "logits": stack([each.logits for each in details]) if sampling.logits else None,
-        "hidden_states": {layer: states(at) for at, layer in enumerate(sampling.hidden_layers)} or None,
+        "top_logprobs": [detail.top for detail in details] if sampling.top_logprobs else None,
+        "logits": _stack([detail.logits for detail in details]) if sampling.logits else None,
+        "hidden_states": hidden_states or None,
     }
 
 
 def as_record(done: Completion, scores: bool) -> dict[str, Any]:
-    """Ready for JSON, without what was not asked for. The scores are most of its size."""
-    record = _plain(done) | {"usage": asdict(done.usage), "blend": _plain(done.blend)}
+    """Return a completion as a dict for JSON. The selector's `scores` are optional, being most of its size."""
+    record = _json_fields(done) | {"usage": asdict(done.usage), "blend": _json_fields(done.blend)}
     if not scores:
         del record["blend"]["scores"]
     del record["answers"]
-    return record | ({"answers": list(map(_plain, done.answers))} if len(done.answers) > 1 else {})
+    if len(done.answers) > 1:
+        record["answers"] = [_json_fields(answer) for answer in done.answers]
+    return record
 
 
-def _plain(result: Any) -> dict[str, Any]:
-    def listed(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: listed(each) for name, each in value.items()}
-        return value.tolist() if isinstance(value, np.ndarray) else value
+def _stack(rows: list[Any]) -> np.ndarray:
+    return np.stack(rows) if rows else np.zeros((0, 0), np.float32)
 
-    values = ((each, getattr(result, each.name)) for each in fields(result))
-    return {each.name: listed(value) for each, value in values if value is not None or not each.kw_only}
+
+def _json_fields(result: Answer | Blend) -> dict[str, Any]:
+    """Return the fields by name, without the optional (keyword-only) outputs that were not asked for."""
+    return {
+        spec.name: _arrays_to_lists(getattr(result, spec.name))
+        for spec in fields(result)
+        if getattr(result, spec.name) is not None or not spec.kw_only
+    }
+
+
+def _arrays_to_lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _arrays_to_lists(item) for key, item in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray) else value

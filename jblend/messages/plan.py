@@ -1,7 +1,11 @@
-"""What one iteration will do, and what came of it: frozen plain data between the scheduler and a back end."""
+"""What one iteration will do, and what came of it: frozen plain data between the scheduler and a back end.
+
+The ids in a plan are those of sequences. A request is one sequence, and has another for each sample or beam.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field
+from math import ceil
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -12,44 +16,45 @@ from jblend.messages.request import Adapter, Chunk, Sampling
 from jblend.profiles import Learned
 from jblend.store.memory import Entry
 
-PageTable = Int[np.ndarray, " width"]
+PageTable = Int[np.ndarray, " width"]  # a sequence's page ids, in order of position
 DeferralReason = Literal["sequence_budget", "token_budget", "kv_capacity", "adapter_slots"]
 
+# What one token of an iteration's budget pays for.
 # Placing only copies: a CPU places about 120 tokens in the time that it computes one. This errs on the safe side.
-PLACED_FOR_A_TOKEN = 64
+PLACED_TOKENS_PER_BUDGET_TOKEN = 64
 # Measuring drift takes a token through one layer and into the next.
-DRIFTS_FOR_A_TOKEN = 16
+DRIFT_TOKENS_PER_BUDGET_TOKEN = 16
 
 
 def read_only(array: np.ndarray) -> np.ndarray:
-    """A view that cannot be written through, as every array in a plan is."""
+    """Return a view that cannot be written through, as every array in a plan is."""
     view = array.view()
     view.setflags(write=False)
     return view
 
 
 def mean_of_last(rows: int, *counts: int) -> Float[np.ndarray, "counts tokens"]:
-    """For each count, the weights that average so many last rows."""
+    """Return, for each count, the weights over `rows` rows that average the last `count` of them."""
     return np.array([(np.arange(rows) >= rows - count) / max(count, 1) for count in counts], np.float32)
 
 
 class Admission(NamedTuple):
-    """A request starts or resumes. The first `matched` of its pages are hits in the prefix cache."""
+    """A waiting sequence starts, or resumes after a preemption, with these pages."""
 
-    request: int
+    sequence_id: int
     pages: PageTable
-    matched: int
-    verified: int  # the cached pages whose tokens were compared with the request's
+    num_matched: int  # so many of its first pages are hits in the prefix cache
+    num_verified: int  # the cached pages whose tokens were compared with the sequence's
 
 
 @dataclass(frozen=True)
 class Build:
-    """Make a missing cache entry: a chunk's KV, or the ranking behind its digests. `pages` may be overwritten."""
+    """Make a missing entry of the chunk cache: encode a chunk's KV, or rank its tokens for digests."""
 
     request: int
-    key: bytes
+    key: bytes  # the chunk's `key` or its `digest_key`
     chunk: Chunk
-    pages: PageTable
+    pages: PageTable  # scratch space, which may be overwritten
 
     @property
     def is_digest(self) -> bool:
@@ -57,11 +62,12 @@ class Build:
 
     @property
     def cost(self) -> int:
+        """The tokens of the budget that it takes. The digest pass reads the chunk twice."""
         return len(self.chunk.ids) * (2 if self.is_digest else 1)
 
 
 class Placement(NamedTuple):
-    """With the chunk in place, the positions `drift_positions` of `tokens` go through the drift pass.
+    """Copy a chunk's cached KV into a sequence's pages, and then run CacheBlend's drift pass if that is wanted.
 
     The pass overwrites what it measures against, so only together are the two harmless to repeat.
     """
@@ -69,24 +75,26 @@ class Placement(NamedTuple):
     request: int
     chunk: Chunk
     kv: Entry
-    ranking: Entry | None
+    ranking: Entry | None  # says which of its tokens a probe sees
     pages: PageTable
-    tokens: Int[np.ndarray, " context"]
-    drift_positions: Int[np.ndarray, " tokens"]
+    tokens: Int[np.ndarray, " context"]  # the whole sequence
+    drift_positions: Int[np.ndarray, " tokens"]  # the rows of the drift pass; empty if there is none
     learned: Learned | None  # its correction is added, by the chunk's `features`
     features: Float[np.ndarray, "chunk_tokens features"] | None
-    final: bool  # if not it is there for the probe, and is placed again after the selection
+    is_final: bool  # if not, it is only there for the probe, and is placed again after the selection
 
     @property
     def cost(self) -> int:
-        return -(-len(self.chunk.ids) // PLACED_FOR_A_TOKEN) - (-len(self.drift_positions) // DRIFTS_FOR_A_TOKEN)
+        placing = ceil(len(self.chunk.ids) / PLACED_TOKENS_PER_BUDGET_TOKEN)
+        drift_pass = ceil(len(self.drift_positions) / DRIFT_TOKENS_PER_BUDGET_TOKEN)
+        return placing + drift_pass
 
 
 class SamplingMetadata(NamedTuple):
-    """What a sequence's rows need besides their tokens. It never changes."""
+    """What the back end needs to run and sample a sequence's rows, besides their tokens. It never changes."""
 
     group_id: int  # the request's id, which is not that of its samples or beams
-    branch: int
+    branch: int  # which of those it is, from 0
     prompt_length: int
     sampling: Sampling
     adapter: Adapter | None
@@ -94,22 +102,19 @@ class SamplingMetadata(NamedTuple):
 
 @dataclass(frozen=True)
 class Compute:
-    """Rows of the step. The last `outputs` of them yield a token, or when `scoring` a whole distribution.
-
-    `tokens` is the whole sequence, and is final up to the last of `positions`.
-    """
+    """One piece of a chunked prefill: run these positions of a sequence through the model, and write their KV."""
 
     request: int
-    tokens: Int[np.ndarray, " context"]
-    positions: Int[np.ndarray, " tokens"]
+    tokens: Int[np.ndarray, " context"]  # the whole sequence, which is final up to the last of `positions`
+    positions: Int[np.ndarray, " tokens"]  # ascending, with gaps where a blend reuses cached KV
     pages: PageTable
-    outputs: int
+    outputs: int  # so many of the last rows yield logits
     sampling_metadata: SamplingMetadata
-    scoring: bool
+    scoring: bool  # each of those returns its whole distribution, and samples no token
 
 
 class Decodes(NamedTuple):
-    """The step's first rows, one a request, each yielding a token. They are in columns because there are hundreds."""
+    """The step's first rows: one for each decoding sequence. They are in columns because there are hundreds."""
 
     requests: tuple[int, ...] = ()
     tokens: tuple[Int[np.ndarray, " context"], ...] = ()
@@ -120,24 +125,22 @@ class Decodes(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe:
-    """Run these positions of the sequence `tokens`, and measure the attention of the last `counted` of them.
-
-    With `learned` its heads are weighted, and the last `ending` rows count again by weights of their own.
-    """
+    """Run the question over the placed chunks, and measure the attention that it pays to each position."""
 
     request: int
-    tokens: Int[np.ndarray, " context"]
+    tokens: Int[np.ndarray, " context"]  # the whole sequence
     positions: Int[np.ndarray, " tokens"]
-    counted: int
+    num_measured_rows: int  # the attention of so many last rows is averaged
     layers: tuple[int, ...]
     pages: PageTable
-    learned: Learned | None
-    ending: int
+    learned: Learned | None  # has weights for the heads
+    num_ending_rows: int  # with `learned`, so many last rows count again, by head weights of their own
     adapter: Adapter | None
 
     @property
     def weights(self) -> Float[np.ndarray, "2 tokens"]:
-        return mean_of_last(len(self.positions), self.counted, self.ending)
+        """The weights over its rows that give the mean of the measured ones, and the mean of the ending."""
+        return mean_of_last(len(self.positions), self.num_measured_rows, self.num_ending_rows)
 
     @property
     def kind(self) -> tuple[tuple[int, ...], int]:
@@ -151,9 +154,10 @@ class Probe:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A back end does copies, builds, placements, a step and probes, in that order. Doing a plan twice is harmless."""
+    """All that one iteration does. Running a plan twice is harmless."""
 
-    copies: tuple[tuple[int, int], ...]  # from a page that branches share, to one's own
+    # What the back end does, in this order. The decodes and the computes share one step of the model.
+    copies: tuple[tuple[int, int], ...]  # copy-on-write: from a page that samples or beams share, to a new one
     builds: tuple[Build, ...]
     placements: tuple[Placement, ...]
     decodes: Decodes
@@ -161,64 +165,81 @@ class Plan:
     probes: tuple[Probe, ...]
     cost: int  # of all that, in tokens of the budget
 
+    # What the commit changes in the queues, the pool and the chunk cache.
     admitted: tuple[Admission, ...]
-    grown: tuple[tuple[int, PageTable], ...]  # a sequence, and its page table with room to go on
+    grown: tuple[tuple[int, PageTable], ...]  # a sequence that had run out of slots, and its new page table
     preempted: tuple[int, ...]  # their pages are free only after the commit, so a failed run cannot have touched them
-    allocated: tuple[int, ...]
+    allocated: tuple[int, ...]  # pages
     evicted: tuple[int, ...]  # those of `allocated` that the prefix cache gives up
     allocation_failures: int
-    pinned: tuple[tuple[int, bytes], ...]  # a request, and an entry that the chunk cache has or this plan builds
+    pinned: tuple[tuple[int, bytes], ...]  # a sequence, and an entry that the chunk cache has or this plan builds
 
-    loading: bool  # somebody waits for a lower tier
+    # Who has to wait.
+    loading: bool  # some sequence waits for a chunk from host memory or the store
     deferred: tuple[tuple[int, DeferralReason], ...]
     queued: int  # requests that are due, and were not considered
-    starved: int | None  # this request's work did not fit beside the decodes, and opens the next plan
+    starved: int | None  # this sequence's work did not fit beside the decodes, and opens the next plan
 
     @property
     def requests(self) -> set[int]:
-        """Those that the back end works for."""
-        work = self.builds, self.placements, self.computes, self.probes
-        return {each.request for kind in work for each in kind}.union(self.decodes.requests)
+        """The ids of the sequences that the back end works for."""
+        work_by_kind = (self.builds, self.placements, self.computes, self.probes)
+        return {work.request for kind in work_by_kind for work in kind}.union(self.decodes.requests)
 
     @property
     def stalled(self) -> bool:
-        """Nobody moves on, though somebody may be paused so that others can."""
+        """Whether no sequence advances. Some may be preempted, so that others can in the next plan."""
         return not (self.cost or self.pinned or self.loading or self.admitted)
 
     @property
     def idle(self) -> bool:
-        """There is nothing to do until a chunk arrives."""
+        """Whether there is nothing to do until a chunk arrives."""
         return self.loading and not (self.cost or self.pinned or self.admitted or self.preempted or self.grown)
 
 
 @dataclass(frozen=True)
 class PlanResult:
-    """`built` goes by key, `seconds` by phase (copy, encode, digest, place, drift, step, probe), the rest by id."""
+    """What a back end returns for a plan. A dict whose keys are ints goes by sequence id.
+
+    Attributes:
+        built: The new entries for the chunk cache, by key.
+        decoded: The (token, logprob) of each decode, in the plan's order.
+        tokens: The (token, logprob) of each compute that reached the end of its sequence.
+        distributions: For a compute that scores, the log-probabilities at each output row.
+        given: For `prompt_logprobs`, each prompt token's log-probability and the likeliest tokens in its place.
+        details: What else was asked of a row that sampled a token.
+        attention: What each probe measured.
+        drift: What the drift pass measured in the keys and in the values, for each placed chunk.
+        seconds: The time of each kind of work: copy, encode, digest, place, drift, step and probe.
+    """
 
     built: dict[bytes, Entry] = field(default_factory=dict)
-    decoded: list[tuple[int, float]] = field(default_factory=list)  # as `tokens`, but in the order of the decodes
-    tokens: dict[int, tuple[int, float]] = field(default_factory=dict)  # with their log-probabilities
+    decoded: list[tuple[int, float]] = field(default_factory=list)
+    tokens: dict[int, tuple[int, float]] = field(default_factory=dict)
     distributions: dict[int, list[Float[np.ndarray, " vocabulary"]]] = field(default_factory=dict)
-    given: dict[int, list[tuple[float, dict[int, float] | None]]] = field(default_factory=dict)  # of prompts' tokens
+    given: dict[int, list[tuple[float, dict[int, float] | None]]] = field(default_factory=dict)
     details: dict[int, RowDetail] = field(default_factory=dict)
     attention: dict[int, Float[np.ndarray, " context"]] = field(default_factory=dict)
-    drift: dict[int, list[Float[np.ndarray, "2 tokens"]]] = field(default_factory=dict)  # of keys and values, by chunk
+    drift: dict[int, list[Float[np.ndarray, "2 tokens"]]] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
 
 
 class Warmup(NamedTuple):
-    """What to compile for: steps of up to `tokens` tokens, and the layers of each kind of probe."""
+    """Which executables a back end should compile ahead."""
 
-    tokens: int
-    blends: bool
-    probes: list[tuple[int, ...]]
+    tokens: int  # the most in one step
+    blends: bool  # chunks will be encoded and placed
+    probes: list[tuple[int, ...]]  # the layers of each kind of probe
     digests: bool
     drifts: bool
     learned: Learned | None
 
 
 class Backend(Protocol):
-    """Owns bytes, padding and executables, and knows nothing of queues. After any error but `EngineDeadError`, it can go on."""
+    """Carries out plans. It owns bytes, padding and executables, and knows nothing of queues.
+
+    After any error but `EngineDeadError`, it can go on.
+    """
 
     @property
     def counts(self) -> Counter[str]:

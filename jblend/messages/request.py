@@ -1,4 +1,4 @@
-"""What a caller asks for."""
+"""What a caller asks for: the sampling parameters, and the checked request that the scheduler runs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,14 +15,42 @@ from jblend.selectors import Selector
 from jblend.text.prompt import TokenIds, TokenPrompt
 
 DRIFT_LAYER = 1  # the first whose KV depends on other tokens
-MAX_TOP_TOKENS, MAX_BEAMS = 128, 64  # the best tokens of a row that the device lists; beams pick from those
+MAX_TOP_TOKENS = 128  # how many of a row's best tokens the device lists
+MAX_BEAMS = 64  # beams pick their candidates from that list
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How tokens are chosen, and what is reported of them. docs/decoding.md has the details.
+    """The sampling parameters of a request: how tokens are chosen, and what is reported of them.
 
-    The penalties come first. Then temperature 0 is greedy, and any other goes on to top-k, top-p and min-p.
+    The penalties apply first. Then temperature 0 is greedy, and any other goes on to top-k, top-p and min-p.
+    All but `max_tokens` are given by keyword.
+
+    Attributes:
+        max_tokens: The most tokens to generate. An answer also ends where the context does.
+        temperature: Divides the logits. 0 is greedy.
+        top_k: Keep only this many of the likeliest tokens.
+        top_p: Then keep the fewest that have this share of the probability.
+        seed: A draw depends only on this, the sample's number and the position. By default it is random.
+        stop: A string, or several, that ends the answer and is left out of its text.
+        ignore_eos: Go on after an EOS token.
+        min_p: Drop tokens that are less likely than this share of the best one.
+        repetition_penalty: Divides a positive logit, and multiplies a negative one, of any token in the prompt or
+            the answer. That includes the documents, so it works against quoting them.
+        presence_penalty: Subtracted once from the logit of a token that is in the answer.
+        frequency_penalty: Subtracted for each time that it is in the answer.
+        n: How many samples to draw. With `beams`, how many of the best to return, which by default is all.
+        beams: The width of a beam search, up to 64. It takes no temperature.
+        length_penalty: A beam's score is its summed log-probability over (its length ** `length_penalty`).
+        top_logprobs: Report so many of the likeliest tokens at each place, up to 128.
+        prompt_logprobs: Report the log-probabilities of the prompt's tokens. This needs `FullPrefill()` or a
+            prompt without documents, and skips the prefix cache.
+        logits: Report the logits that each token was chosen from.
+        hidden_layers: Report these layers' outputs at the same rows. They count from 0, and the last is before
+            the final norm.
+
+    Example:
+        engine.generate(prompt, Sampling(64, temperature=0.7, top_p=0.9, seed=1, stop="."))
     """
 
     max_tokens: int = 128
@@ -56,29 +84,36 @@ class Sampling:
         errors.require_int("top_logprobs", self.top_logprobs, 0, MAX_TOP_TOKENS)
         for name in ("ignore_eos", "prompt_logprobs", "logits"):
             errors.require_bool(name, getattr(self, name))
-        searches = errors.require_int("beams", self.beams, 1, MAX_BEAMS) > 1
-        if self.n is not None and errors.require_int("n", self.n, 1) > self.beams and searches:
-            raise JblendError(f"n is {self.n}, and {self.beams} beams give only so many answers")
-        if searches and self.temperature:
+        is_beam_search = errors.require_int("beams", self.beams, 1, MAX_BEAMS) > 1
+        if self.n is not None:
+            errors.require_int("n", self.n, 1)
+            if is_beam_search and self.n > self.beams:
+                raise JblendError(f"n is {self.n}, and {self.beams} beams give only so many answers")
+        if is_beam_search and self.temperature:
             raise JblendError("beam search draws nothing at random, so it takes no temperature")
         layers = errors.require_list("hidden_layers", self.hidden_layers, "layers")
-        object.__setattr__(self, "hidden_layers", tuple(errors.require_int("a hidden layer", each) for each in layers))
+        checked_layers = tuple(errors.require_int("a hidden layer", layer) for layer in layers)
+        object.__setattr__(self, "hidden_layers", checked_layers)
         if self.top_k is not None:
             errors.require_int("top_k", self.top_k)
         if self.seed is not None and errors.require_int("seed", self.seed) >= 2**64:
             raise errors.invalid_value("seed", "below 2**64", self.seed)
-        given = () if self.stop is None else (self.stop,) if isinstance(self.stop, str) else self.stop
-        stop = tuple(
-            errors.require_text("a stop string", each) for each in errors.require_list("stop", given, "strings")
-        )
-        if "" in stop:
-            raise errors.invalid_value("a stop string", "at least one character", "")
-        object.__setattr__(self, "stop", stop)
+        object.__setattr__(self, "stop", _checked_stop_strings(self.stop))
+
+
+def _checked_stop_strings(stop: str | Sequence[str] | None) -> tuple[str, ...]:
+    if stop is None:
+        return ()
+    listed = errors.require_list("stop", (stop,) if isinstance(stop, str) else stop, "strings")
+    strings = tuple(errors.require_text("a stop string", string) for string in listed)
+    if "" in strings:
+        raise errors.invalid_value("a stop string", "at least one character", "")
+    return strings
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """LoRA's A and its scaled B, by layer and projection. `key` is a hash of them."""
+    """A LoRA adapter: its A and its scaled B, by layer and projection. `key` is a hash of them."""
 
     key: bytes
     matrices: dict[tuple[int, str], tuple[np.ndarray, np.ndarray]] = field(compare=False, repr=False)
@@ -86,34 +121,34 @@ class Adapter:
 
 @dataclass(frozen=True)
 class Chunk:
-    """A chunk of a request. It is encoded `behind` so many tokens of `preamble`; a probe sees `digest` of its own."""
+    """A document in a prompt, or a piece of one, whose KV is encoded alone and cached."""
 
-    start: int
+    start: int  # its position in this prompt
     ids: TokenIds
-    key: bytes
+    key: bytes  # of its KV in the chunk cache
     preamble: TokenIds
-    preamble_length: int
-    digest: int
-    digest_key: bytes | None  # None where the digest is all or nothing, and so needs no ranking
+    preamble_length: int  # it is encoded behind so many tokens of `preamble`
+    digest: int  # how many of its tokens a probe sees
+    digest_key: bytes | None  # of the ranking that picks those; None if the digest needs no ranking
     adapter: Adapter | None
 
 
 @dataclass(frozen=True)
 class Request:
-    """Checked work for the scheduler. `sampling` has its seed, and the `max_tokens` that the context leaves."""
+    """A tokenized and checked prompt, with all that the scheduler needs to run it."""
 
     prompt: TokenPrompt
-    sampling: Sampling
+    sampling: Sampling  # with its seed, and with no more `max_tokens` than the context leaves
     selector: Selector
     layers: tuple[int, ...]  # at which the selector wants the question's attention
-    chunks: tuple[Chunk, ...]  # those to reuse: none under full prefill
-    drifts: bool = False  # placing a chunk also renews its KV at `DRIFT_LAYER`, and measures the change
+    chunks: tuple[Chunk, ...]  # those whose cached KV is reused: none under full prefill
+    drifts: bool = False  # placing a chunk also recomputes its KV at `DRIFT_LAYER`, and measures the change
     learned: Learned | None = None  # if the selector asks for it, and the profile has it
     features: Float[np.ndarray, "chunk_tokens features"] | None = field(default=None, compare=False)  # with `learned`
-    generates: bool = True
+    generates: bool = True  # False if it only scores its continuations
     # Continuations to score after the answer, one by one over the prompt's KV. None is the answer itself.
     continuations: tuple[TokenIds | None, ...] = ()
-    encode_only: bool = False
+    encode_only: bool = False  # it ends as soon as its chunks are in the chunk cache
     adapter: Adapter | None = None
     inspected: bool = False  # it keeps all its pages, even once it has ended, until its KV has been read
 
@@ -123,25 +158,25 @@ class Request:
 
     @cached_property
     def keys(self) -> frozenset[bytes]:
-        """Of its chunks, and of their digests."""
+        """The cache keys of its chunks' KV and of their rankings."""
         return self.chunk_keys.union(chunk.digest_key for chunk in self.chunks if chunk.digest_key)
 
     @property
-    def slots(self) -> int:
-        """The last token of an answer is never fed back, so it takes none."""
-        return (
-            len(self.prompt.ids) + max([self.sampling.max_tokens, *(len(ids or ()) for ids in self.continuations)]) - 1
-        )
-
-    @property
-    def branches(self) -> int:
-        """The sequences that go on from its prompt."""
-        return self.sampling.beams if self.sampling.beams > 1 else self.sampling.n or 1
-
-    def peak_pages(self, limits: Limits) -> int:
-        return limits.peak_pages(self.initial_slots, self.slots, self.branches)
+    def max_slots(self) -> int:
+        """The KV slots of its longest sequence. An answer's last token is never fed back, so it takes none."""
+        longest_answer = max([self.sampling.max_tokens, *(len(ids or ()) for ids in self.continuations)])
+        return len(self.prompt.ids) + longest_answer - 1
 
     @property
     def initial_slots(self) -> int:
-        """The tokens that must have slots at the same time, however short the windows."""
-        return self.slots if self.continuations or self.inspected else len(self.prompt.ids)
+        """The tokens that must have slots at the same time, however short the sliding windows are."""
+        return self.max_slots if self.continuations or self.inspected else len(self.prompt.ids)
+
+    @property
+    def branches(self) -> int:
+        """How many sequences go on from its prompt: its beams, or its samples."""
+        return self.sampling.beams if self.sampling.beams > 1 else self.sampling.n or 1
+
+    def peak_pages(self, limits: Limits) -> int:
+        """Return the most pages that it can hold at once."""
+        return limits.peak_pages(self.initial_slots, self.max_slots, self.branches)

@@ -11,35 +11,43 @@ from jblend.text.tokenizer import TextStream
 
 
 class Beam(NamedTuple):
-    total: float
+    """One hypothesis: an answer so far."""
+
+    total_score: float  # the sum of its tokens' log-probabilities, after penalties
     tokens: tuple[int, ...]
     logprobs: tuple[float, ...]
     details: tuple[RowDetail, ...]
     stream: TextStream
-    parent: int = 0  # among the live ones of the step before
+    source: int = 0  # the index of the beam that it extends, among the live ones of the step before
     finish_reason: str | None = None
 
 
-class Search:
-    """There are always `beams` live ones. Those with a total of minus infinity only hold a place."""
+class BeamSearch:
+    """The live and the finished beams of a request.
+
+    Until it ends there are always `sampling.beams` live ones. Those that score minus infinity only hold a place.
+    """
 
     def __init__(self, sampling: Sampling, eos: frozenset[int], stream: TextStream) -> None:
-        self._sampling, self._eos = sampling, eos
+        self._sampling = sampling
+        self._eos = eos
         self.live = [Beam(-inf if index else 0, (), (), (), stream) for index in range(sampling.beams)]
         self._finished: list[Beam] = []
 
     def advance(self, rows: Sequence[RowDetail]) -> bool:
-        """Takes each live beam's row. Returns whether the search goes on."""
-        width, live = self._sampling.beams, list[Beam]()
-        offers = (
-            [(-beam.total - score, parent, token, logprob) for token, score, logprob in row.offers or ()]
-            for parent, (beam, row) in enumerate(zip(self.live, rows, strict=True))
+        """Extend the beams by the best candidates in `rows`, one row for each. Return whether the search goes on."""
+        width = self._sampling.beams
+        is_last_step = len(self.live[0].tokens) + 1 == self._sampling.max_tokens
+        # Each row's candidates are sorted already, so merging by the negated total gives the best first.
+        candidates_by_beam = (
+            [(-beam.total_score - score, source, token, logprob) for token, score, logprob in row.offers or ()]
+            for source, (beam, row) in enumerate(zip(self.live, rows, strict=True))
         )
-        for rank, (loss, parent, token, logprob) in enumerate(merge(*offers)):
-            last_step = len(self.live[0].tokens) + 1 == self._sampling.max_tokens
-            if len(live) == width or loss == inf or (last_step and rank == width):
+        live: list[Beam] = []
+        for rank, (negated_total, source, token, logprob) in enumerate(merge(*candidates_by_beam)):
+            if len(live) == width or negated_total == inf or (is_last_step and rank == width):
                 break
-            beam = self._extended(parent, token, logprob, -loss, rows[parent], last_step)
+            beam = self._extend(source, token, logprob, -negated_total, rows[source])
             if not beam.finish_reason:
                 live.append(beam)
             elif rank < width:
@@ -48,30 +56,48 @@ class Search:
         if not live or (len(self._finished) == width and self._score(live[0]) <= self._score(self._finished[-1])):
             self.live = []
         else:
-            self.live = live + [live[0]._replace(total=-inf)] * (width - len(live))
+            self.live = live + [live[0]._replace(total_score=-inf)] * (width - len(live))
         return bool(self.live)
 
-    def answers(self, cut_short: str) -> list[Answer]:
-        """Best first. Any that are still live end for the given reason."""
-        beams = sorted(
-            [*self._finished, *(each for each in self.live if each.total > -inf)], key=self._score, reverse=True
-        )
-        return [self._answer(each, cut_short) for each in beams[: self._sampling.n or self._sampling.beams]]
+    def answers(self, reason_if_live: str) -> list[Answer]:
+        """Return the answers, best first. Beams that are still live get the given finish reason."""
+        live = [beam for beam in self.live if beam.total_score > -inf]
+        beams = sorted(self._finished + live, key=self._score, reverse=True)
+        return [self._answer(beam, reason_if_live) for beam in beams[: self._sampling.n or self._sampling.beams]]
 
-    def _extended(self, parent: int, token: int, logprob: float, total: float, row: RowDetail, last: bool) -> Beam:
-        old = self.live[parent]
-        stream = old.stream.copy()
+    def _extend(self, source: int, token: int, logprob: float, total_score: float, row: RowDetail) -> Beam:
+        """Return the live beam `source` with one more token."""
+        beam = self.live[source]
+        stream = beam.stream.copy()
         if token not in self._eos:
             stream.push(token)
-        reason = "stop" if token in self._eos or stream.stopped else "length" if last else None
-        details = (*old.details, row._replace(offers=None))
-        return Beam(total, (*old.tokens, token), (*old.logprobs, logprob), details, stream, parent, reason)
+        finish_reason = None
+        if token in self._eos or stream.stopped:
+            finish_reason = "stop"
+        elif len(beam.tokens) + 1 == self._sampling.max_tokens:
+            finish_reason = "length"
+        return Beam(
+            total_score=total_score,
+            tokens=(*beam.tokens, token),
+            logprobs=(*beam.logprobs, logprob),
+            details=(*beam.details, row._replace(offers=None)),
+            stream=stream,
+            source=source,
+            finish_reason=finish_reason,
+        )
 
     def _score(self, beam: Beam) -> float:
-        """The prompt's length does not count."""
-        return beam.total / max(len(beam.tokens), 1) ** self._sampling.length_penalty
+        """Return the score that beams are ranked by. The prompt's length does not count."""
+        return beam.total_score / max(len(beam.tokens), 1) ** self._sampling.length_penalty
 
-    def _answer(self, beam: Beam, cut_short: str) -> Answer:
-        (stream := beam.stream.copy()).close()
-        reason, asked = beam.finish_reason or cut_short, requested_outputs(beam.details, self._sampling)
-        return Answer(stream.text, list(beam.tokens), list(beam.logprobs), reason, score=self._score(beam), **asked)
+    def _answer(self, beam: Beam, reason_if_live: str) -> Answer:
+        stream = beam.stream.copy()
+        stream.close()
+        return Answer(
+            text=stream.text,
+            token_ids=list(beam.tokens),
+            logprobs=list(beam.logprobs),
+            finish_reason=beam.finish_reason or reason_if_live,
+            score=self._score(beam),
+            **requested_outputs(beam.details, self._sampling),
+        )

@@ -1,6 +1,6 @@
-"""Ask the lower tiers for what requests lack, and hand it to them as it arrives.
+"""Ask host memory and the store for the chunks that sequences lack, and hand them over as they arrive.
 
-This touches only `Sequence.fetched`. The planner reads that, and the commit moves entries from there into the cache.
+This fills only `BlendState.loaded`. The planner reads that, and the commit moves entries from there into the cache.
 """
 
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 
 from jblend.messages.plan import Plan, PlanResult
-from jblend.scheduler.sequence import Sequence, outline_key
+from jblend.scheduler.sequence import Sequence
 from jblend.scheduler.state import State
 from jblend.store.memory import Entry
 from jblend.store.parts import Part, has_outline
@@ -17,84 +17,112 @@ from jblend.store.tiers import Save, Tiers
 
 @dataclass
 class Load:
+    """A read that is under way, and the sequences that wait for it."""
+
     future: Future[Entry | None]
-    kind: str
+    kind: str  # as in `Part`
     started: float
     waiters: dict[int, Sequence] = field(default_factory=dict)
 
 
 class Loader:
+    """The scheduler's side of the tiers below the device. It runs between steps, on the loop's thread."""
+
     def __init__(self, tiers: Tiers) -> None:
         self.tiers = tiers
-        self._loads: dict[bytes, Load] = {}  # by the key under which a sequence gets it
-        self._removed: Future[set[bytes]] | None = None
+        self._loads: dict[bytes, Load] = {}  # by their key in `BlendState.loaded`
+        self._removed_keys: Future[set[bytes]] | None = None
 
     def start(self, state: State, plan: Plan, now: float) -> None:
-        """For all who will run, and for the next in line. What a selection needs goes first, then chunks in order."""
-        admitted = [state.open[each.request] for each in plan.admitted]
-        following = state.waiting[len(admitted) : min(len(admitted) + 1, state.due(now))]
-        sequences = [each for each in (*state.running, *admitted, *following) if each.placed < len(each.request.chunks)]
-        self.tiers.in_use = frozenset().union(*(each.request.chunk_keys for each in sequences))
+        """Start loads for all that will run and for the next in line: what a selection needs, then chunks in order."""
+        admitted = [state.open[admission.sequence_id] for admission in plan.admitted]
+        next_in_line = state.waiting[len(admitted) : min(len(admitted) + 1, state.num_arrived(now))]
+        sequences = [
+            sequence
+            for sequence in (*state.running, *admitted, *next_in_line)
+            if sequence.blend.num_placed < len(sequence.request.chunks)
+        ]
+        self.tiers.in_use = frozenset().union(*(sequence.request.chunk_keys for sequence in sequences))
         for sequence in sequences:
-            for key, part in sorted(_lacking(state, sequence), key=lambda each: each[1].kind == "kv"):
+            for key, part in sorted(_missing_parts(state, sequence), key=lambda pair: pair[1].kind == "kv"):
                 if key not in self._loads:
                     self._loads[key] = Load(self.tiers.load(part), part.kind, now)
                 self._loads[key].waiters[sequence.id] = sequence
-        if used := [key for each in admitted for key in each.request.chunk_keys]:
-            self.tiers.touch(used)
+        used_keys = [key for sequence in admitted for key in sequence.request.chunk_keys]
+        if used_keys:
+            self.tiers.touch(used_keys)
 
     def collect(self, state: State, now: float) -> None:
+        """Hand finished loads to their sequences. One that failed, or is past the deadline, is a miss."""
         for key, load in list(self._loads.items()):
-            waiters = [each for each in load.waiters.values() if not each.finish_reason]
-            done, late = load.future.done(), now - load.started >= self.tiers.deadline
-            if done or late or not waiters:
-                del self._loads[key]
-                load.future.cancel()
-                entry = load.future.result() if done and not load.future.exception() else None
-                if entry is None and load.kind == "kv" and waiters and self.tiers.folder:
-                    self.tiers.count("store_misses")
-                    self.tiers.count("store_timeouts", not done)
-                for sequence in waiters:
-                    sequence.receive(key, entry, load.kind == "outline", now - load.started)
-        self._forget_the_removed(state)
+            waiters = [sequence for sequence in load.waiters.values() if not sequence.finish_reason]
+            is_done = load.future.done()
+            seconds = now - load.started
+            if waiters and not is_done and seconds < self.tiers.deadline:
+                continue
+            del self._loads[key]
+            load.future.cancel()
+            entry = load.future.result() if is_done and not load.future.exception() else None
+            if entry is None and load.kind == "kv" and waiters and self.tiers.folder:
+                self.tiers.count("store_misses")
+                if not is_done:
+                    self.tiers.count("store_timeouts")
+            for sequence in waiters:
+                was_needed = sequence.blend.receive(key, entry, is_outline=load.kind == "outline")
+                if was_needed and entry is not None:
+                    sequence.timings.note_load(seconds)
+        self._forget_removed(state)
 
     def wait(self, seconds: float) -> None:
-        """Until something arrives, or for so long."""
-        wait([each.future for each in self._loads.values()], seconds, FIRST_COMPLETED)
+        """Block until a load finishes, or for so long."""
+        wait([load.future for load in self._loads.values()], seconds, FIRST_COMPLETED)
 
     def save(self, state: State, plan: Plan, result: PlanResult) -> None:
-        """Write through what a plan built."""
-        found = {}
+        """Write what a plan has built through to the tiers: each chunk's KV, with its ranking if there is one."""
+        saves = {}
         for build in plan.builds:
-            chunk, sequence = build.chunk, state.open[build.request]
-            keys = chunk.key, chunk.digest_key
-            kv, ranks = (result.built.get(key, sequence.entry(state.cache, key)) if key else None for key in keys)
+            chunk = build.chunk
+            blend = state.open[build.request].blend
+            kv = result.built.get(chunk.key, blend.find(state.cache, chunk.key))
+            ranking = None
+            if chunk.digest_key:
+                ranking = result.built.get(chunk.digest_key, blend.find(state.cache, chunk.digest_key))
             if kv is not None:
-                digest_key = None if ranks is None else chunk.digest_key
-                found[chunk.key] = Save(chunk.key, chunk.ids, kv, digest_key, ranks)  # type: ignore[arg-type]
-        for save in found.values():
+                digest_key = None if ranking is None else chunk.digest_key
+                saves[chunk.key] = Save(chunk.key, chunk.ids, kv, digest_key, ranking)  # type: ignore[arg-type]
+        for save in saves.values():
             self.tiers.save(save)
 
     def forget(self, state: State, keys: Iterable[bytes]) -> None:
-        state.cache.discard(keys := list(keys))
+        """Drop entries from the chunk cache and from host memory."""
+        keys = list(keys)
+        state.cache.discard(keys)
         self.tiers.forget(keys)
 
-    def _forget_the_removed(self, state: State) -> None:
-        if self._removed is None:
-            self._removed = self.tiers.removed(state.cache.held)
-        elif self._removed.done():
-            self.forget(state, self._removed.result())
-            self._removed = None
+    def _forget_removed(self, state: State) -> None:
+        """Drop the chunks that other processes have removed from the store. Another thread looks for them."""
+        if self._removed_keys is None:
+            self._removed_keys = self.tiers.removed(state.cache.held)
+        elif self._removed_keys.done():
+            self.forget(state, self._removed_keys.result())
+            self._removed_keys = None
 
 
-def _lacking(state: State, sequence: Sequence) -> Iterator[tuple[bytes, Part]]:
-    request, lacks = sequence.request, lambda key: key not in state.cache and key not in sequence.fetched
-    selects_early = sequence.awaits_probe and not request.drifts and not request.encode_only
-    for index, chunk in enumerate(request.chunks[sequence.placed :], sequence.placed):
-        if chunk.digest_key and sequence.selected is None and lacks(chunk.digest_key):
+def _missing_parts(state: State, sequence: Sequence) -> Iterator[tuple[bytes, Part]]:
+    """Yield the key and the stored part of each entry that the sequence needs, and has no outcome for yet."""
+    request = sequence.request
+    blend = sequence.blend
+
+    def is_missing(key: bytes) -> bool:
+        return key not in state.cache and key not in blend.loaded
+
+    can_use_outlines = blend.awaits_probe and not request.drifts and not request.encode_only
+    for index, chunk in enumerate(request.chunks[blend.num_placed :], blend.num_placed):
+        if chunk.digest_key and blend.selected is None and is_missing(chunk.digest_key):
             yield chunk.digest_key, Part("ranks", chunk.key, chunk.ids, chunk.digest_key)
-        if lacks(chunk.key):
+        if is_missing(chunk.key):
             yield chunk.key, Part("kv", chunk.key, chunk.ids)
-            key = outline_key(chunk, request.layers)
-            if selects_early and index >= sequence.shown and has_outline(len(chunk.ids), chunk.digest) and lacks(key):
-                yield key, Part("outline", chunk.key, chunk.ids, chunk.digest_key, request.layers)
+            needs_outline = can_use_outlines and index >= blend.num_placed_for_selection
+            outline_key = blend.outline_key(chunk)
+            if needs_outline and has_outline(len(chunk.ids), chunk.digest) and is_missing(outline_key):
+                yield outline_key, Part("outline", chunk.key, chunk.ids, chunk.digest_key, request.layers)

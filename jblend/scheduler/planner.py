@@ -1,7 +1,7 @@
-"""Decide who runs in an iteration: pages for those that grow, then the running, then the waiting.
+"""Decide who runs in an iteration: first pages for sequences that have filled theirs, then work, then admissions.
 
-Nobody starves. Pages go to the earliest arrival, which may pause every later one and alone always fits. Nobody is
-admitted while an earlier request is deferred. Work that does not fit beside the decodes opens the next step.
+No request starves. Pages go to the earliest arrival, which may preempt every later one and alone always fits. None is
+admitted while an earlier one is deferred. Work that does not fit beside the decodes opens the next iteration.
 """
 
 from collections import Counter
@@ -11,35 +11,42 @@ from operator import attrgetter
 import numpy as np
 
 from jblend.messages.plan import Admission, DeferralReason, PageTable, Plan, read_only
-from jblend.scheduler.pages import Draft
+from jblend.scheduler.pages import PageReservation
+from jblend.scheduler.phase import Phase
 from jblend.scheduler.sequence import Sequence
 from jblend.scheduler.state import State
 from jblend.scheduler.work import Work
 
 
 def plan(state: State, now: float) -> Plan:
-    """Changes nothing. It looks at the running and at the head of the queue, never at the rest."""
-    return _Planner(state, state.due(now)).plan()
+    """Return the next iteration's plan, and change nothing. Of the waiting queue, only the head is looked at."""
+    return _Planner(state, state.num_arrived(now)).plan()
 
 
 class _Planner:
-    def __init__(self, state: State, due: int) -> None:
-        self._state, self._limits, self._due = state, state.limits, due
-        self._draft = Draft(state.pool)
-        self._work = Work(state.limits, state.cache, alone=len(state.running) + due == 1)
+    """Collects the decisions of one plan."""
+
+    def __init__(self, state: State, num_arrived: int) -> None:
+        self._state = state
+        self._limits = state.limits
+        self._num_arrived = num_arrived
+        self._reservation = PageReservation(state.pool)
+        self._work = Work(state.limits, state.cache, is_alone=len(state.running) + num_arrived == 1)
         self._admitted: list[Admission] = []
         self._grown: dict[int, PageTable] = {}
         self._copies: list[tuple[int, int]] = []
-        self._copied: Counter[int] = Counter()
+        self._num_copies_of: Counter[int] = Counter()  # by page
         self._preempted: list[int] = []
         self._deferred: dict[int, DeferralReason] = {}
         self._starved: int | None = None
-        self._only_decodes = True
-        self._failures = 0
+        self._only_decodes_so_far = True
+        self._allocation_failures = 0
 
     def plan(self) -> Plan:
-        self._run(self._grow())
-        considered, work = self._admit(), self._work
+        runnable = self._grow()
+        self._schedule_running(runnable)
+        num_considered = self._schedule_waiting()
+        work = self._work
         return Plan(
             copies=tuple(self._copies),
             builds=tuple(work.builds),
@@ -51,120 +58,163 @@ class _Planner:
             admitted=tuple(self._admitted),
             grown=tuple(self._grown.items()),
             preempted=tuple(self._preempted),
-            allocated=tuple(self._draft.allocated),
-            evicted=tuple(sorted(self._draft.evicted)),
-            allocation_failures=self._failures,
+            allocated=tuple(self._reservation.allocated),
+            evicted=tuple(sorted(self._reservation.evicted)),
+            allocation_failures=self._allocation_failures,
             pinned=tuple(work.pinned),
             loading=work.loading,
             deferred=tuple(self._deferred.items()),
-            queued=self._due - considered,
+            queued=self._num_arrived - num_considered,
             starved=self._starved,
         )
 
     def _grow(self) -> list[Sequence]:
-        """Room for each that has none left. Returns those that can run.
+        """Give a page to each running sequence that has no slot for its next position. Return those that can run.
 
-        Where there is no page, the latest arrivals are paused until they will have freed some, and it waits a step.
+        Where there is no page, the latest arrivals are preempted until they will have freed one, and it waits a step.
         """
-        running, wanted, promised = self._state.running.copy(), self._limits.groups, 0
-        full = [each for each in running if each.frontier >= each.room and each.upcoming >= each.room]
-        for sequence in [each for each in full if not self._extend(each)]:
-            if sequence.rank > running[-1].rank:
+        running = self._state.running.copy()
+        out_of_slots = [
+            sequence
+            for sequence in running
+            if sequence.tokens.last_position >= sequence.kv.num_slots  # the cheap test first
+            and sequence.next_position >= sequence.kv.num_slots
+        ]
+        without_pages = [sequence for sequence in out_of_slots if not self._try_append_pages(sequence)]
+        num_needed = self._limits.groups  # a page for each group of layers
+        num_to_be_freed = 0
+        for sequence in without_pages:
+            if sequence.priority > running[-1].priority:  # it has just been preempted, as have all after it
                 break
             self._deferred[sequence.id] = "kv_capacity"
-            self._failures += 1
-            while promised < wanted and running[-1].group_id != sequence.group_id:
-                promised += self._pause_the_last(running)
-            promised = max(promised - wanted, 0)
-        return [each for each in running if each.id not in self._deferred] if self._deferred else running
+            self._allocation_failures += 1
+            while num_to_be_freed < num_needed and running[-1].group_id != sequence.group_id:
+                num_to_be_freed += self._preempt_latest(running)
+            num_to_be_freed = max(num_to_be_freed - num_needed, 0)
+        return [sequence for sequence in running if sequence.id not in self._deferred] if self._deferred else running
 
-    def _extend(self, sequence: Sequence) -> bool:
-        """With new pages, unless its last are part full. Those it copies, if another branch still has them."""
-        table, groups = sequence.pages, self._limits.groups
-        partial = table[-groups:].tolist() if sequence.room % self._limits.page_size else []
-        if not partial or self._state.pool.owners[partial[0]] - self._copied[partial[0]] > 1:
-            if (new := self._draft.take(groups)) is None:
-                return False
-            if partial:
-                self._copies += zip(partial, new, strict=True)
-                self._copied[partial[0]] += 1
-            table = np.concatenate((table[: len(table) - len(partial)], new))
-            table.setflags(write=False)
+    def _try_append_pages(self, sequence: Sequence) -> bool:
+        """Make room for the sequence's next position. Return False if the pool has too few pages.
+
+        A child's last page may be part full. It copies that on write, unless it will be the only owner left.
+        """
+        table = sequence.kv.pages
+        num_layer_groups = self._limits.groups
+        part_full = table[-num_layer_groups:].tolist() if sequence.kv.num_slots % self._limits.page_size else []
+        if part_full and self._state.pool.ref_counts[part_full[0]] - self._num_copies_of[part_full[0]] <= 1:
+            self._grown[sequence.id] = table
+            return True
+        new_pages = self._reservation.take(num_layer_groups)
+        if new_pages is None:
+            return False
+        if part_full:
+            self._copies += zip(part_full, new_pages, strict=True)
+            self._num_copies_of[part_full[0]] += 1
+        table = np.concatenate((table[: len(table) - len(part_full)], new_pages))
+        table.setflags(write=False)
         self._grown[sequence.id] = table
         return True
 
-    def _pause_the_last(self, running: list[Sequence]) -> int:
-        """With all its branches. Returns how many pages that frees."""
-        self._preempted.append(group_id := running[-1].group_id)
-        held: Counter[int] = Counter()
+    def _preempt_latest(self, running: list[Sequence]) -> int:
+        """Preempt the last request in `running`, with all its children. Return how many pages that will free."""
+        group_id = running[-1].group_id
+        self._preempted.append(group_id)
+        references: Counter[int] = Counter()
         while running[-1].group_id == group_id:
-            held.update(self._state.held(running.pop().pages))
-        return sum(self._state.pool.owners[page] == count for page, count in held.items())
+            references.update(self._state.pool_pages(running.pop().kv.pages))
+        return len([page for page, count in references.items() if self._state.pool.ref_counts[page] == count])
 
-    def _run(self, running: list[Sequence]) -> None:
+    def _schedule_running(self, running: list[Sequence]) -> None:
+        """Spend the token budget on running sequences, in the policy's order."""
         work = self._work
-        if self._state.starved is not None and (starved := self._state.open.get(self._state.starved)) in running:
+        starved = None if self._state.starved is None else self._state.open.get(self._state.starved)
+        if starved is not None and starved in running:
             running.remove(starved)
             work.budget = 0  # which buys just the one piece of work that an empty plan always takes
-            self._advance(starved, self._grown.get(starved.id, starved.pages), starved.pending)
+            self._schedule_prefill(starved, starved.phase, self._pages_of(starved), starved.kv.pending)
             work.budget = self._limits.max_batched_tokens
+        decoding = Phase.DECODING  # looked up once, since that is slow
         if self._limits.policy == "decode_first":
-            running.sort(key=attrgetter("decoding"), reverse=True)  # which keeps the order among equals
-        for decoding, group in groupby(running, attrgetter("decoding")):
-            if decoding:
-                decodes = list(group)
-                for sequence in decodes[work.decode(decodes) :]:
+            others = [sequence for sequence in running if sequence.phase is not decoding]
+            running = [sequence for sequence in running if sequence.phase is decoding] + others
+        for phase, neighbours in groupby(running, attrgetter("phase")):
+            if phase is decoding:
+                for sequence in work.add_decodes(list(neighbours)):
                     self._deferred[sequence.id] = "token_budget"
             else:
-                for sequence in group:
-                    self._advance(sequence, self._grown.get(sequence.id, sequence.pages), sequence.pending)
+                for sequence in neighbours:
+                    self._schedule_prefill(sequence, phase, self._pages_of(sequence), sequence.kv.pending)
 
-    def _advance(self, sequence: Sequence, pages: PageTable, pending: np.ndarray) -> None:
-        if not self._work.advance(sequence, pages, pending):
+    def _pages_of(self, sequence: Sequence) -> PageTable:
+        return self._grown.get(sequence.id, sequence.kv.pages)
+
+    def _schedule_prefill(self, sequence: Sequence, phase: Phase, pages: PageTable, pending: np.ndarray) -> None:
+        """Add the next work of a sequence that is not decoding, or defer it.
+
+        If that work cannot be split, and only decodes have crowded it out, it goes first in the next plan.
+        """
+        if not self._work.advance(sequence, phase, pages, pending):
             self._deferred[sequence.id] = "token_budget"
-            probes = self._work.probes_next(sequence, pending)
-            if self._only_decodes and (probes or sequence.placed < len(sequence.request.chunks)):
+            is_indivisible = not sequence.blend.all_placed or self._work.is_ready_to_probe(phase, pending)
+            if self._only_decodes_so_far and is_indivisible:
                 self._starved = sequence.id
-        self._only_decodes = False
+        self._only_decodes_so_far = False
 
-    def _admit(self) -> int:
-        """Start waiting requests until one cannot. Returns how many were considered."""
-        for index in range(self._due):
+    def _schedule_waiting(self) -> int:
+        """Admit waiting requests until one is deferred. Return how many were considered."""
+        for index in range(self._num_arrived):
             sequence = self._state.waiting[index]
-            if reason := self._obstacle(sequence) or self._start(sequence):
+            reason = self._reason_to_defer(sequence) or self._try_admit(sequence)
+            if reason:
                 self._deferred[sequence.id] = reason
-            if sequence.id in self._deferred:
+            if sequence.id in self._deferred:  # which includes one that was admitted, and got no work
                 return index + 1
-        return self._due
+        return self._num_arrived
 
-    def _obstacle(self, sequence: Sequence) -> DeferralReason | None:
+    def _reason_to_defer(self, sequence: Sequence) -> DeferralReason | None:
+        """Say what, other than a lack of pages, keeps a waiting request from starting."""
         state = self._state
-        others = [*state.running, *(state.open[each.request] for each in self._admitted)]
-        sequence_slots = sum(each.sequence_slots for each in others) if state.trunks else len(others)
-        if sequence_slots + sequence.sequence_slots > self._limits.max_sequences:
+        others = [*state.running, *(state.open[admission.sequence_id] for admission in self._admitted)]
+        used_slots = len(others)
+        if state.parent_ids:
+            used_slots += sum(other.num_sequence_slots - 1 for other in others if other.children)
+        if used_slots + sequence.num_sequence_slots > self._limits.max_sequences:
             return "sequence_budget"
-        if self._deferred:
+        if self._deferred:  # it must not overtake an earlier request
             return next(iter(self._deferred.values()))
-        adapter = sequence.request.adapter
-        if adapter and len({adapter, *(each.request.adapter for each in others)} - {None}) > self._limits.max_adapters:
-            return "adapter_slots"
-        return None if self._work.left else "token_budget"
+        if sequence.request.adapter:
+            adapters = {member.request.adapter for member in (sequence, *others)} - {None}
+            if len(adapters) > self._limits.max_adapters:
+                return "adapter_slots"
+        return None if self._work.budget_left else "token_budget"
 
-    def _start(self, sequence: Sequence) -> DeferralReason | None:
-        """It takes pages for all the tokens it has, since chunks are placed ahead of what is computed."""
-        limits, wanted = self._limits, self._limits.pages_for(sequence.reserved(self._limits))
-        reusable = min(sequence.exact, sequence.first_output, limits.slots_in(wanted) - 1) if limits.prefix_cache else 0
-        most = reusable // limits.page_size * limits.groups
-        matched, verified = self._state.pool.index.match(sequence.chain, most, self._draft.evicted)
-        matched = matched[: len(matched) // limits.groups * limits.groups]
-        # Branches grow back a step at a time, and starting without room for that would only waste the prompt's work.
-        replays = (each.frontier - sequence.frontier for each in sequence.branches if not each.finish_reason)
-        fits = self._draft.available + len(matched) >= min(wanted + sum(map(limits.pages_for, replays)), limits.pages)
-        new = self._draft.take(wanted - len(matched), matched) if fits else None
-        if new is None:
-            self._failures += 1
+    def _try_admit(self, sequence: Sequence) -> DeferralReason | None:
+        """Look up a waiting request's prefix, reserve its pages and add its first work; or say why it cannot start.
+
+        It takes pages for all the tokens that it has, since chunks are placed ahead of what is computed.
+        """
+        limits = self._limits
+        num_pages = limits.pages_for(sequence.num_slots_at_admission(limits))
+        max_hit = 0
+        if limits.prefix_cache:
+            max_hit = min(sequence.num_shareable_tokens, sequence.next_output_position, limits.slots_in(num_pages) - 1)
+        max_pages = max_hit // limits.page_size * limits.groups
+        match = self._state.pool.prefix_index.match(sequence.kv.hashes, max_pages, self._reservation.evicted)
+        matched = match.pages[: len(match.pages) // limits.groups * limits.groups]  # every group of layers, or none
+
+        # Children grow back a step at a time, and starting without room for that would only waste the prompt's work.
+        num_replay_pages = sum(
+            limits.pages_for(child.tokens.last_position - sequence.tokens.last_position)
+            for child in sequence.unfinished_children()
+        )
+        fits = self._reservation.num_available + len(matched) >= min(num_pages + num_replay_pages, limits.pages)
+        new_pages = self._reservation.take(num_pages - len(matched), matched) if fits else None
+        if new_pages is None:
+            self._allocation_failures += 1
             return "kv_capacity"
-        pages = read_only(np.array(matched + new))
-        self._admitted.append(Admission(sequence.id, pages, len(matched), verified))
-        self._advance(sequence, pages, sequence.pending_from(limits.slots_in(len(matched))))
+
+        pages = read_only(np.array(matched + new_pages))
+        self._admitted.append(Admission(sequence.id, pages, len(matched), match.num_verified))
+        pending = sequence.pending_after(limits.slots_in(len(matched)))
+        self._schedule_prefill(sequence, sequence.prefill_phase, pages, pending)
         return None

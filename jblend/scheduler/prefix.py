@@ -1,6 +1,7 @@
 """The prefix cache's index: which page holds the exact KV of which tokens."""
 
 from hashlib import sha256
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,48 +10,63 @@ from jblend.host.hashing import tagged_hash
 from jblend.messages.request import Adapter
 
 
-class Chain:
-    """A sequence's full pages. Each one's key hashes the key before it and its own tokens.
+class PageHashes:
+    """The keys of a sequence's full pages, by their index in its page table. They are computed on demand.
 
-    The first hashes the salt and the adapter's contents.
+    Each key hashes the key before it and the page's tokens. The chain starts from the salt and the adapter's contents.
     """
 
     def __init__(self, tokens: np.ndarray, limits: Limits, salt: str, adapter: Adapter | None) -> None:
-        self._tokens, self._page_size, self._groups = tokens, limits.page_size, limits.groups
+        self._tokens = tokens
+        self._page_size = limits.page_size
+        self._num_layer_groups = limits.groups
         self._keys = [tagged_hash(salt=salt.encode(), adapter=adapter.key if adapter else b"")]
 
-    def tokens(self, index: int) -> bytes:
-        start = index // self._groups * self._page_size
+    def token_bytes(self, index: int) -> bytes:
+        start = index // self._num_layer_groups * self._page_size
         return self._tokens[start : start + self._page_size].tobytes()
 
     def key(self, index: int) -> bytes:
         keys = self._keys
         while len(keys) <= index + 1:
-            keys.append(sha256(keys[-1] + self.tokens(len(keys) - 1)).digest())
+            keys.append(sha256(keys[-1] + self.token_bytes(len(keys) - 1)).digest())
         return keys[index + 1]
 
 
+class PrefixMatch(NamedTuple):
+    """The outcome of a look-up in the prefix cache."""
+
+    pages: list[int]
+    num_verified: int  # how many pages had their tokens compared
+
+
 class PrefixIndex:
+    """The published pages, by key. A hit also compares the tokens, so a colliding hash is a miss."""
+
     def __init__(self) -> None:
         self.pages: dict[bytes, int] = {}
-        self.contents: dict[int, tuple[bytes, bytes]] = {}  # a page's key and tokens
+        self.contents: dict[int, tuple[bytes, bytes]] = {}  # each page's key and tokens
 
-    def publish(self, page: int, chain: Chain, index: int) -> None:
-        """Where two requests computed the same page side by side, the first stays."""
-        if (key := chain.key(index)) not in self.pages:
-            self.pages[key], self.contents[page] = page, (key, chain.tokens(index))
+    def publish(self, page: int, hashes: PageHashes, index: int) -> None:
+        """Add the page at `index` of a sequence's table. Where two computed the same page, the first stays."""
+        key = hashes.key(index)
+        if key not in self.pages:
+            self.pages[key] = page
+            self.contents[page] = (key, hashes.token_bytes(index))
 
     def forget(self, page: int) -> None:
-        del self.pages[self.contents.pop(page)[0]]
+        key, _ = self.contents.pop(page)
+        del self.pages[key]
 
-    def match(self, chain: Chain, most: int, gone: set[int]) -> tuple[list[int], int]:
-        """The cached pages that `chain` starts with, short of any in `gone`; and how many had their tokens compared."""
-        found: list[int] = []
-        for index in range(most):
-            page = self.pages.get(chain.key(index))
-            if page is None or page in gone:
+    def match(self, hashes: PageHashes, max_pages: int, evicted: set[int]) -> PrefixMatch:
+        """Return the published pages that a sequence starts with, up to the first that this plan has evicted."""
+        matched: list[int] = []
+        for index in range(max_pages):
+            page = self.pages.get(hashes.key(index))
+            if page is None or page in evicted:
                 break
-            if self.contents[page][1] != chain.tokens(index):
-                return found, index + 1
-            found.append(page)
-        return found, len(found)
+            _, token_bytes = self.contents[page]
+            if token_bytes != hashes.token_bytes(index):
+                return PrefixMatch(matched, num_verified=index + 1)
+            matched.append(page)
+        return PrefixMatch(matched, num_verified=len(matched))

@@ -1,53 +1,70 @@
-"""What a caller gets of a sequence that has ended."""
+"""Turn a finished sequence into what its caller gets."""
 
 from collections import Counter
 from dataclasses import replace
 
-from jblend.errors import JblendError
 from jblend.messages.completion import Answer, Blend, Completion, Usage, requested_outputs
 from jblend.scheduler.sequence import Sequence
 
 
 def completion(sequence: Sequence) -> Completion:
+    """Return the result of a request that has ended."""
     assert sequence.finish_reason is not None
-    prompt, sampling = sequence.request.prompt, sequence.request.sampling
-    recomputed = [] if sequence.selected is None else sequence.selected.tolist()
-    if sequence.search:
-        answers = sequence.search.answers(sequence.finish_reason)
+    sampling = sequence.request.sampling
+    outputs = sequence.outputs
+    if sequence.beam_search:
+        answers = sequence.beam_search.answers(sequence.finish_reason)
     else:
-        answers = list(map(_answer, sequence.branches or [sequence]))
-    times: Counter[str] = Counter()
-    for each in (sequence, *sequence.branches[:1]):
-        times.update(each.times | ({"decode": each.decode_seconds} if each.decode_seconds else {}))
+        answers = [_answer(sample) for sample in sequence.children or [sequence]]
+    wants_prompt_top = sampling.prompt_logprobs and sampling.top_logprobs
     return Completion(
         **vars(replace(answers[0], finish_reason=sequence.finish_reason)),
-        ttft=sequence.ttft,
-        usage=replace(usage(sequence), completion_tokens=sum(len(each.token_ids) for each in answers)),
-        blend=Blend(recomputed, sequence.scores, list(prompt.chunk_spans), dict(times)),
+        ttft=sequence.timings.ttft,
+        usage=replace(usage(sequence), completion_tokens=sum(len(answer.token_ids) for answer in answers)),
+        blend=_blend(sequence),
         error=sequence.error,
         answers=answers,
-        prompt_logprobs=list(sequence.prompt_logprobs) if sampling.prompt_logprobs else None,
-        prompt_top_logprobs=list(sequence.prompt_details) if sampling.prompt_logprobs * sampling.top_logprobs else None,
+        prompt_logprobs=list(outputs.prompt_logprobs) if sampling.prompt_logprobs else None,
+        prompt_top_logprobs=list(outputs.prompt_top_logprobs) if wants_prompt_top else None,
     )
 
 
 def usage(sequence: Sequence) -> Usage:
-    """A search's branches hold none of its tokens, so those are not counted here."""
-    prompt, hit = sequence.request.prompt, sequence.prefix_hit or 0
-    size, recomputed = len(prompt.ids), 0 if sequence.selected is None else len(sequence.selected)
-    candidates = len(sequence.scores) - (not prompt.question) if sequence.request.chunks else 0
-    generated = sum(len(each.logprobs) for each in sequence.branches or [sequence])
-    return Usage(size, hit, candidates - recomputed, recomputed, size - candidates - hit, sequence.encoded, generated)
+    """Return a request's token counts so far. They leave out the tokens of beams, which the search holds."""
+    prompt = sequence.request.prompt
+    blend = sequence.blend
+    prefix_hit = sequence.kv.num_prefix_hit_tokens or 0
+    recomputed = 0 if blend.selected is None else len(blend.selected)
+    reusable = 0
+    if sequence.request.chunks:  # with no question, the last chunk token is computed for the first output
+        reusable = len(blend.scores) if prompt.question else len(blend.scores) - 1
+    return Usage(
+        prompt_tokens=len(prompt.ids),
+        prefix_hit=prefix_hit,
+        reused=reusable - recomputed,
+        recomputed=recomputed,
+        computed=len(prompt.ids) - reusable - prefix_hit,
+        encoded=blend.num_encoded_tokens,
+        completion_tokens=sum(len(sample.tokens.logprobs) for sample in sequence.children or [sequence]),
+    )
+
+
+def _blend(sequence: Sequence) -> Blend:
+    """Return the selection and the timings. A group's children run side by side, so only the first is timed."""
+    times: Counter[str] = Counter()
+    for member in (sequence, *sequence.children[:1]):
+        times.update(member.timings.by_kind())
+    selected = sequence.blend.selected
+    return Blend(
+        recomputed=[] if selected is None else selected.tolist(),
+        scores=sequence.blend.scores,
+        chunks=list(sequence.request.prompt.chunk_spans),
+        times=dict(times),
+    )
 
 
 def _answer(sequence: Sequence) -> Answer:
-    asked = requested_outputs(sequence.details[: len(sequence.logprobs)], sequence.request.sampling)
-    return Answer(sequence.text, sequence.answer, list(sequence.logprobs), sequence.finish_reason or "", **asked)
-
-
-def unless_failed(sequences: list[Sequence]) -> list[Sequence]:
-    """Raises the error of the first that has one."""
-    for index, each in enumerate(sequences):
-        if each.error:
-            raise JblendError(f"prompt {index}: {each.error}" if len(sequences) > 1 else each.error) from each.cause
-    return sequences
+    tokens = sequence.tokens
+    details = sequence.outputs.details[: len(tokens.logprobs)]  # a row that was NaN has a detail, and no token
+    optional_outputs = requested_outputs(details, sequence.request.sampling)
+    return Answer(sequence.text, tokens.answer, list(tokens.logprobs), sequence.finish_reason or "", **optional_outputs)

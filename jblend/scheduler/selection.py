@@ -1,62 +1,77 @@
-"""Put a request's evidence before its selector, and keep what that chose."""
+"""Run a request's selector on its evidence, and keep what that chose."""
 
 from traceback import format_exception_only
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 
 from jblend.host.clock import Clock
 from jblend.messages.plan import PlanResult
-from jblend.scheduler.sequence import NOTHING, Sequence
+from jblend.scheduler.kv_state import EMPTY
+from jblend.scheduler.sequence import Sequence
 from jblend.selectors.base import Evidence, select
 
 
-class Choice(NamedTuple):
-    """What a selector made of a request: indices among its chunk tokens and their scores, or an error."""
+class Selection(NamedTuple):
+    """What a selector returned, or the error that it raised."""
 
-    selected: np.ndarray
-    scores: np.ndarray
+    indices: Int[np.ndarray, " selected"]  # among the chunk tokens
+    scores: Float[np.ndarray, " chunk_tokens"]
     seconds: float = 0
     error: str | None = None
     cause: Exception | None = None
 
 
+def needs_evidence(sequence: Sequence) -> bool:
+    """Say whether its selector must wait for the model: for a probe, or for the drift pass."""
+    return sequence.blend.needs_probe or bool(sequence.request.drifts and sequence.request.chunks)
+
+
 def can_select(sequence: Sequence, result: PlanResult) -> bool:
-    """Whether `result` brings the last of the evidence."""
-    if sequence.needs_probe or sequence.selected is not None:
+    """Say whether `result` brings the last of the evidence."""
+    blend = sequence.blend
+    if blend.needs_probe or blend.selected is not None:
         return sequence.id in result.attention
-    return len(sequence.drift) + len(result.drift.get(sequence.id, ())) == len(sequence.request.chunks)
+    return len(blend.drift) + len(result.drift.get(sequence.id, ())) == len(sequence.request.chunks)
 
 
-def consult(sequence: Sequence, result: PlanResult, clock: Clock) -> Choice:
-    """Run the selector. It may be the user's code, so nothing changes yet."""
-    request, (start, stop), started = sequence.request, sequence.span, clock.now()
-    attention, drift = result.attention.get(sequence.id), sequence.drift + result.drift.get(sequence.id, [])
+def run_selector(sequence: Sequence, result: PlanResult, clock: Clock) -> Selection:
+    """Ask the selector which tokens to recompute. It may be the user's code, so nothing changes yet."""
+    started = clock.now()
+    request = sequence.request
     if not request.chunks or request.selector.ratio <= 0:
-        return Choice(NOTHING, sequence.scores)
-    evidence = Evidence(
-        sequence.tokens[start:stop].copy(),
-        request.prompt.chunk_spans,
-        (np.zeros(stop - start) if attention is None else attention[start:stop]) if request.layers else None,
-        np.concatenate(drift, 1) if drift else None,
-        np.exp(request.features @ request.learned.staleness) if request.learned else None,
-    )
+        return Selection(EMPTY, sequence.blend.scores)
+    evidence = _evidence(sequence, result)
     try:
-        return Choice(*select(request.selector, evidence), clock.now() - started)
+        indices, scores = select(request.selector, evidence)
     except Exception as error:
-        said = "".join(format_exception_only(error)).strip()  # which survives a broken __str__
-        return Choice(
-            NOTHING, sequence.scores, 0, f"the selector {type(request.selector).__name__} failed: {said}", error
-        )
+        description = "".join(format_exception_only(error)).strip()  # which survives a broken __str__
+        message = f"the selector {type(request.selector).__name__} failed: {description}"
+        return Selection(EMPTY, sequence.blend.scores, error=message, cause=error)
+    return Selection(indices, scores, clock.now() - started)
 
 
-def choose(sequence: Sequence, choice: Choice) -> None:
-    if choice.error:
-        return sequence.fail(choice.error, choice.cause)
-    selected = sequence.span[0] + choice.selected
-    sequence.selected = selected[selected < sequence.frontier]  # the last token is `computed`
-    sequence.scores, sequence.drift = choice.scores, []
-    wanted = sequence.request.keys  # outlines have served their purpose
-    sequence.fetched = {key: entry for key, entry in sequence.fetched.items() if key in wanted}
-    if len(choice.selected):
-        sequence.times["select"] += choice.seconds
+def apply_selection(sequence: Sequence, selection: Selection) -> None:
+    """Give the sequence its selection, or fail it with the selector's error."""
+    if selection.error:
+        sequence.fail(selection.error, selection.cause)
+        return
+    sequence.select(selection.indices, selection.scores)
+    if len(selection.indices):
+        sequence.timings.add("select", selection.seconds)
+
+
+def _evidence(sequence: Sequence, result: PlanResult) -> Evidence:
+    request = sequence.request
+    blend = sequence.blend
+    attention = None
+    if sequence.id in result.attention:
+        attention = result.attention[sequence.id][blend.start : blend.stop]
+    elif request.layers:  # there is no question to probe with
+        attention = np.zeros(blend.stop - blend.start)
+    drift_by_chunk = blend.drift + result.drift.get(sequence.id, [])
+    drift = np.concatenate(drift_by_chunk, 1) if drift_by_chunk else None
+    staleness = np.exp(request.features @ request.learned.staleness) if request.learned else None
+    token_ids = sequence.tokens.ids[blend.start : blend.stop].copy()
+    return Evidence(token_ids, request.prompt.chunk_spans, attention, drift, staleness)

@@ -1,82 +1,38 @@
-"""One request on its way from submission to completion."""
+"""`Sequence`: one stream of tokens on its way from submission to completion."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from math import isnan
 
 import numpy as np
+from jaxtyping import Float, Int
 
 from jblend.config.limits import Limits
-from jblend.host.interrupts import uninterrupted
 from jblend.messages.completion import RowDetail
-from jblend.messages.plan import PageTable, SamplingMetadata, read_only
-from jblend.messages.request import Chunk, Request
-from jblend.scheduler.beams import Search
-from jblend.scheduler.prefix import Chain
-from jblend.store.memory import ChunkCache, Entry
-from jblend.text.prompt import TokenIds
+from jblend.messages.plan import SamplingMetadata, read_only
+from jblend.messages.request import Request
+from jblend.scheduler.beams import BeamSearch
+from jblend.scheduler.blend_state import BlendState
+from jblend.scheduler.kv_state import KVState
+from jblend.scheduler.outputs import Outputs, Scoring, Timings
+from jblend.scheduler.phase import TRANSITIONS, Phase
+from jblend.scheduler.prefix import PageHashes
+from jblend.scheduler.tokens import Tokens
 from jblend.text.tokenizer import TextStream
 
-NOT_A_NUMBER = "the model's output is NaN; check its weights, and in float16 try another dtype"
-NOTHING = read_only(np.zeros(0, np.int32))
+NAN_MESSAGE = "the model's output is NaN; check its weights, and in float16 try another dtype"
 NO_EOS: frozenset[int] = frozenset()
 
 
 class Sequence:
-    """A pause keeps the tokens, the selection and the results; `pending_from` then says what to compute again."""
+    """A request, or one of its samples or beams. It holds the parts, and moves from phase to phase.
+
+    A request with several samples or beams is a group: a parent, and a child for each (see groups.py).
+    A preemption keeps the tokens, the selection and the outputs, and the KV is computed again.
+    """
 
     __slots__ = (
-        "_answer_ended",
-        "_eos",
-        "_last",
-        "_read",
-        "_stops",
-        "_stream",
-        "_unscored",
-        "_written",
-        "arrival",
-        "branches",
-        "cause",
-        "chain",
-        "decode_seconds",
-        "decoding",
-        "details",
-        "distributions",
-        "drift",
-        "encoded",
-        "error",
-        "fetched",
-        "finish_reason",
-        "forced",
-        "frontier",
-        "group_id",
-        "id",
-
-        "logprobs",
-        "offer",
-        "pages",
-        "pending",
-        "pins",
-        "placed",
-        "prefix_hit",
-        "prompt_details",
-        "prompt_logprobs",
-        "published",
-        "queue",
-        "rank",
-        "request",
-        "room",
-        "sampling_metadata",
-        "scores",
-        "search",
-        "searches",
-        "selected",
-        "sequence_slots",
-        "shown",
-        "span",
-        "times",
-        "tokens",
-        "ttft",
+        "arrival", "beam_row", "beam_search", "blend", "cause", "children", "error", "finish_reason", "group_id", "id",
+        "is_beam", "kv", "outputs", "phase", "priority", "request", "sampling_metadata", "scoring", "timings", "tokens",
     )  # fmt: skip
 
     def __init__(
@@ -87,216 +43,246 @@ class Sequence:
         limits: Limits,
         stream: TextStream,
         eos: frozenset[int],
-        group_id: int | None = None,
+        parent_id: int | None = None,
     ) -> None:
-        """With `group_id` it is a branch of that request, whose ids follow the request's own."""
-        prompt, size = request.prompt, len(request.prompt.ids)
-        self.id, self.request, self.arrival, self.rank = id, request, arrival, (arrival, id)
-        self.span = len(prompt.prefix), size - len(prompt.question)  # of the chunk tokens
-        tokens = np.zeros(size + request.sampling.max_tokens, np.int32)
-        tokens[:size] = prompt.ids
-        self._written, self._last = tokens.data, len(tokens) - 1
-        self.group_id, self._stops = id if group_id is None else group_id, request.sampling.stop
+        """Make a sequence that holds no pages yet. The ids of children must follow their parent's."""
+        prompt = request.prompt
+        sampling = request.sampling
+        self.id = id
+        self.group_id = id if parent_id is None else parent_id
+        self.request = request
+        self.arrival = arrival
+        self.priority = (arrival, id)  # the lowest goes first
+        child_index = 0 if parent_id is None else id - parent_id - 1
         self.sampling_metadata = SamplingMetadata(
-            self.group_id, max(id - self.group_id - 1, 0), size, request.sampling, request.adapter
+            self.group_id, child_index, len(prompt.ids), sampling, request.adapter
         )
-        self._eos = NO_EOS if request.sampling.ignore_eos else eos
-        self.tokens, self.chain = read_only(tokens), Chain(tokens, limits, prompt.cache_salt, request.adapter)
-        self.frontier = size - 1  # the position whose row yields the next output
-        self.selected: np.ndarray | None = None  # positions; None until the selection is made
-        self.scores = np.zeros(self.span[1] - self.span[0])
 
-        # See branching.py.
-        self.sequence_slots = request.branches if group_id is None else 1
-        self.branches: list[Sequence] = []
-        self.searches = request.sampling.beams > 1
-        self.search = Search(request.sampling, self._eos, stream) if self.searches and group_id is None else None
-        self.offer: RowDetail | None = None  # a beam's row, while it waits for the others
-
-        # What it holds while it runs.
-        self.queue: list[Sequence] | None = None
-        self.pages: PageTable = NOTHING
-        self.room = 0  # the slots in those pages
-        self.pins: dict[bytes, None] = {}  # keys in the chunk cache
-        self.fetched: dict[bytes, Entry | None] = {}  # from the lower tiers, and not pinned yet; None is a miss
-        self.placed = 0  # chunks, from the first, that are in its pages for good
-        self.shown = 0  # and those that a probe can see
-        self.drift: list[np.ndarray] = []  # of those chunks, until the selection is made
-        self.published = 0  # pages that the prefix cache has been offered
-        self.pending = NOTHING  # ascending positions still to compute: until the selection is made, only the prefix's
-        self.decoding = False  # nothing is left but the token at `frontier`, which `pending` does not list
-
-        self._stream, self._read = stream, size
-        self.logprobs: list[float] = []
-        self.details: list[RowDetail] = []
-        self.prompt_logprobs: list[float] = []
-        self.prompt_details: list[dict[int, float]] = []
-        self.distributions: list[list[np.ndarray]] = []  # for each continuation, in parts
-        self.forced: TokenIds = ()  # the continuation that is being scored
-        self._unscored, self._answer_ended = request.continuations, "length"
-        self.prefix_hit: int | None = None  # at its first admission
-        self.encoded = 0
-        self.times: dict[str, float] = defaultdict(float)
-        self.decode_seconds = 0.0
-        self.ttft: float | None = None
+        self.phase = Phase.WAITING_FOR_PARENT if self.is_child else Phase.WAITING
         self.finish_reason: str | None = None
         self.error: str | None = None
-        self.cause: BaseException | None = None
+        self.cause: BaseException | None = None  # of the error
+
+        self.tokens = Tokens(prompt.ids, sampling, stream, NO_EOS if sampling.ignore_eos else eos)
+        self.kv = KVState(PageHashes(self.tokens.ids, limits, prompt.cache_salt, request.adapter))
+        self.blend = BlendState(request)
+        self.outputs = Outputs()
+        self.scoring = Scoring(request.continuations)
+        self.timings = Timings()
+
+        self.children: list[Sequence] = []
+        self.is_beam = sampling.beams > 1 and self.is_child
+        self.beam_row: RowDetail | None = None  # a beam's candidates, while it waits for its siblings
+        self.beam_search: BeamSearch | None = None
+        if sampling.beams > 1 and not self.is_child:
+            self.beam_search = BeamSearch(sampling, self.tokens.eos, stream)
+
+        if request.branches > 1 and not self.is_child:
+            child_ids = range(id + 1, id + 1 + request.branches)
+            self.children = [Sequence(child, request, arrival, limits, stream.copy(), eos, id) for child in child_ids]
         if not request.generates:
-            self._force()
+            self._load_next_continuation("length")
 
     @property
-    def known(self) -> int:
-        """How many tokens need a slot before anything more is sampled."""
-        return len(self.tokens) - 1 if self.forced else self.frontier + (not self.branches)
+    def is_child(self) -> bool:
+        return self.group_id != self.id
 
     @property
-    def first_output(self) -> int:
-        """The position of the next row whose logits are wanted."""
-        told, asks = len(self.prompt_logprobs), self.request.sampling.prompt_logprobs and self.group_id == self.id
-        return told if asks and told + 1 < self.sampling_metadata.prompt_length else self.frontier
+    def num_sequence_slots(self) -> int:
+        """How much of `max_sequences` it takes. A parent holds a slot for each unfinished child."""
+        return len(self.unfinished_children()) if self.children else 1
 
-    @property
-    def is_prefilled(self) -> bool:
-        return self.selected is not None and self.placed == len(self.request.chunks) and not len(self.pending)
-
-    def reserved(self, limits: Limits) -> int:
-        """The slots that it starts with. An answer that has outgrown its windows is replayed in no more than it had."""
-        request = self.request
-        if request.continuations:  # it goes back to score, so the continuations to come have theirs
-            return max([self.known, *(len(request.prompt.ids) + len(ids or ()) - 1 for ids in self._unscored)])
-        return min(self.frontier + 1, limits.slots_in(request.peak_pages(limits)))
-
-    @property
-    def upcoming(self) -> int:
-        """The next position to compute, once the selection is made."""
-        return int(self.pending[0]) if len(self.pending) else self.frontier
-
-    @property
-    def exact(self) -> int:
-        """Up to here the KV is a function of the tokens before it, so others may share it. A blend's is not."""
-        if self.group_id != self.id:
-            return 0
-        final = (
-            len(self.request.prompt.ids) - 1 if self.request.continuations else self.frontier
-        )  # the rest is overwritten
-        if self.request.inspected:  # inspection writes to the question's slots, so their pages cannot be shared
-            final = min(final, self.span[1], len(self.request.prompt.ids) - 1)
-        return min(self.span[0], final) if self.request.chunks else final
-
-    @property
-    def needs_probe(self) -> bool:
-        request = self.request
-        return bool(request.chunks and request.layers and request.prompt.question and request.selector.ratio > 0)
-
-    @property
-    def awaits_probe(self) -> bool:
-        return self.selected is None and self.needs_probe
-
-    def entry(self, cache: ChunkCache, key: bytes) -> Entry | None:
-        return cache[key] if key in cache else self.fetched.get(key)
-
-    def receive(self, key: bytes, entry: Entry | None, outline: bool, waited: float) -> None:
-        if self.placed < len(self.request.chunks) and key not in self.pins and (self.selected is None or not outline):
-            self.fetched[key] = entry
-            if entry is not None:
-                self.times["load"] = max(self.times["load"], waited)
-
-    def pending_from(self, first: int) -> np.ndarray:
-        """The positions to compute when those before `first` are done, and the chunks are placed."""
-        start, stop = self.span
-        if not self.request.chunks:
-            return read_only(np.arange(first, self.known))
-        if self.selected is None:
-            return read_only(np.arange(first, start))
-        rest = np.arange(min(stop, len(self.request.prompt.ids) - 1), self.known)
-        return read_only(np.concatenate([np.arange(first, start), self.selected, rest]))
-
-    @staticmethod
-    def append(sequences: Iterable["Sequence"], drawn: Iterable[tuple[int, float]], seconds: float) -> None:
-        """A token for each. This runs for every token of every answer, so it leaves the text for whoever asks."""
-        for each, (token, logprob) in zip(sequences, drawn, strict=True):
-            if isnan(logprob):
-                each.fail(NOT_A_NUMBER)
-                continue
-            each.decode_seconds += seconds
-            if each.searches:  # its token is chosen once all the beams have made their offers
-                each.decoding = False
-                continue
-            each.logprobs.append(logprob)
-            each.frontier = position = each.frontier + 1
-            each._written[position] = token
-            if token in each._eos or (each._stops and each._catch_up()):
-                each.finish_reason = "stop"
-            elif position == each._last:
-                each.finish_reason = "length"
-
-    def note(self, detail: RowDetail) -> None:
-        if self.searches:
-            self.offer = detail
-        else:
-            self.details.append(detail)
+    def unfinished_children(self) -> list["Sequence"]:
+        return [child for child in self.children if not child.finish_reason]
 
     @property
     def text(self) -> str:
-        if self.search:  # any beam may yet win
-            return self.search.answers("")[0].text if self.finish_reason else ""
-        if self.branches:
-            return self.branches[0].text
-        with uninterrupted():
-            self._catch_up()
-            if self.finish_reason:
-                self._stream.close()
-        return self._stream.text
+        """The answer so far. A group's is that of its first sample, or in the end that of its best beam."""
+        if self.beam_search:
+            return self.beam_search.answers("")[0].text if self.finish_reason else ""
+        if self.children:
+            return self.children[0].text
+        return self.tokens.text(is_finished=self.finish_reason is not None)
 
-    def _catch_up(self) -> bool:
-        """A token at a time, so that the text does not depend on when it is read. Returns whether it has stopped."""
-        stop = len(self.request.prompt.ids) + len(self.logprobs)
-        for token in self._written[self._read : stop]:
-            if token not in self._eos:
-                self._stream.push(token)
-        self._read = stop
-        return self._stream.stopped
-
-    def append_given(self, rows: list[tuple[float, dict[int, float] | None]]) -> None:
-        self.prompt_logprobs += [logprob for logprob, _ in rows]
-        self.prompt_details += [top for _, top in rows if top]
-        if any(isnan(logprob) for logprob, _ in rows):
-            self.fail(NOT_A_NUMBER)
-
-    def append_scores(self, distributions: np.ndarray) -> None:
-        self.distributions[-1].append(distributions)
-        self.frontier += len(distributions)
-        if np.isnan(distributions).any():
-            self.fail(NOT_A_NUMBER)
-        elif not len(self.pending):
-            self.finish_reason = self._answer_ended
-
-    def rewind(self) -> bool:
-        """For one that has just ended: if a continuation is left to score, go back to the prompt's last token."""
-        if self.error or not self._unscored:
-            return False
-        assert self.finish_reason is not None
-        self._answer_ended, self.finish_reason = self.finish_reason, None
-        self._force()
-        self.pending, self.decoding = read_only(np.arange(self.frontier, self.known)), False
-        return True
-
-    def _force(self) -> None:
-        given = [ids or tuple(self.answer) for ids in self._unscored]
-        self.forced, self._unscored = given[0], tuple(given[1:])
-        self.tokens = read_only(np.array(self.request.prompt.ids + self.forced, np.int32))
-        self.frontier = len(self.request.prompt.ids) - 1
-        self.distributions.append([])
+    # What the planner asks.
 
     @property
-    def answer(self) -> list[int]:
-        size = len(self.request.prompt.ids)
-        return self._written[size : size + len(self.logprobs)].tolist()
+    def num_kv_tokens(self) -> int:
+        """How many tokens need KV before anything more is sampled."""
+        if self.scoring.is_active:
+            return len(self.tokens.ids) - 1
+        if self.children:  # each child computes the prompt's last token itself
+            return self.tokens.last_position
+        return self.tokens.last_position + 1
+
+    @property
+    def next_position(self) -> int:
+        """The next position to compute, once the selection is made."""
+        pending = self.kv.pending
+        return int(pending[0]) if len(pending) else self.tokens.last_position
+
+    @property
+    def next_output_position(self) -> int:
+        """The position of the next row whose logits are wanted."""
+        if self.request.sampling.prompt_logprobs and not self.is_child:
+            num_reported = len(self.outputs.prompt_logprobs)
+            if num_reported + 1 < self.tokens.prompt_length:
+                return num_reported
+        return self.tokens.last_position
+
+    @property
+    def num_shareable_tokens(self) -> int:
+        """How many of its first tokens the prefix cache may give or take: those whose KV is exact, and stays."""
+        if self.is_child:
+            return 0
+        request = self.request
+        last_of_prompt = self.tokens.prompt_length - 1
+        # Each continuation overwrites the slots from the prompt's last token on.
+        count = last_of_prompt if request.continuations else self.tokens.last_position
+        if request.inspected:  # inspection writes to the question's slots
+            count = min(count, self.blend.stop, last_of_prompt)
+        if request.chunks:  # blended KV is no function of the tokens before it
+            count = min(count, self.blend.start)
+        return count
+
+    @property
+    def prefill_phase(self) -> Phase:
+        """The phase that its blend calls for, when it is admitted and until it decodes."""
+        if self.request.encode_only:
+            return Phase.ENCODING
+        if self.blend.selected is None:
+            return Phase.SELECTING
+        return Phase.PREFILLING if self.blend.all_placed else Phase.PLACING
+
+    def num_slots_at_admission(self, limits: Limits) -> int:
+        """Return how many KV slots it must have to start or resume."""
+        if self.request.continuations:  # it goes back to score, so the continuations to come need their slots too
+            lengths = (self.tokens.prompt_length + len(ids or ()) - 1 for ids in self.scoring.remaining)
+            return max([self.num_kv_tokens, *lengths])
+        # An answer that has outgrown its sliding windows is replayed in no more pages than it had.
+        return min(self.tokens.last_position + 1, limits.slots_in(self.request.peak_pages(limits)))
+
+    def pending_after(self, num_computed_tokens: int) -> Int[np.ndarray, " pending"]:
+        """Return the positions to compute if so many first tokens have their KV, and the chunks will be placed."""
+        blend = self.blend
+        if not self.request.chunks:
+            return read_only(np.arange(num_computed_tokens, self.num_kv_tokens))
+        prefix = np.arange(num_computed_tokens, blend.start)
+        if blend.selected is None:
+            return read_only(prefix)
+        # The prompt's last token yields the first output, so it is computed even if it is a chunk's.
+        after_chunks = np.arange(min(blend.stop, self.tokens.prompt_length - 1), self.num_kv_tokens)
+        return read_only(np.concatenate([prefix, blend.selected, after_chunks]))
+
+    # What happens to it. Each of these can change its phase.
+
+    def admit(self, num_computed_tokens: int) -> None:
+        """Start or resume, with so many tokens from the prefix cache."""
+        self.kv.set_pending(self.pending_after(num_computed_tokens))
+        self._enter(self.prefill_phase)
+
+    def note_all_placed(self) -> None:
+        self._enter(self.prefill_phase)
+
+    def select(self, indices: Int[np.ndarray, " selected"], scores: Float[np.ndarray, " chunk_tokens"]) -> None:
+        """Keep the selector's choice among the chunk tokens, and if it is running, make those pending."""
+        positions = self.blend.start + indices
+        self.blend.set_selection(positions[positions < self.tokens.last_position], scores)  # the last runs anyway
+        if self.phase is Phase.SELECTING:
+            num_computed_tokens = self.blend.start - len(self.kv.pending)
+            self.kv.set_pending(self.pending_after(num_computed_tokens))
+            self._enter(self.prefill_phase)
+
+    def add_detail(self, detail: RowDetail) -> None:
+        if self.is_beam:
+            self.beam_row = detail
+        else:
+            self.outputs.add_detail(detail)
+
+    def add_prompt_logprobs(self, rows: list[tuple[float, dict[int, float] | None]]) -> None:
+        self.outputs.add_prompt_rows(rows)
+        if any(isnan(logprob) for logprob, _ in rows):
+            self.fail(NAN_MESSAGE)
+
+    def add_scored_rows(self, distributions: Float[np.ndarray, "rows vocabulary"]) -> None:
+        self.scoring.add_rows(distributions)
+        self.tokens.note_scored(len(distributions))
+        if np.isnan(distributions).any():
+            self.fail(NAN_MESSAGE)
+        elif not len(self.kv.pending):
+            self._score_next_or_finish(self.scoring.finish_reason)
+
+    def start_decoding(self, sampled: tuple[int, float]) -> None:
+        """Take the (token, logprob) that the last row of its prefill has sampled."""
+        self._enter(Phase.DECODING)
+        Sequence.append_sampled([self], [sampled], seconds=0)
+
+    @staticmethod
+    def append_sampled(sequences: Iterable["Sequence"], sampled: Iterable[tuple[int, float]], seconds: float) -> None:
+        """Give each decoding sequence its (token, logprob), from a step that took `seconds`.
+
+        This runs for every token of every answer. So it alone writes the fields of `Tokens` and `Timings` without
+        a call, and it leaves the text for whoever asks, unless there are stop strings.
+        """
+        for sequence, (token, logprob) in zip(sequences, sampled, strict=True):
+            if isnan(logprob):
+                sequence.fail(NAN_MESSAGE)
+                continue
+            sequence.timings.decode_seconds += seconds
+            if sequence.is_beam:  # the search picks its token, once all beams have their candidates
+                sequence._enter(Phase.WAITING_FOR_BEAMS)
+                continue
+            tokens = sequence.tokens
+            tokens.logprobs.append(logprob)
+            tokens.last_position = position = tokens.last_position + 1
+            tokens.buffer[position] = token
+            if token in tokens.eos or (tokens.has_stop_strings and tokens.detokenize()):
+                sequence._score_next_or_finish("stop")
+            elif position == tokens.max_position:
+                sequence._score_next_or_finish("length")
+
+    def fork(self) -> None:
+        """Start the children at the prompt's last token. One that was preempted replays its answer from there."""
+        for child in self.unfinished_children():
+            child.blend.inherit(self.blend)
+            child.kv.set_pending(read_only(np.arange(self.tokens.last_position, child.num_kv_tokens)))
+            child._enter(Phase.PREFILLING)
+        self._enter(Phase.FORKED)
+
+    def follow_beam(self, source_ids: np.ndarray, token: int) -> None:
+        """Go on as the beam that extends `source_ids` by `token`."""
+        self.tokens.replace_with_beam(source_ids, token)
+        self.beam_row = None
+        self._enter(Phase.DECODING)
+
+    def preempt(self) -> None:
+        self.beam_row = None
+        self._enter(Phase.WAITING_FOR_PARENT if self.is_child else Phase.WAITING)
+
+    def finish(self, reason: str) -> None:
+        """End for this reason, unless it has already ended. It keeps its pages until `State.release`."""
+        self.finish_reason = self.finish_reason or reason
+        self._enter(Phase.FINISHED)
 
     def fail(self, error: str, cause: BaseException | None = None) -> None:
-        self.finish_reason, self.error, self.cause = "error", error, cause
+        self.finish_reason = "error"
+        self.error = error
+        self.cause = cause
+        self._enter(Phase.FINISHED)
 
+    def _score_next_or_finish(self, reason: str) -> None:
+        """After an answer or a continuation: go back to the prompt's last token if a continuation is left."""
+        if not self.scoring.remaining:
+            self.finish(reason)
+            return
+        self._load_next_continuation(reason)
+        self.kv.set_pending(read_only(np.arange(self.tokens.last_position, self.num_kv_tokens)))
+        self._enter(Phase.PREFILLING)
 
-def outline_key(chunk: Chunk, layers: tuple[int, ...]) -> bytes:
-    return chunk.key + (chunk.digest_key or b"") + repr(layers).encode()
+    def _load_next_continuation(self, finish_reason: str) -> None:
+        continuation = self.scoring.start_next(self.tokens.answer, finish_reason)
+        self.tokens.rewind(self.request.prompt.ids, continuation)
+
+    def _enter(self, phase: Phase) -> None:
+        assert phase in (self.phase, Phase.FINISHED) or phase in TRANSITIONS[self.phase], (self.phase, phase)
+        self.phase = phase

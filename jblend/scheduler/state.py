@@ -5,108 +5,114 @@ from collections import Counter
 from operator import attrgetter
 
 from jblend.config.limits import Limits
-from jblend.messages.plan import PageTable, read_only
+from jblend.messages.plan import PageTable
+from jblend.scheduler.kv_state import EMPTY
 from jblend.scheduler.pages import PagePool
-from jblend.scheduler.sequence import NOTHING, Sequence
+from jblend.scheduler.sequence import Sequence
 from jblend.store.memory import ChunkCache
 
-RANK = attrgetter("rank")
-COUNTED_AS = {"stop": "completed", "length": "completed", "cancelled": "cancelled", "error": "failed"}
+BY_PRIORITY = attrgetter("priority")
+STAT_BY_FINISH_REASON = {"stop": "completed", "length": "completed", "cancelled": "cancelled", "error": "failed"}
 
 
 class State:
-    """`waiting` and `running` are in order of arrival, so a paused request waits ahead of all that came after it."""
+    """The queues, the page pool and the chunk cache.
+
+    Both queues are in order of arrival, so a preempted request waits ahead of all that came after it.
+    A parent is in neither while its children run, and they are in neither at other times.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.pool, self.cache = PagePool(limits.pages), ChunkCache(limits.chunk_cache_bytes)
-        self.open: dict[int, Sequence] = {}
+        self.pool = PagePool(limits.pages)
+        self.cache = ChunkCache(limits.chunk_cache_bytes)
+        self.open: dict[int, Sequence] = {}  # by id, from submission until they have finished and been released
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
-        self.trunks: set[int] = set()  # the open requests that have branches
+        self.parent_ids: set[int] = set()  # of the open requests that have children
         self.retained: dict[int, PageTable] = {}  # the pages of ended requests that are being inspected
-        self.starved: int | None = None
-        self.counts: Counter[str] = Counter()
+        self.starved: int | None = None  # `Plan.starved` of the last plan
+        self.counts: Counter[str] = Counter()  # for `Stats`
 
-    def due(self, now: float) -> int:
-        """How many of the waiting have arrived."""
+    def num_arrived(self, now: float) -> int:
+        """Return how many of the waiting requests have reached their arrival time."""
         return bisect_right(self.waiting, now, key=attrgetter("arrival"))
 
     def submit(self, sequence: Sequence) -> None:
-        self.open |= {each.id: each for each in (sequence, *sequence.branches)}
-        self.trunks |= {sequence.id} if sequence.branches else set()
+        self.open |= {member.id: member for member in (sequence, *sequence.children)}
+        if sequence.children:
+            self.parent_ids.add(sequence.id)
         self.move(sequence, self.waiting)
 
-    def move(self, sequence: Sequence, queue: list[Sequence] | None) -> None:
-        """A trunk is in no queue while its branches run, and nor are they at other times."""
-        if sequence.queue is not None:
-            del sequence.queue[bisect_left(sequence.queue, sequence.rank, key=RANK)]
-        if queue is not None:
-            insort(queue, sequence, key=RANK)
-        sequence.queue = queue
+    def move(self, sequence: Sequence, target: list[Sequence] | None) -> None:
+        """Take a sequence out of the queue that it is in, if any, and put it into `target`."""
+        for queue in (self.running, self.waiting):
+            index = bisect_left(queue, sequence.priority, key=BY_PRIORITY)
+            if index < len(queue) and queue[index] is sequence:
+                del queue[index]
+                break
+        if target is not None:
+            insort(target, sequence, key=BY_PRIORITY)
 
     def release(self, sequence: Sequence) -> None:
-        """End it, with its branches. If it has no `finish_reason` it is paused, and waits again."""
-        for branch in [each for each in sequence.branches if each.id in self.open]:
-            branch.finish_reason = branch.finish_reason or sequence.finish_reason
-            self.release(branch)
+        """Free all that a sequence and its children hold. It leaves if it has finished, and is otherwise preempted."""
+        for child in [child for child in sequence.children if child.id in self.open]:
+            if sequence.finish_reason:
+                child.finish(sequence.finish_reason)
+            self.release(child)
         if sequence.finish_reason and sequence.request.inspected:
-            self.retained[sequence.id] = sequence.pages
-            self.pool.share(self.held(sequence.pages))
+            self.retained[sequence.id] = sequence.kv.pages
+            self.pool.share(self.pool_pages(sequence.kv.pages))
         self.vacate(sequence)
         if sequence.finish_reason:
             del self.open[sequence.id]
-            self.trunks.discard(sequence.id)
-            if sequence.group_id == sequence.id and not sequence.request.encode_only:
-                self.counts[COUNTED_AS[sequence.finish_reason]] += 1
-        elif sequence.group_id == sequence.id:
-            self.move(sequence, self.waiting)
-            self.counts["preemptions"] += 1
+            self.parent_ids.discard(sequence.id)
+            self.count_finished(sequence, sequence.finish_reason)
+        else:
+            sequence.preempt()
+            if not sequence.is_child:
+                self.move(sequence, self.waiting)
+                self.counts["preemptions"] += 1
 
     def vacate(self, sequence: Sequence) -> None:
-        """Give back its pages, its place and its pins."""
+        """Take a sequence out of its queue, and give back its pages and its pins."""
         self.move(sequence, None)
-        self.pool.release(self.held(sequence.pages))
+        self.pool.release(self.pool_pages(sequence.kv.pages))
         self.note_peaks(peak_pages_cached=len(self.pool.cached))
-        self.unpin(sequence)
-        sequence.pages, sequence.pending = NOTHING, NOTHING
-        sequence.room, sequence.placed, sequence.published, sequence.decoding = 0, 0, 0, False
-        sequence.drift, sequence.shown, sequence.offer = [], 0, None
+        sequence.kv.clear()
+        sequence.blend.unpin_all(self.cache)
+        sequence.blend.clear_placements()
 
     def release_retained(self, sequence: Sequence) -> None:
         """Free the pages that an ended request kept for its inspection."""
-        self.pool.release(self.held(self.retained.pop(sequence.id, NOTHING)))
+        self.pool.release(self.pool_pages(self.retained.pop(sequence.id, EMPTY)))
 
-    def held(self, pages: PageTable) -> list[int]:
-        return pages[pages < self.limits.pages].tolist()
+    def pool_pages(self, table: PageTable) -> list[int]:
+        """Return a table's pages, without the scratch page that stands in for those behind a window."""
+        return table[table < self.limits.pages].tolist()
 
-    def slide(self, sequence: Sequence) -> None:
-        """Give back the pages that its windows have passed. A scratch page stands in for them, and is never seen."""
-        limits, request = self.limits, sequence.request
-        if (
-            sequence.selected is None
-            or sequence.placed < len(request.chunks)
-            or request.continuations
-            or request.inspected
-        ):
+    def free_pages_behind_windows(self, sequence: Sequence) -> None:
+        """Give back the pages that the sliding windows have passed. A scratch page stands in, and is never seen."""
+        limits = self.limits
+        if not sequence.blend.is_complete or sequence.request.continuations or sequence.request.inspected:
             return
-        for group, (size, sinks) in enumerate(limits.windows):
-            stop = max(sequence.upcoming - size + 1, 0) // limits.page_size * limits.groups if size else 0
-            passed = slice(limits.pages_for(sinks) + group, stop, limits.groups)
-            if len(pages := sequence.pages[passed]) and pages[-1] < limits.pages:
-                self.pool.release(self.held(pages))
-                table = sequence.pages.copy()
-                table[passed] = limits.pages
-                sequence.pages = read_only(table)
+        scratch_page = limits.pages
+        for layer_group, (window, sinks) in enumerate(limits.windows):
+            first_visible = max(sequence.next_position - window + 1, 0) if window else 0
+            # The table has an entry for each group of layers, side by side, for every `page_size` positions.
+            stop = first_visible // limits.page_size * limits.groups
+            entries = slice(limits.pages_for(sinks) + layer_group, stop, limits.groups)
+            passed = sequence.kv.pages[entries]
+            if len(passed) and passed[-1] < scratch_page:
+                self.pool.release(self.pool_pages(passed))
+                sequence.kv.replace_pages(entries, scratch_page)
         self.note_peaks(peak_pages_cached=len(self.pool.cached))
 
-    def unpin(self, sequence: Sequence) -> None:
-        for key in sequence.pins:
-            self.cache.unpin(key)
-        sequence.pins.clear()
-        sequence.fetched.clear()
-        self.cache.trim()
+    def count_finished(self, sequence: Sequence, reason: str) -> None:
+        """Count a request in `Stats`. Children, and requests that only encode, are left out."""
+        if not sequence.is_child and not sequence.request.encode_only:
+            self.counts[STAT_BY_FINISH_REASON[reason]] += 1
 
-    def note_peaks(self, **now: int) -> None:
-        for name, value in now.items():
+    def note_peaks(self, **values: int) -> None:
+        for name, value in values.items():
             self.counts[name] = max(self.counts[name], value)

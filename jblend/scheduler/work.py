@@ -1,6 +1,6 @@
-"""Fill one iteration's token budget, a sequence at a time. Nothing outside the draft changes."""
+"""Fill one iteration's token budget, a sequence at a time. No sequence changes."""
 
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -8,181 +8,242 @@ from jblend.config.limits import Limits
 from jblend.messages.plan import Build, Compute, Decodes, PageTable, Placement, Probe, read_only
 from jblend.messages.request import Chunk
 from jblend.profiles import ENDING_TOKENS
-from jblend.scheduler.sequence import NOTHING, Sequence, outline_key
+from jblend.scheduler.kv_state import EMPTY
+from jblend.scheduler.phase import Phase
+from jblend.scheduler.sequence import Sequence
 from jblend.store.memory import ChunkCache, Entry
 
-Whole = TypeVar("Whole", Build, Placement, Probe)
+Indivisible = TypeVar("Indivisible", Build, Placement, Probe)
+
+
+class ReadyChunk(NamedTuple):
+    """A chunk that can be placed now, with the cache entries that it takes."""
+
+    chunk: Chunk
+    kv: Entry
+    ranking: Entry | None
+    is_final: bool  # not if it, or a chunk before it, is only an outline
 
 
 class Work:
-    """A build, a chunk's placement and a probe cannot be split. One that is over the budget fits an empty plan only."""
+    """The back end's work in a plan that is being made.
 
-    def __init__(self, limits: Limits, chunks: ChunkCache, alone: bool) -> None:
-        """`alone` says that just one request is running or due."""
-        self._limits, self._cache, self._alone = limits, chunks, alone
-        self.budget, self.cost, self._outputs_left = limits.max_batched_tokens, 0, limits.max_outputs
+    A prefill is split to fit. A build, a placement or a probe cannot be, so one over the budget needs an empty plan.
+    A sequence's `phase`, `pages` and `pending` are passed beside it, since this very plan may admit it or add a page.
+    """
+
+    def __init__(self, limits: Limits, cache: ChunkCache, is_alone: bool) -> None:
+        self._limits = limits
+        self._cache = cache
+        self._is_alone = is_alone  # just one request is running or has arrived
+        self.budget = limits.max_batched_tokens
+        self.cost = 0
         self.builds: list[Build] = []
         self.placements: list[Placement] = []
         self.computes: list[Compute] = []
         self.probes: list[Probe] = []
-        self.pinned: dict[tuple[int, bytes], None] = {}
+        self.pinned: dict[tuple[int, bytes], None] = {}  # (sequence id, key), in order
         self.loading = False
         self._decoding: list[Sequence] = []
-        self._building: set[bytes] = set()
+        self._keys_being_built: set[bytes] = set()
+        self._output_rows_left = limits.max_outputs
 
     @property
-    def left(self) -> int:
+    def budget_left(self) -> int:
         return max(self.budget - self.cost, 0)
 
-    def decode(self, sequences: list[Sequence]) -> int:
-        """A row each for as many as fit. Returns how many."""
-        fitting = sequences[: min(self.left, self._outputs_left)]
-        self._decoding += fitting
-        self.cost += len(fitting)
-        self._outputs_left -= len(fitting)
-        return len(fitting)
+    def add_decodes(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Add a row each for as many as fit, and return the rest."""
+        count = min(len(sequences), self.budget_left, self._output_rows_left)
+        self._decoding += sequences[:count]
+        self.cost += count
+        self._output_rows_left -= count
+        return sequences[count:]
 
     def decodes(self, grown: dict[int, PageTable]) -> Decodes:
+        """Return the decode rows. `grown` has the page tables that this plan has changed."""
         decoding = self._decoding
         return Decodes(
-            tuple([each.id for each in decoding]),
-            tuple([each.tokens for each in decoding]),
-            tuple([each.frontier for each in decoding]),
-            tuple([grown.get(each.id, each.pages) for each in decoding]),
-            tuple([each.sampling_metadata for each in decoding]),
+            requests=tuple([sequence.id for sequence in decoding]),
+            tokens=tuple([sequence.tokens.ids for sequence in decoding]),
+            positions=tuple([sequence.tokens.last_position for sequence in decoding]),
+            pages=tuple([grown.get(sequence.id, sequence.kv.pages) for sequence in decoding]),
+            metadata=tuple([sequence.sampling_metadata for sequence in decoding]),
         )
 
-    def advance(self, sequence: Sequence, pages: PageTable, pending: np.ndarray) -> bool:
-        """Add as much of the sequence's next work as fits. False if the budget kept it from doing any."""
-        before, request = self.cost, sequence.request
-        if sequence.placed < len(request.chunks):
-            unbuilt, awaited = self._gather(sequence, pages)
-            self.loading |= awaited
-            if unbuilt or request.encode_only:
-                return self.cost > before or unbuilt <= self._building
-            chunks, absent = self._placeable(sequence)
-            for chunk, kv, final in chunks:
-                if not self._add(self.placements, self._placement(sequence, chunk, kv, final, pages, pending)):
-                    return self.cost > before
-            if sequence.selected is None and not sequence.needs_probe:  # it selects by the drift of this very plan
-                return True
-            if absent:  # recompute goes in ascending position, so what lies before that chunk need not wait for it
-                pending = pending[pending < absent.start]
-                if not len(pending) or self.probes_next(sequence, pending):
-                    return True
-        if self.probes_next(sequence, pending):
-            self._probe(sequence, pages, pending)
-        elif not len(pending):  # a trunk that is ready to fork, or a beam that waits for the others
+    def advance(self, sequence: Sequence, phase: Phase, pages: PageTable, pending: np.ndarray) -> bool:
+        """Add as much of a sequence's next work as fits. Return False if the budget kept it from doing any."""
+        cost_before = self.cost
+        fitted = self._add_for_phase(sequence, phase, pages, pending)
+        return fitted or self.cost > cost_before
+
+    def is_ready_to_probe(self, phase: Phase, pending: np.ndarray) -> bool:
+        """Say whether so little of the prefix is pending that it can ride along with the probe."""
+        return phase is Phase.SELECTING and len(pending) <= self._limits.short_prefix
+
+    # The methods below that return a bool return False if the budget refused something.
+
+    def _add_for_phase(self, sequence: Sequence, phase: Phase, pages: PageTable, pending: np.ndarray) -> bool:
+        if phase is Phase.WAITING_FOR_BEAMS:
             return True
-        else:
-            self._compute(sequence, pages, pending)
-        return self.cost > before
+        if phase is Phase.PREFILLING:
+            return self._add_compute(sequence, pages, pending)
 
-    def probes_next(self, sequence: Sequence, pending: np.ndarray) -> bool:
-        return sequence.selected is None and len(pending) <= self._limits.short_prefix
+        unbuilt_keys = self._pin_or_build_chunks(sequence, pages)
+        if unbuilt_keys or phase is Phase.ENCODING:
+            return unbuilt_keys <= self._keys_being_built
+        ready_chunks, first_missing = self._ready_chunks(sequence)
+        for ready in ready_chunks:
+            if not self._add_indivisible(self.placements, _placement(sequence, ready, pages, pending)):
+                return False
 
-    def _add(self, kind: list[Whole], work: Whole) -> bool:
-        if self.cost and work.cost > self.left:
+        if phase is Phase.PLACING:
+            if first_missing:  # recompute goes in ascending position, so what lies before that chunk need not wait
+                pending = pending[pending < first_missing.start]
+            return self._add_compute(sequence, pages, pending)
+
+        assert phase is Phase.SELECTING
+        if not sequence.blend.needs_probe:  # it selects by the drift that the placements measure
+            return True
+        if not self.is_ready_to_probe(phase, pending):
+            return self._add_compute(sequence, pages, pending)
+        if first_missing:
+            return True
+        return self._add_indivisible(self.probes, _probe(sequence, pages, pending))
+
+    def _add_indivisible(self, added: list[Indivisible], work: Indivisible) -> bool:
+        if self.cost and work.cost > self.budget_left:
             return False
-        kind.append(work)
+        added.append(work)
         self.cost += work.cost
         return True
 
-    def _gather(self, sequence: Sequence, pages: PageTable) -> tuple[set[bytes], bool]:
-        """Pin the sequence's entries, and build those that no tier has.
+    def _add_compute(self, sequence: Sequence, pages: PageTable, pending: np.ndarray) -> bool:
+        """Add the next piece of a chunked prefill: the lowest pending positions that have slots."""
+        if not len(pending):  # a parent that is ready to fork, or a blend that waits for a chunk
+            return True
+        positions = pending[: pending.searchsorted(self._limits.slots_in(len(pages)))]
+        max_rows = self.budget_left
+        if self._is_alone and len(positions) > max_rows:
+            # The odd remainder goes first, where rows have the fewest keys and a half-empty tile wastes the least.
+            max_rows = min(max_rows, (len(positions) - 1) % self._limits.max_batched_tokens + 1)
+        num_rows_without_output = min(int(positions.searchsorted(sequence.next_output_position)), max_rows)
+        positions = positions[: min(max_rows, num_rows_without_output + self._output_rows_left)]
+        if not len(positions):
+            return False
+        compute = Compute(
+            request=sequence.id,
+            tokens=sequence.tokens.ids,
+            positions=positions,
+            pages=pages,
+            outputs=len(positions) - num_rows_without_output,
+            sampling_metadata=sequence.sampling_metadata,
+            scoring=sequence.scoring.is_active,
+        )
+        self.computes.append(compute)
+        self.cost += len(positions)
+        self._output_rows_left -= compute.outputs
+        return True
 
-        Returns the keys that it must have built before it goes on, and whether it waits for any to load.
+    def _pin_or_build_chunks(self, sequence: Sequence, pages: PageTable) -> set[bytes]:
+        """Pin the entries of the chunks that are not placed yet, and build those that no tier has.
+
+        Return the keys that must be built before the sequence goes on, whether or not the budget had room for them.
         """
-        unbuilt, awaited, chunks = set(), False, sequence.request.chunks[sequence.placed :]
-        # A build takes the pages past the placed chunks for scratch, so it must not come between showing and probing.
-        may_build, scratch = sequence.selected is not None or sequence.shown == sequence.placed, None
-        for chunk in chunks:
-            keys = _keys(sequence, chunk)
-            lacking = [key for key in keys if sequence.entry(self._cache, key) is None]
-            waits = self._limits.tiered and any(key not in sequence.fetched for key in lacking)
-            awaited |= waits
-            for key in reversed(lacking) if may_build and not waits else ():  # the digest first, to be stored with it
-                unbuilt.add(key)
-                if key not in self._building:
-                    scratch = self._scratch(pages, chunks[0]) if scratch is None else scratch
-                    if not self._add(self.builds, Build(sequence.id, key, chunk, scratch)):
+        blend = sequence.blend
+        unplaced = sequence.request.chunks[blend.num_placed :]
+        # A build takes the pages past the placed chunks for scratch, so it must not come between outlines and a probe.
+        may_build = blend.selected is not None or blend.num_placed_for_selection == blend.num_placed
+        scratch = None
+        unbuilt_keys = set()
+        for chunk in unplaced:
+            keys = blend.keys_for(chunk)
+            missing_keys = [key for key in keys if blend.find(self._cache, key) is None]
+            if self._limits.tiered and any(key not in blend.loaded for key in missing_keys):
+                self.loading = True
+            elif may_build:
+                for key in reversed(missing_keys):  # the ranking first, so that it is stored with the KV
+                    unbuilt_keys.add(key)
+                    if key in self._keys_being_built:
+                        continue
+                    if scratch is None:
+                        scratch = self._scratch_pages(pages, unplaced[0])
+                    if not self._add_indivisible(self.builds, Build(sequence.id, key, chunk, scratch)):
                         break
-                    self._building.add(key)
+                    self._keys_being_built.add(key)
             for key in keys:
-                if key not in sequence.pins and (key not in lacking or key in self._building):
+                if key not in blend.pinned and (key not in missing_keys or key in self._keys_being_built):
                     self.pinned[sequence.id, key] = None
-        return unbuilt, awaited
+        return unbuilt_keys
 
-    def _scratch(self, pages: PageTable, unplaced: Chunk) -> PageTable:
+    def _scratch_pages(self, pages: PageTable, first_unplaced: Chunk) -> PageTable:
+        """Return the pages that a build may overwrite: the pool's scratch pages, and the sequence's blank ones."""
         limits = self._limits
-        blank = pages[limits.pages_for(unplaced.start) :]
+        blank = pages[limits.pages_for(first_unplaced.start) :]
         return read_only(np.concatenate([np.arange(limits.scratch_pages) + limits.pages, blank]))
 
-    def _placeable(self, sequence: Sequence) -> tuple[list[tuple[Chunk, Entry, bool]], Chunk | None]:
-        """The chunks to place now, each with its KV and whether that is final; and the first that keeps it waiting.
+    def _ready_chunks(self, sequence: Sequence) -> tuple[list[ReadyChunk], Chunk | None]:
+        """Return the chunks to place now, and the first that has to wait, if any.
 
-        For a probe an outline will do, and nothing is placed until every chunk can be shown.
+        For a probe an outline will do, and nothing is placed until every chunk has at least that.
         """
-        request, selecting = sequence.request, sequence.selected is None
-        found: list[tuple[Chunk, Entry, bool]] = []
-        first = sequence.shown if selecting else sequence.placed
-        final = first == sequence.placed
-        for chunk in request.chunks[first:]:
-            kv, *ranking = (sequence.entry(self._cache, key) for key in _keys(sequence, chunk))
-            final &= kv is not None
-            if kv is None and selecting:
-                kv = sequence.fetched.get(outline_key(chunk, request.layers))
-            if kv is None or any(each is None for each in ranking):
-                return ([], request.chunks[0]) if sequence.awaits_probe else (found, chunk)
-            found.append((chunk, kv, final))
-        return found, None
-
-    def _placement(
-        self, sequence: Sequence, chunk: Chunk, kv: Entry, final: bool, pages: PageTable, pending: np.ndarray
-    ) -> Placement:
-        keys, request, first = _keys(sequence, chunk), sequence.request, chunk.start - sequence.span[0]
-        ranking = sequence.entry(self._cache, keys[1]) if len(keys) > 1 else None
-        features = None if request.features is None else read_only(request.features[first : first + len(chunk.ids)])
-        renewed, tokens = _renewed(sequence, chunk, pending), sequence.tokens
-        return Placement(sequence.id, chunk, kv, ranking, pages, tokens, renewed, request.learned, features, final)
-
-    def _compute(self, sequence: Sequence, pages: PageTable, positions: np.ndarray) -> None:
-        """Take the lowest pending positions that have slots."""
-        count, positions = self.left, positions[: positions.searchsorted(self._limits.slots_in(len(pages)))]
-        if self._alone and len(positions) > count:
-            # The odd remainder goes first, where rows have the fewest keys and a half-empty tile wastes the least.
-            count = min(count, (len(positions) - 1) % self._limits.max_batched_tokens + 1)
-        silent = min(int(positions.searchsorted(sequence.first_output)), count)
-        positions = positions[: min(count, silent + self._outputs_left)]
-        if count := len(positions):
-            outputs, scoring = count - silent, bool(sequence.forced)
-            self.computes.append(
-                Compute(sequence.id, sequence.tokens, positions, pages, outputs, sequence.sampling_metadata, scoring)
-            )
-            self.cost += count
-            self._outputs_left -= outputs
-
-    def _probe(self, sequence: Sequence, pages: PageTable, pending: np.ndarray) -> None:
-        """What is pending of the prefix rides along, and stays pending: that is cheaper than a step of its own."""
-        request = sequence.request
-        offset, length = request.prompt.question_span or (0, len(request.prompt.question))
-        rows = read_only(np.concatenate([pending, np.arange(offset + length) + sequence.span[1]]))
-        learned = request.learned if request.learned and request.learned.layers == request.layers else None
-        ending = min(ENDING_TOKENS, length) if offset + length == len(request.prompt.question) else 0
-        probe = Probe(
-            sequence.id, sequence.tokens, rows, length, request.layers, pages, learned, ending, request.adapter
-        )
-        self._add(self.probes, probe)
+        blend = sequence.blend
+        chunks = sequence.request.chunks
+        is_selecting = blend.selected is None
+        first = blend.num_placed_for_selection if is_selecting else blend.num_placed
+        is_final = first == blend.num_placed
+        ready: list[ReadyChunk] = []
+        for chunk in chunks[first:]:
+            kv = blend.find(self._cache, chunk.key)
+            if kv is None:
+                is_final = False
+                kv = blend.loaded.get(blend.outline_key(chunk)) if is_selecting else None
+            ranking_key = chunk.digest_key if is_selecting else None
+            ranking = blend.find(self._cache, ranking_key) if ranking_key else None
+            if kv is None or (ranking_key and ranking is None):
+                return ([], chunks[0]) if blend.awaits_probe else (ready, chunk)
+            ready.append(ReadyChunk(chunk, kv, ranking, is_final))
+        return ready, None
 
 
-def _renewed(sequence: Sequence, chunk: Chunk, pending: np.ndarray) -> np.ndarray:
-    """The rows of a chunk's drift pass. They read the prefix, so what is pending of it goes with the first chunk."""
-    if not sequence.request.drifts:
-        return NOTHING
-    prefix = pending[pending < chunk.start] if chunk.start == sequence.span[0] else NOTHING
+def _placement(sequence: Sequence, ready: ReadyChunk, pages: PageTable, pending: np.ndarray) -> Placement:
+    request = sequence.request
+    chunk = ready.chunk
+    offset = chunk.start - sequence.blend.start
+    return Placement(
+        request=sequence.id,
+        chunk=chunk,
+        kv=ready.kv,
+        ranking=ready.ranking,
+        pages=pages,
+        tokens=sequence.tokens.ids,
+        drift_positions=_drift_positions(sequence, chunk, pending) if request.drifts else EMPTY,
+        learned=request.learned,
+        features=None if request.features is None else read_only(request.features[offset : offset + len(chunk.ids)]),
+        is_final=ready.is_final,
+    )
+
+
+def _drift_positions(sequence: Sequence, chunk: Chunk, pending: np.ndarray) -> np.ndarray:
+    """Return the rows of a chunk's drift pass. They read the prefix, so what is pending of it goes with the first."""
+    prefix = pending[pending < chunk.start] if chunk.start == sequence.blend.start else EMPTY
     return read_only(np.concatenate([prefix, np.arange(len(chunk.ids)) + chunk.start]))
 
 
-def _keys(sequence: Sequence, chunk: Chunk) -> tuple[bytes, ...]:
-    """Only the probe needs a digest, so a request that resumes with its selection does not."""
-    return (chunk.key, chunk.digest_key) if chunk.digest_key and sequence.selected is None else (chunk.key,)
+def _probe(sequence: Sequence, pages: PageTable, pending: np.ndarray) -> Probe:
+    """Describe the probe. What is pending of the prefix rides along and stays pending, which saves a step."""
+    request = sequence.request
+    question_length = len(request.prompt.question)
+    offset, length = request.prompt.question_span or (0, question_length)
+    question_positions = np.arange(offset + length) + sequence.blend.stop
+    return Probe(
+        request=sequence.id,
+        tokens=sequence.tokens.ids,
+        positions=read_only(np.concatenate([pending, question_positions])),
+        num_measured_rows=length,
+        layers=request.layers,
+        pages=pages,
+        learned=request.learned if request.learned and request.learned.layers == request.layers else None,
+        num_ending_rows=min(ENDING_TOKENS, length) if offset + length == question_length else 0,
+        adapter=request.adapter,
+    )

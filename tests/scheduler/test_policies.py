@@ -123,7 +123,7 @@ def test_a_thousand_orders_of_thirty_chunks_store_nothing_new():
     assert (engine.stats.chunk_cache_bytes, engine.stats.chunk_misses, engine.stats.pages_cached) == (before, 30, 0)
 
 
-def test_a_pause_frees_the_latest_arrival_and_a_step_that_only_pauses_is_stalled():
+def test_a_preemption_frees_the_latest_arrival_and_a_step_that_only_preempts_is_stalled():
     engine, work = simulated(pages=4, prefix_cache=False), [(plain(seed, 16), answer(12), FULL) for seed in (0, 1)]
     for each in work:
         engine.submit(*each)
@@ -133,7 +133,7 @@ def test_a_pause_frees_the_latest_arrival_and_a_step_that_only_pauses_is_stalled
     assert (engine.stats.preemptions, engine.stats.stalled_iterations) == (1, 1)
 
 
-def test_a_paused_blend_replays_its_selection_without_a_second_probe():
+def test_a_preempted_blend_replays_its_selection_without_a_second_probe():
     engine = simulated(pages=14)
     engine.submit(plain(0, 16), answer(80))
     engine.submit(tiny.prompt(1), answer(20), QCFuse(0.3))

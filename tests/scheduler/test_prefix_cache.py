@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jblend import Prompt
-from jblend.scheduler.prefix import Chain
+from jblend.scheduler.prefix import PageHashes
 from jblend.scheduler.sequence import Sequence
 from jblend.selectors import FullPrefill, ProphetKV
 from jblend.simulation.backend import SimulatedBackend
@@ -50,7 +50,7 @@ def test_a_salt_separates_pages_and_chunks():
 
 
 def test_tokens_are_verified_so_a_colliding_hash_is_a_miss(monkeypatch):
-    monkeypatch.setattr(Chain, "key", lambda self, index: bytes([index]))
+    monkeypatch.setattr(PageHashes, "key", lambda self, index: bytes([index]))
     engine = simulated()
     assert [hit(engine, ids) for ids in ([1] * 17, [2] * 17, [1] * 8 + [2] * 9)] == [0, 0, 8]
     assert engine.stats.prefix_verifications == 1 + 2
@@ -88,7 +88,7 @@ def test_a_blend_neither_offers_nor_takes_pages_past_its_prefix(order):
 def test_the_ledger_catches_a_blended_page_in_the_prefix_cache(monkeypatch):
     engine, prompt = simulated(), tiny.prompt(0)
     del engine._loop.backend.run  # the tests' own check of each plan would object first
-    monkeypatch.setattr(Sequence, "exact", property(lambda self: self.frontier))
+    monkeypatch.setattr(Sequence, "num_shareable_tokens", property(lambda self: self.tokens.last_position))
     engine.generate(prompt, ONE)
     with pytest.raises(WrongRead, match=r"request 1 read position 5 .* a token of request 0"):
         engine.generate(prompt, ONE, FULL)

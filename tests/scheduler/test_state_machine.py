@@ -10,6 +10,7 @@ import pytest
 
 from jblend import JblendError, Prompt
 from jblend.messages.plan import Decodes
+from jblend.scheduler.phase import Phase
 from jblend.scheduler.results import completion
 from jblend.selectors import CacheBlend, FullPrefill, Needs, ProphetKV, QCFuse
 from jblend.simulation.backend import SimulatedBackend
@@ -53,6 +54,16 @@ class World:
             policy=dice.choice(["decode_first", "mixed"]),
             prefix_cache=dice.random() < 0.8,
         )
+        step = self.engine._loop.step
+
+        def checked_step():
+            """Also for the steps inside `add_documents` and `score`."""
+            status = step()
+            check_state(self.engine)
+            seen.update({sequence.phase for sequence in self.engine._loop.state.open.values()})
+            return status
+
+        self.engine._loop.step = checked_step
         self.roomy = simulated(prefix_cache=False, max_batched_tokens=512, **model)
         self.parts = [self.ids(0, 14) for _ in range(6)]
         self.open = []
@@ -103,7 +114,7 @@ class World:
         engine, (prompt, _, selector) = self.engine, work
         (ended,) = engine._loop.finish([engine.input_processor.make_request(*work, (forced, None))], engine.now)
         assert essence(completion(ended)) == essence(self.roomy.generate(*work))
-        for ids, parts in zip((forced, ended.answer), ended.distributions, strict=True):
+        for ids, parts in zip((forced, ended.tokens.answer), ended.scoring.distributions, strict=True):
             assert (np.concatenate(parts) == self.roomy.score(prompt, ids, selector)).all()
 
     def fault(self):
@@ -177,3 +188,4 @@ def test_no_page_leaks_nobody_hangs_and_every_answer_is_that_of_a_solo_run(half)
         World(seed, seen).live()
     print(dict(seen))
     assert all(seen[name] for name in (*WATCHED, "faults", "refused", "length", "cancelled", "error"))
+    assert all(seen[phase] for phase in Phase if phase is not Phase.FINISHED)  # those leave within the step

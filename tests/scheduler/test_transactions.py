@@ -22,7 +22,7 @@ WANT = [solo(*each) for each in WORK]
 
 
 def busy():
-    """It will evict, share, pause and stall."""
+    """It will evict, share, preempt and stall."""
     engine = simulated(pages=13)
     engine.generate(tiny.prompt(9, (), 0, 80), answer(1))
     return engine, [engine.submit(*each) for each in WORK]
@@ -35,10 +35,10 @@ def finish(engine, handles):
 
 
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
-@pytest.mark.parametrize("point", ["plan", "run", "consult"])
+@pytest.mark.parametrize("point", ["plan", "run", "run_selector"])
 def test_an_error_before_the_commit_leaves_all_as_it_was_but_for_evictions(point, error, monkeypatch):
     (engine, handles), faults = busy(), 0
-    owner = {"plan": planner, "run": engine._loop.backend, "consult": loop}[point]
+    owner = {"plan": planner, "run": engine._loop.backend, "run_selector": loop}[point]
     real = getattr(owner, point)
 
     def failing(*arguments):
@@ -48,7 +48,7 @@ def test_an_error_before_the_commit_leaves_all_as_it_was_but_for_evictions(point
     while engine._loop.state.open:
         pool, plan = engine._loop.state.pool, planner.plan(engine._loop.state, engine.now)
         before, cached = snapshot(engine), list(pool.cached)
-        if point != "consult" or plan.probes:
+        if point != "run_selector" or plan.probes:
             with monkeypatch.context() as patch, pytest.raises(error):
                 patch.setattr(owner, point, failing)
                 engine.step()

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from dataclasses import replace
+from operator import attrgetter
 
 from jblend import Sampling
 from jblend.config.model import ModelConfig
 from jblend.config.settings import Settings
+from jblend.scheduler.phase import Phase
 from jblend.simulation.backend import as_computes
 from jblend.simulation.cost_model import Machine
 from jblend.simulation.sweep import simulated_engine
@@ -61,9 +63,9 @@ def check_plan(state, plan):
     assert plan.cost <= limits.max_batched_tokens or (len(whole), computes) == (1, [])
     assert sum(each.outputs for each in computes) <= limits.max_outputs
     assert not plan.requests & {*plan.preempted, *dict(plan.deferred)}
-    tables = {each.id: each.pages for each in state.running} | dict(plan.grown)
-    tables |= {each.request: each.pages for each in plan.admitted}
-    assert sum(state.open[id].sequence_slots for id in tables) <= limits.max_sequences
+    tables = {each.id: each.kv.pages for each in state.running} | dict(plan.grown)
+    tables |= {each.sequence_id: each.pages for each in plan.admitted}
+    assert sum(state.open[id].num_sequence_slots for id in tables) <= limits.max_sequences
     assert len({state.open[id].request.adapter for id in tables} - {None}) <= limits.max_adapters
     owners = Counter(page for pages in tables.values() for page in pages.tolist() if page < limits.pages)
     under = lambda work, positions: work.pages.reshape(-1, limits.groups)[positions // limits.page_size].ravel()
@@ -72,34 +74,67 @@ def check_plan(state, plan):
     written += [under(each, each.chunk.start) for each in plan.placements]
     written += [under(each, each.drift_positions) for each in plan.placements]
     for page in {page for pages in written for page in pages.tolist()}:
-        assert owners[page] == 1 and page not in state.pool.index.contents
+        assert owners[page] == 1 and page not in state.pool.prefix_index.contents
 
 
 def check_state(engine):
     state, stats = engine._loop.state, engine.stats
-    pool, owners = state.pool, Counter(page for each in state.running for page in each.pages.tolist())
+    pool, owners = state.pool, Counter(page for each in state.running for page in each.kv.pages.tolist())
     del owners[state.limits.pages]  # it stands in for those that a window has passed
     assert sorted([*pool.free, *pool.cached, *owners]) == list(range(state.limits.pages))
-    assert pool.owners == [owners[page] for page in range(state.limits.pages)]
+    assert pool.ref_counts == [owners[page] for page in range(state.limits.pages)]
     assert (stats.pages_in_use, stats.pages_shared) == (len(owners), sum(count > 1 for count in owners.values()))
-    assert set(pool.cached) <= set(pool.index.contents) == set(pool.index.pages.values())
-    assert not set(pool.free) & set(pool.index.contents)
-    assert state.cache.pins == Counter(key for each in state.running for key in each.pins)
+    assert set(pool.cached) <= set(pool.prefix_index.contents) == set(pool.prefix_index.pages.values())
+    assert not set(pool.free) & set(pool.prefix_index.contents)
+    assert state.cache.pins == Counter(key for each in state.running for key in each.blend.pinned)
     pinned = sum(state.cache[key].nbytes for key in state.cache.pins)
     assert stats.chunk_cache_bytes <= state.limits.chunk_cache_bytes + pinned
     queued = state.running + state.waiting
-    assert {each.group_id for each in queued} == {each.group_id for each in state.open.values()} >= state.trunks
+    assert {each.group_id for each in queued} == {each.group_id for each in state.open.values()} >= state.parent_ids
     assert len({each.id for each in queued}) == len(queued) and all(state.open[each.id] is each for each in queued)
-    assert not any(len(each.pages) or each.pins for each in state.waiting)
+    assert not any(len(each.kv.pages) or each.blend.pinned for each in state.waiting)
     assert stats.iterations == stats.non_empty_iterations + stats.idle_iterations + stats.stalled_iterations
+    for sequence in state.open.values():
+        assert sequence.phase is expected_phase(state, sequence)
+
+
+def expected_phase(state, sequence):
+    """Work the phase out from the queues, the pages and the tokens, and never from any sequence's `phase`."""
+    request, blend, kv = sequence.request, sequence.blend, sequence.kv
+    if sequence.finish_reason:
+        return Phase.FINISHED
+    if sequence in state.waiting:
+        return Phase.WAITING
+    if sequence not in state.running:
+        assert not len(kv.pages)
+        if sequence.group_id != sequence.id:
+            assert state.open[sequence.group_id] in state.waiting + state.running
+            return Phase.WAITING_FOR_PARENT
+        assert any(child in state.running for child in sequence.children)
+        return Phase.FORKED
+    if request.encode_only:
+        return Phase.ENCODING
+    if blend.selected is None:
+        return Phase.SELECTING
+    if blend.num_placed < len(request.chunks):
+        return Phase.PLACING
+    if len(kv.pending):
+        return Phase.PREFILLING
+    if sequence.beam_row is not None:
+        return Phase.WAITING_FOR_BEAMS
+    assert sequence.tokens.last_position >= len(request.prompt.ids) and not sequence.children
+    return Phase.DECODING
 
 
 def snapshot(engine):
     """All that an error must leave alone. Which unused pages are cached is left out."""
     state = engine._loop.state
-    fields = "id", "finish_reason", "frontier", "placed", "published", "decoding", "encoded", "prefix_hit", "ttft"
-    lists = "pages", "pending", "pins", "logprobs", "tokens"
-    describe = lambda each: [getattr(each, name) for name in fields] + [list(getattr(each, name)) for name in lists]
+    fields = attrgetter(
+        "id", "finish_reason", "phase", "tokens.last_position", "blend.num_placed", "blend.num_encoded_tokens",
+        "kv.num_published_pages", "kv.num_prefix_hit_tokens", "timings.ttft",
+    )  # fmt: skip
+    lists = attrgetter("kv.pages", "kv.pending", "blend.pinned", "tokens.logprobs", "tokens.ids")
+    describe = lambda each: [*fields(each), *map(list, lists(each))]
     counts = {name: count for name, count in state.counts.items() if name != "prefix_evictions"}
     queues = [list(map(describe, queue)) for queue in (state.running, state.waiting)]
-    return queues, list(state.pool.owners), dict(state.cache.pins), state.cache.nbytes, state.starved, counts
+    return queues, list(state.pool.ref_counts), dict(state.cache.pins), state.cache.nbytes, state.starved, counts
