@@ -96,11 +96,11 @@ def test_selection_starts_from_digests_and_recompute_follows_the_chunks_while_ot
     engine.flush()
     hook(before_read=(gate := Gate(WHOLE)))
     handle, neighbour = engine.submit(PROMPT, FEW, QCFUSE), engine.submit(tiny.prompt(1, ()), FEW)
-    step_until(engine, lambda: handle._sequence.selected is not None and neighbour.completion)
-    assert engine.stats.store_hits == 0 and handle._sequence.selected.tolist() == want.blend.recomputed
+    step_until(engine, lambda: handle._sequence.blend.selected is not None and neighbour.completion)
+    assert engine.stats.store_hits == 0 and handle._sequence.blend.selected.tolist() == want.blend.recomputed
     for key, (_, stop) in zip(keys(engine)[:2], PROMPT.chunk_spans, strict=False):
         gate.let(key)
-        step_until(engine, lambda: handle._sequence.pending[0] >= stop)  # noqa: B023
+        step_until(engine, lambda: handle._sequence.kv.pending[0] >= stop)  # noqa: B023
     gate.let()
     engine.run()
     assert_same(handle.completion, want)
