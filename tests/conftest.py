@@ -21,12 +21,15 @@ import pytest
 from hypothesis import settings
 
 from jblend import Engine
+from jblend.backends import executables
+from jblend.backends.executables import jitted
 from jblend.cli.main import main
 from jblend.model.checkpoint import Checkpoint
 from jblend.profiles import Profile, save_profile
 from pallas_kernels.cpu import library
 from tests import tiny
 from tests.reference import Reference
+from tests.shared_executables import sharing_jitted
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -45,16 +48,22 @@ def pytest_configure(config):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compilation_cache(tmp_path_factory):
-    """Engines and workers share compiles within a run, and leave the user's own cache alone."""
+def compilation_cache(tmp_path_factory, pytestconfig):
+    """Workers and later runs share compiles through pytest's cache, and leave the user's own cache alone."""
     root = tmp_path_factory.getbasetemp()
     os.environ["HF_HOME"] = huggingface_hub.constants.HF_HOME  # which would otherwise move with the next
     os.environ["XDG_CACHE_HOME"] = str(root / "cache")
-    folder = str((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "executables")
+    folder = str(pytestconfig.cache.mkdir(f"executables-{version('jaxlib')}"))
     # JAX locks the folder only if it has a size limit.
-    for name, value in (("jax_compilation_cache_dir", folder), ("jax_compilation_cache_max_size", 2**33)):
+    for name, value in (("jax_compilation_cache_dir", folder), ("jax_compilation_cache_max_size", 2**30)):
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """This runs before any of the test's fixtures, so the marker holds for those too."""
+    executables.jitted = jitted if item.get_closest_marker("own_executables") else sharing_jitted
 
 
 @pytest.fixture(scope="session")

@@ -85,6 +85,25 @@ class Reference:
             shown[layer, :4] = shown[layer, best[: max(int(len(chunk) * share) - 4, 0)]] = True
         return shown
 
+    def features(self, prompt, line_ends):
+        """[chunk token, 18], a token at a time. `line_ends` has the ids whose text ends a line."""
+        rows, earlier, start = [], [], len(prompt.prefix)
+        pairs = lambda ids: list(zip([None, *ids], ids, strict=False))
+        for chunk in prompt.chunks:
+            depths = [np.interp(np.log1p(start), np.log1p([24, 100, 300, 900]), one) for one in np.eye(4)]
+            shallow, continues = depths[0], bool(earlier) and earlier[-1] not in line_ends
+            chunk_pairs = pairs([*earlier, *chunk])[len(earlier) :]
+            for offset, (id, pair) in enumerate(zip(chunk, chunk_pairs, strict=True)):
+                fades = np.exp(-offset / np.array([2, 12, 64]))
+                rare = max(1 + np.log((id + 1) / self.config["vocab_size"]) / 5, 0)
+                seen = id in earlier and id not in chunk[:offset]
+                seen_pair = pair in pairs(earlier) and pair not in chunk_pairs[:offset]
+                by_offset = [*fades * shallow, *fades * (1 - shallow), *fades * continues, continues]
+                rows.append([*depths, *by_offset, rare * shallow, rare * (1 - shallow), rare * seen, rare * seen_pair])
+            earlier += chunk
+            start += len(chunk)
+        return np.array(rows)
+
     def blend(
         self, prompt, answer, ratio, layers=None, digest=1.0, preamble=(), instruction=(),
         drift=None, given=None, learned=None, features=None,

@@ -82,10 +82,14 @@ def test_every_selector_equals_the_reference(engine, agrees, name, prefix):
     assert agrees(engine, prompt, selector, **scoring).usage.recomputed == 20
 
 
-def test_cacheblend_keeps_the_fresh_kv_of_layer_one(reference):
+def test_cacheblend_keeps_the_fresh_kv_of_layer_one(engine, reference):
     prompt = tiny.prompt(15)
-    blend = reference.blend(prompt, [5], 0.15, drift=1)
-    assert np.abs(blend.logprobs - reference.blend(prompt, [5], 0.15, given=blend.scores).logprobs).max() > 0.05
+    reference.run(prompt.ids, range(len(prompt.ids)), fresh := reference.empty(len(prompt.ids)))
+    blend = engine.inspect(prompt, CacheBlend(0.15))
+    same_tokens = engine.inspect(prompt, Positions(blend.blend.recomputed))
+    off = lambda inspection, layer: np.abs(np.stack([inspection.kv.keys, inspection.kv.values]) - fresh)[:, layer].max()
+    assert off(blend, 1) < 1e-3
+    assert off(blend, 2) > 0.1 and off(same_tokens, 1) > 0.1
 
 
 def test_random_follows_its_seed_and_the_chunks(engine):
@@ -106,12 +110,14 @@ def test_a_caller_may_name_the_positions(engine):
 
 @pytest.mark.parametrize("question", [7, 45])
 @pytest.mark.parametrize("ratio", [0, 0.15, 1])
-def test_the_default_uses_all_that_a_profile_has_learned(calibrated, agrees, ratio, question):
-    prompt, processor = tiny.prompt(17, chunks=(23, 70, 0, 3), question=question), calibrated.input_processor
+def test_the_default_uses_all_that_a_profile_has_learned(calibrated, agrees, reference, folder, ratio, question):
+    parts, newline = tiny.prompt(17, chunks=(23, 69, 0, 3), question=question), Tokenizer(folder).plain("\n")
+    chunks = parts.chunks[0], parts.chunks[1][:60] + parts.chunks[0][:9] + newline, *parts.chunks[2:]
+    prompt = Prompt.from_ids(parts.prefix, chunks, parts.question)
+    features = reference.features(prompt, line_ends=newline)
+    assert (features.max(0)[[0, 1, *range(4, 18)]] > 0.01).all()  # no chunk here starts past 100 tokens
     scoring = {"given": np.zeros(96)} if ratio == 0 else {}
-    agrees(
-        calibrated, prompt, Calibrated(ratio), learned=tiny.learned(), features=processor.features(prompt), **scoring
-    )
+    agrees(calibrated, prompt, Calibrated(ratio), learned=tiny.learned(), features=features, **scoring)
 
 
 def test_a_profile_changes_no_published_method_even_in_one_batch(calibrated, engine):

@@ -297,6 +297,7 @@ def compiles():
     jax.monitoring.unregister_event_duration_listener(listener)
 
 
+@pytest.mark.own_executables
 def test_after_warmup_200_random_prompts_compile_nothing(new_engine, profile, compiles):
     engine, random = new_engine(max_batched_tokens=64, profile=profile), np.random.default_rng(0)
     engine.warmup()

@@ -1,4 +1,4 @@
-"""Ladders, and the caches of compiled executables."""
+"""Buckets, and the caches of compiled executables."""
 
 import os
 import subprocess
@@ -9,6 +9,7 @@ from functools import partial
 from itertools import pairwise
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.stages import Lowered
@@ -17,9 +18,11 @@ from jblend.backends.executables import Executables
 from jblend.backends.threads import submit_or_run
 from jblend.config.buckets import Buckets
 
+pytestmark = pytest.mark.own_executables
+
 
 @given(st.integers(1, 20000), st.sampled_from([1, 16]), st.data())
-def test_a_ladder_fits_every_size_with_bounded_padding(most, least, data):
+def test_the_buckets_fit_every_size_with_bounded_padding(most, least, data):
     size = data.draw(st.integers(1, most))
     for buckets in (Buckets.graded(least, most, 8), Buckets.graded(least, most, 2), Buckets.doubling(most)):
         assert all(low < high for low, high in pairwise(buckets.sizes)) and buckets.sizes[-1] == most

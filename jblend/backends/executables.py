@@ -31,56 +31,65 @@ GPU_OPTIONS = {
 CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # XLA would leave half of an AVX-512 unit idle
 OPTIONS = {"gpu": GPU_OPTIONS, "cpu": CPU_OPTIONS}
 DONATED = ("pool", "tables")  # a call consumes the program's arguments of these names
-MOST_COMPILERS = 8  # each takes memory
+MAX_COMPILE_THREADS = 8  # each takes memory
 
 
 class _Compiling(Exception):
-    """During `warm_up`: the executable is on its way, so make this call again later."""
+    """Raised during `warm_up`: the executable is still compiling, so make this call again later."""
 
 
 class Executables:
-    """Compiles and calls the programs.
+    """Compiles each program once for each bucket, and calls it. It plays the part of vLLM's captured CUDA graphs.
 
-    `latest` is a tiny output of the last call, which is ready once the device has done that call.
+    `latest` is a tiny output of the last call, so waiting for it waits for all that was launched.
     """
 
     def __init__(self, persistent: bool, capacity: int = 512) -> None:
         self.counts: Counter[str] = Counter()
         self.latest: Array | None = None
-        self._capacity, self._persistent = capacity, persistent
+        self._capacity = capacity
+        self._persistent = persistent
         self._compiled: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
         self._compilers: ThreadPoolExecutor | None = None  # during `warm_up`
-        self._coming: dict[Hashable, Future[Callable[..., Any]]] = {}
+        self._compiling: dict[Hashable, Future[Callable[..., Any]]] = {}
         if persistent:
             _use_cache_folder()
 
     def get(
         self, program: Callable[..., Any], size: int, resident: tuple, host: Any, **static: Any
     ) -> Callable[[], Any]:
-        """The call `program(*resident, host, **static)`, compiled and ready. It consumes the `DONATED` arguments.
+        """Return a function that launches `program(*resident, host, **static)`, compiling it first if it is new.
 
-        `resident` is on the device already, and `host` goes up as one array. Their shapes follow from `size`.
+        The launch consumes the `DONATED` arguments. It is a step apart, so that Ctrl-C can stop a compile.
+
+        Args:
+            program: A function of programs.py.
+            size: The bucket. With `program` and `static` it names the executable, so all shapes must follow from it.
+            resident: The arguments that are on the device already.
+            host: A pytree of NumPy arrays, which is uploaded as one array.
+            static: Keywords that are compiled in.
         """
-        key, packed = (program, size, *static.items()), upload(host)
+        key = (program, size, *static.items())
+        host_words = upload(host)
         if key in self._compiled:
             self._compiled.move_to_end(key)
             self.counts["executable_hits"] += 1
-        elif key in self._coming:
+        elif key in self._compiling:
             raise _Compiling
         else:
             log.info("compiling %s for %d rows", program.__name__, size)
             with ignoring_triton_deprecation():
-                lowered = jitted(program, host, static).lower(*resident, packed)
+                lowered = jitted(program, host, static).lower(*resident, host_words)
             options = OPTIONS.get(jax.default_backend())
             if self._compilers:
-                self._coming[key] = submit_or_run(self._compilers, lowered.compile, options)
+                self._compiling[key] = submit_or_run(self._compilers, lowered.compile, options)
                 raise _Compiling
-            with _storing(self._persistent):
+            with _persisting_compiles(self._persistent):
                 self._keep(key, lowered.compile(options))
         compiled = self._compiled[key]
 
         def call() -> Any:
-            result, self.latest = compiled(*resident, packed)
+            result, self.latest = compiled(*resident, host_words)
             return result
 
         return call
@@ -92,15 +101,17 @@ class Executables:
         several hosts still run their executables in the same order.
         """
         waiting = list(calls)
-        self._compilers = compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_COMPILERS), "jblend-compile")
-        with _storing(self._persistent):
+        compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_COMPILE_THREADS), "jblend-compile")
+        self._compilers = compilers
+        with _persisting_compiles(self._persistent):
             try:
-                while waiting := [call for call in waiting if not _finishes(call)]:
-                    for key in list(self._coming):
-                        self._keep(key, self._coming.pop(key).result())
+                while waiting:
+                    waiting = [call for call in waiting if not _finishes(call)]
+                    for key in list(self._compiling):
+                        self._keep(key, self._compiling.pop(key).result())
             finally:
                 self._compilers = None
-                self._coming.clear()
+                self._compiling.clear()
                 compilers.shutdown(cancel_futures=True)
 
     def _keep(self, key: Hashable, compiled: Callable[..., Any]) -> None:
@@ -112,6 +123,7 @@ class Executables:
 
 
 def _finishes(call: Callable[[], object]) -> bool:
+    """Make the call, and say whether it had all its executables."""
     try:
         call()
     except _Compiling:
@@ -120,35 +132,35 @@ def _finishes(call: Callable[[], object]) -> bool:
 
 
 def upload(host: Any) -> np.ndarray:
-    """A pytree of NumPy arrays (bool, or 4 bytes an item) as one int32 vector."""
+    """Flatten a pytree of NumPy arrays (bool, or 4 bytes an item) into one int32 vector, which takes one transfer."""
     words = [leaf.astype(np.int32) if leaf.dtype == bool else leaf for leaf in jax.tree.leaves(host)]
-    return np.frombuffer(b"".join([each.tobytes() for each in words]), np.int32)
+    return np.frombuffer(b"".join([array.tobytes() for array in words]), np.int32)
 
 
 def jitted(program: Callable[..., Any], host: Any, static: dict[str, Any]) -> Any:
-    """`program`, taking `upload(host)` for `host`, and returning a flag beside its result.
+    """Jit `program` so that it takes `upload(host)` in place of `host`, and returns a flag beside its result.
 
     It is a new function each time, so that JAX keeps nothing we evict.
     """
     shapes, tree = jax.tree.flatten(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), host))
 
-    def unpacking(*arguments: Any) -> Any:
-        def unpack(words: Array, like: jax.ShapeDtypeStruct) -> Array:
-            return (words != 0 if like.dtype == bool else lax.bitcast_convert_type(words, like.dtype)).reshape(
-                like.shape
-            )
+    def restore(words: Array, original: jax.ShapeDtypeStruct) -> Array:
+        flat = words != 0 if original.dtype == bool else lax.bitcast_convert_type(words, original.dtype)
+        return flat.reshape(original.shape)
 
-        parts = jnp.split(arguments[-1], np.cumsum([each.size for each in shapes], dtype=int))
-        result = program(*arguments[:-1], jax.tree.unflatten(tree, map(unpack, parts, shapes)), **static)
+    def wrapped(*arguments: Any) -> Any:
+        *resident, host_words = arguments
+        parts = jnp.split(host_words, np.cumsum([shape.size for shape in shapes], dtype=int))
+        result = program(*resident, jax.tree.unflatten(tree, map(restore, parts, shapes)), **static)
         return result, jnp.array(True)
 
-    unpacking.__name__ = program.__name__
+    wrapped.__name__ = program.__name__
     names = program.__code__.co_varnames[: program.__code__.co_argcount]
-    return jax.jit(unpacking, donate_argnums=[index for index, name in enumerate(names) if name in DONATED])
+    return jax.jit(wrapped, donate_argnums=[index for index, name in enumerate(names) if name in DONATED])
 
 
 def _use_cache_folder() -> None:
-    """A folder that the user gave JAX wins. With nowhere to write, compiles are simply not kept."""
+    """Point JAX's persistent cache at the user's cache folder, unless it has a folder or that one is not writable."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         with suppress(OSError, RuntimeError):
             folder = user_cache() / "executables"
@@ -159,8 +171,8 @@ def _use_cache_folder() -> None:
 
 
 @contextmanager
-def _storing(persistent: bool) -> Iterator[None]:
-    """JAX stores only compiles of over a second, and many of ours take less."""
+def _persisting_compiles(persistent: bool) -> Iterator[None]:
+    """Have JAX write all of the block's compiles to disk, or none. By default it skips those under a second."""
     option = "jax_persistent_cache_min_compile_time_secs"
     before = jax.config.values[option]
     jax.config.update(option, 0 if persistent else float("inf"))

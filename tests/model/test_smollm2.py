@@ -14,16 +14,16 @@ from jblend.text import sample
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = Prompt(system=sample.SYSTEM, documents=sample.documents()[:6], question=sample.QUESTIONS[0])
-pytestmark = pytest.mark.xdist_group("smollm2")
+pytestmark = [pytest.mark.xdist_group("smollm2"), pytest.mark.own_executables]
 
 
 @pytest.fixture(scope="module")
 def smol():
-    """Compiled as for a user, whatever conftest.py has turned off."""
+    """Compiled as for a user: with the engine's own options, and with what conftest.py has turned off."""
     compile, usual = Lowered.compile, {"xla_backend_optimization_level": 3, "xla_cpu_use_fusion_emitters": True}
     with pytest.MonkeyPatch.context() as patch:
         if "fusion_emitters" in os.environ.get("XLA_FLAGS", ""):
-            patch.setattr(Lowered, "compile", lambda self, _=None: compile(self, usual))
+            patch.setattr(Lowered, "compile", lambda self, options=None: compile(self, usual | (options or {})))
         yield Engine.from_pretrained(MODEL, max_batched_tokens=128, pages=100)
 
 
