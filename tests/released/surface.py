@@ -44,14 +44,15 @@ def names():
     return found
 
 
-def results(engine):
+def results(engine, folder):
     """The members of the objects that an engine hands back."""
     prompt = Prompt(documents=["The ferry leaves."], question="When?")
     handle = engine.submit(prompt, Sampling(1))
     (done,) = engine.run()
     objects = {"handle": handle, "answer": done.answers[0], "usage": done.usage, "blend": done.blend}
     objects |= {"stats": engine.stats, "trace": engine.trace, "tokens": engine.tokenize(prompt)}
-    objects["indexed"] = engine.index([])
+    (folder / "ferry.txt").write_text("The ferry leaves.")
+    objects["indexed"] = engine.index(folder / "ferry.txt")
     return {name: members(type(each)) for name, each in objects.items()}
 
 
@@ -72,7 +73,9 @@ def commands(command=None, path="jblend"):
 
 def choices(message):
     """The names that a refusal of the unknown name "zzz" offers."""
-    return sorted(re.search(r"the choices are ([\w, ]+)", str(message))[1].split(", "))
+    found = re.search(r"zzz.*the choices are ([\w, ]+)", str(message))
+    assert found, message
+    return sorted(found[1].split(", "))
 
 
 def refusal(function, *arguments, **keywords):
@@ -89,14 +92,14 @@ def fields(engine, run, folder, model):
         (path := folder / "table.json").write_text(json.dumps(table))
         return run(*command, path)
 
-    unknown, sweep = {"zzz": 1}, {"models": [str(model)], "tasks": [{"generator": "needle"}]}
+    unknown, sweep = {"zzz": 1}, {"models": [str(model)], "tasks": [{"generator": "needles"}]}
     simulation = {"model": str(model), "machine": unknown, "traffic": {}, "rates": [1]}
     refusals = {
         "settings": refusal(Engine.from_pretrained, model, **unknown),
         "index": refusal(engine.index, [], **unknown),
         "sweep": refusal(evaluate, sweep | unknown),
         "task": refusal(evaluate, sweep | {"tasks": [unknown]}),
-        "server": of_file(unknown, "serve", "--model", model, "--config"),
+        "server": of_file(unknown, "serve", model, "--config"),
         "simulation": of_file(simulation | unknown, "simulate"),
         "traffic": of_file(simulation | {"traffic": unknown}, "simulate"),
         "machine": of_file(simulation, "simulate"),

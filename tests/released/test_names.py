@@ -58,8 +58,8 @@ def test_a_released_name_keeps_its_arguments_and_members(name):
     assert_has_the_same_members(now.get("members", {}), released.get("members", {}))
 
 
-def test_what_an_engine_returns_keeps_its_members(with_a_store):
-    now = surface.results(with_a_store)
+def test_what_an_engine_returns_keeps_its_members(with_a_store, tmp_path):
+    now = surface.results(with_a_store, tmp_path)
     for name, released in RELEASED["results"].items():
         assert_has_the_same_members(now[name], released)
 

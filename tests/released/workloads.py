@@ -38,7 +38,7 @@ FEATURES_ROWS = [0, 1, 7, 59, 60, 61, 79, 85, 220, 221, 500, 700, 1020, 1028]
 
 SWEEP = {
     "models": ["tiny"],
-    "tasks": [{"generator": "needle", "examples": 2, "chunks": 2, "sentences": 1, "facts": 1, "max_tokens": 3}],
+    "tasks": [{"generator": "needles", "examples": 2, "chunks": 2, "sentences": 1, "facts": 1, "max_tokens": 3}],
     "selectors": ["default", "qcfuse", {"name": "cacheblend", "by": "keys"}],
     "ratios": [0.3],
     "preambles": [list(tiny.PREAMBLE), "none"],
