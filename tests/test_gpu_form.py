@@ -10,7 +10,7 @@ import pytest
 
 from jblend import Engine, Prompt, Sampling, ops
 from jblend.backends import executables, programs
-from jblend.backends.calls import Calls
+from jblend.backends.calls import Bucketing
 from jblend.config.model import ModelConfig
 from jblend.config.settings import Settings
 from jblend.config.sizing import choose_limits
@@ -167,7 +167,7 @@ def test_padding_stays_under_a_tenth_on_mixed_traffic(rate, indexed):
 
 
 def test_a_long_step_goes_as_two_calls_that_equal_one(llama, tmp_path):
-    calls = Calls(choose_limits(ModelConfig.parse(LLAMA), 2, 2**35, Settings(), 0, 0))
+    calls = Bucketing(choose_limits(ModelConfig.parse(LLAMA), 2, 2**35, Settings(), 0, 0))
     for rows in range(1, 4096 - 60, 37):
         computes = [Compute(id, None, np.arange(count), None, 1, None, False) for id, count in enumerate((rows, 50))]
         first, rest = calls.split_step(10, computes)

@@ -32,7 +32,7 @@ def test_after_any_steps_each_slot_has_its_sequences_pages_and_counts(seed):
             if random.random() < 0.1:  # as a beam does
                 tokens[id] = np.append(tokens[id][: metadata[id].prompt_length], random.integers(9, size=100))
         sequences.assign(running, [metadata[id] for id in running], [pages[id] for id in running])
-        slots = np.array([sequences.slot_by_request[id] for id in running])
+        slots = np.array([sequences.slot_by_sequence[id] for id in running])
         sequences.count_tokens([OutputRow(id, metadata[id], tokens[id], positions[id]) for id in running], slots)
         for _ in range(99):
             more = sequences.has_too_many_changes

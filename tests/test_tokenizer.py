@@ -173,5 +173,5 @@ def test_raw_text_has_the_ids_of_transformers_and_its_tokens_spell_it(trained):
     tokenizer, text = Tokenizer(trained), "the café of salt<|im_end|>"
     ids = tokenizer.raw(text, opens=True)
     assert list(ids) == peer(trained)(text).input_ids
-    assert b"".join(map(tokenizer.spelling, ids[len(tokenizer.bos) :])).decode().removeprefix(" ") == text
+    assert b"".join(map(tokenizer.token_bytes, ids[len(tokenizer.bos) :])).decode().removeprefix(" ") == text
     assert tokenizer.raw("<s>a", opens=True).count(0) == 1

@@ -21,7 +21,7 @@ from jblend.model.weights import COLUMN_PARALLEL, LowRank, Model
 log = logging.getLogger(__name__)
 
 
-class Bank:
+class AdapterBank:
     """Holds the model, and loads adapters into its slots, in place of the least recently used.
 
     The scheduler runs no more adapters at once than there are slots.

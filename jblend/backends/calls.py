@@ -29,7 +29,7 @@ class ProbeRows(NamedTuple):
     rows: np.ndarray  # indices into its `positions`
 
 
-class Calls:
+class Bucketing:
     """The buckets that each program is compiled for, and the rules that fit work into them.
 
     Cached KV is kept in blocks of `block` tokens, so a chunk wastes less than one block.

@@ -19,7 +19,7 @@ from jblend.ops.chunks import KV
 from jblend.ops.quantizing import PER_TOKEN_ARRAYS, StoredKV
 from jblend.profiles import Learned
 from jblend.store.keys import DIGEST_OPENING
-from jblend.store.memory import Entry
+from jblend.store.memory import CacheEntry
 from jblend.text.prompt import TokenIds
 
 log = logging.getLogger(__name__)
@@ -127,7 +127,7 @@ class ChunkRunner:
             drift_by_call.append(self._runner.drift([run], [placement.chunk.adapter]))
         return drift_by_call
 
-    def download(self, kv: Entry, tokens: int) -> dict[str, np.ndarray]:
+    def download(self, kv: CacheEntry, tokens: int) -> dict[str, np.ndarray]:
         """Return a chunk's arrays without blocks, padding or copied heads, so that a file suits any engine's sizes."""
         copies = self._runner.model.parallel.kv_head_copies
         blocks = jax.tree.map(lambda array: array[:, :, ::copies], jax.device_get(cast(EncodedChunk, kv).blocks))

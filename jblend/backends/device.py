@@ -90,7 +90,7 @@ class DeviceBackend:
 
         if plan.placements:
             timer.begin("place")
-            for _, placements in groupby(plan.placements, attrgetter("request")):
+            for _, placements in groupby(plan.placements, attrgetter("sequence_id")):
                 self.chunks.place(list(placements))
 
         drifting = [placement for placement in plan.placements if len(placement.drift_positions)]
@@ -99,12 +99,12 @@ class DeviceBackend:
             for placement in drifting:
                 yield Download(self.chunks.drift(placement), partial(_store_drift, result, placement))
 
-        if plan.decodes.requests or plan.computes:
+        if plan.decodes.sequence_ids or plan.computes:
             timer.begin("step")
             rows = list_output_rows(plan.decodes, plan.computes)
             outputs = self.steps.launch(plan.decodes, plan.computes, rows)
             if outputs:
-                yield Download(outputs, partial(store_outputs, result, rows, len(plan.decodes.requests)))
+                yield Download(outputs, partial(store_outputs, result, rows, len(plan.decodes.sequence_ids)))
 
         if plan.probes:
             timer.begin("probe")
@@ -116,7 +116,8 @@ class DeviceBackend:
         runner = self.runner
         bucketing = runner.bucketing
         tokens = wanted.tokens
-        calls = [*self.steps.warmup_calls(tokens), runner.bank.warmup, partial(runner.copy_pages, [])]
+        calls = self.steps.warmup_calls(tokens)
+        calls += [runner.bank.warmup, partial(runner.copy_pages, [])]
         if wanted.blends:
             calls += [partial(runner.encode, [], min_bucket=bucket) for bucket in bucketing.encodes.up_to(tokens)]
             # The preamble is kept in the model's dtype; chunks are placed with their correction, or without.
@@ -174,13 +175,13 @@ class DeviceBackend:
 
 
 def _store_drift(result: PlanResult, placement: Placement, drift_by_call: list[np.ndarray]) -> None:
-    result.drift.setdefault(placement.request, []).append(join_drift(placement, drift_by_call))
+    result.drift.setdefault(placement.sequence_id, []).append(join_drift(placement, drift_by_call))
 
 
 def _add_attention(result: PlanResult, parts: Sequence[ProbeRows], attention_by_run: np.ndarray) -> None:
     """Add one call's attention to its requests', since a long question spans several calls."""
     for (probe, _), attention in zip(parts, attention_by_run, strict=False):  # the rest is padding
-        result.attention[probe.request] = result.attention.get(probe.request, 0) + attention
+        result.attention[probe.sequence_id] = result.attention.get(probe.sequence_id, 0) + attention
 
 
 def _are_intact(arrays: object) -> bool:

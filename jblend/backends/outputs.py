@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from jblend.messages.completion import RowDetail
 from jblend.messages.plan import Compute, Decodes, PlanResult, SamplingMetadata
 from jblend.messages.request import Sampling
-from jblend.ops.sampling import DRAW_SETTINGS, TopTokens
+from jblend.ops.sampling import SAMPLING_RECORD, TopTokens
 
 NO_PENALTIES = (1, 0, 0)  # repetition, presence and frequency
 
@@ -17,7 +17,7 @@ NO_PENALTIES = (1, 0, 0)  # repetition, presence and frequency
 class OutputRow(NamedTuple):
     """A row of a step that gets logits: the one at `position` of the sequence `tokens`."""
 
-    request: int
+    sequence_id: int
     sampling_metadata: SamplingMetadata
     tokens: Int[np.ndarray, " context"]
     position: int
@@ -65,17 +65,17 @@ class StepOutputs(NamedTuple):
 
 def list_output_rows(decodes: Decodes, computes: Sequence[Compute]) -> list[OutputRow]:
     """Return a step's output rows in the batch's order: the decodes, then the last `outputs` of each compute."""
-    rows = list(map(OutputRow, decodes.requests, decodes.metadata, decodes.tokens, decodes.positions))
+    rows = list(map(OutputRow, decodes.sequence_ids, decodes.metadata, decodes.tokens, decodes.positions))
     for compute in computes:
         for position in compute.positions[len(compute.positions) - compute.outputs :].tolist():
             rows.append(
-                OutputRow(compute.request, compute.sampling_metadata, compute.tokens, position, compute.scoring)
+                OutputRow(compute.sequence_id, compute.sampling_metadata, compute.tokens, position, compute.scoring)
             )
     return rows
 
 
 def sampling_record(metadata: SamplingMetadata, vocabulary: int) -> np.ndarray:
-    """Return a sequence's record of `DRAW_SETTINGS`, at position 0 and with no forced token."""
+    """Return a sequence's record of `SAMPLING_RECORD`, at position 0 and with no forced token."""
     sampling = metadata.sampling
     values = {
         "temperature": sampling.temperature,
@@ -89,7 +89,7 @@ def sampling_record(metadata: SamplingMetadata, vocabulary: int) -> np.ndarray:
         "forced_token": vocabulary,
         "beam_search": sampling.beams > 1,
     }
-    return np.array(tuple(values[name] for name in DRAW_SETTINGS.names or ()), DRAW_SETTINGS)
+    return np.array(tuple(values[name] for name in SAMPLING_RECORD.names or ()), SAMPLING_RECORD)
 
 
 def store_outputs(result: PlanResult, rows: Sequence[OutputRow], decode_count: int, outputs: StepOutputs) -> None:
@@ -100,13 +100,13 @@ def store_outputs(result: PlanResult, rows: Sequence[OutputRow], decode_count: i
     result.decoded.extend(tokens_and_logprobs[:decode_count])
     for index, row in enumerate(rows[decode_count:], decode_count):
         if row.scoring:
-            result.distributions.setdefault(row.request, []).append(logits[index] - logsumexp[index])
+            result.distributions.setdefault(row.sequence_id, []).append(logits[index] - logsumexp[index])
         elif row.in_prompt:
             _, logprob = tokens_and_logprobs[index]
             top_logprobs = _top_logprobs(top, index, row.sampling_metadata.sampling.top_logprobs)
-            result.given.setdefault(row.request, []).append((logprob, top_logprobs))
+            result.prompt_logprobs.setdefault(row.sequence_id, []).append((logprob, top_logprobs))
         else:
-            result.tokens[row.request] = tokens_and_logprobs[index]
+            result.tokens[row.sequence_id] = tokens_and_logprobs[index]
 
     if top is None and beam_candidates is None and logits is None and hidden_states is None:
         return
@@ -114,7 +114,7 @@ def store_outputs(result: PlanResult, rows: Sequence[OutputRow], decode_count: i
         sampling = row.sampling_metadata.sampling
         wants_detail = sampling.top_logprobs or sampling.logits or sampling.hidden_layers or sampling.beams > 1
         if wants_detail and not row.in_prompt:
-            result.details[row.request] = RowDetail(
+            result.details[row.sequence_id] = RowDetail(
                 _top_logprobs(top, index, sampling.top_logprobs),
                 logits[index].copy() if sampling.logits else None,
                 _hidden_states(hidden_states, index, sampling.hidden_layers),

@@ -82,7 +82,7 @@ def sample(
     return jnp.stack([lax.bitcast_convert_type(column, jnp.int32) for column in sampled]), logits
 
 
-def list_best(logits: Array, token_counts: Array, from_host: tuple[Array, Array, Array]) -> TopTokens:
+def top_tokens(logits: Array, token_counts: Array, from_host: tuple[Array, Array, Array]) -> TopTokens:
     """Return each row's best tokens, for top_logprobs or for a beam search."""
     records, sequence_slots, penalize = from_host
     return sampling.top_tokens(logits, SamplingParams.from_records(records), token_counts[sequence_slots], penalize)
@@ -107,7 +107,7 @@ def encode(model: Model, pool: Pool, batch: Batch, block: int) -> tuple[list[KV]
 
 def extend_key_range(kv: KV, key_range: KeyRange, rows: Array) -> KeyRange:
     """Extend a chunk's range of keys by the first `rows` of one block."""
-    return quantizing.widen(key_range, kv, rows)
+    return quantizing.extend_key_range(key_range, kv, rows)
 
 
 def quantize(kv: KV, key_range: KeyRange, from_host: tuple[()], dtype: str) -> StoredKV:

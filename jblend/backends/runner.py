@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jblend.backends import programs
-from jblend.backends.bank import Bank
-from jblend.backends.calls import Calls
+from jblend.backends.bank import AdapterBank
+from jblend.backends.calls import Bucketing
 from jblend.backends.executables import Executables
 from jblend.config.buckets import Buckets
 from jblend.config.limits import Limits
@@ -34,12 +34,12 @@ class Runner:
     `min_bucket` asks for a bucket larger than the work needs, as warm-up does with no work at all.
     """
 
-    def __init__(self, bank: Bank, limits: Limits, executables: Executables) -> None:
+    def __init__(self, bank: AdapterBank, limits: Limits, executables: Executables) -> None:
         self.bank = bank
         self.limits = limits
         self.executables = executables
         self.pool = new_pool(bank.model, limits.pages + limits.scratch_pages, limits.page_size)
-        self.bucketing = Calls(limits)
+        self.bucketing = Bucketing(limits)
         self._uploaded_corrections: WeakKeyDictionary[Learned, jax.Array] = WeakKeyDictionary()
         self.table_width = self._table_width_for(limits.context)
         # A chunk is encoded behind the preamble, and digested twice over. The scratch pages hold what that adds.

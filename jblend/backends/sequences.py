@@ -16,7 +16,7 @@ from jblend.backends.programs import Tables
 from jblend.host.interrupts import uninterrupted
 from jblend.messages.plan import PageTable, SamplingMetadata
 from jblend.model.parallel import TensorParallel
-from jblend.ops.sampling import DRAW_SETTINGS
+from jblend.ops.sampling import SAMPLING_RECORD
 
 CHANGES_AT_ONCE = 512  # the entries of each table that one call can upload
 # An entry of `ops.sampling.TokenCounts` has 16 bits: the lowest for the prompt, and 15 that count in the answer.
@@ -37,8 +37,8 @@ class SequenceSlots:
         self._token_counts = _HostCopy(slots, vocabulary, np.uint16)
         zeros = (np.zeros_like(table.values) for table in (self._page_tables, self._token_counts))
         self.device_tables = Tables(*(parallel.device_put(table, jax.P()) for table in zeros))
-        self.slot_by_request: dict[int, int] = {}
-        self.sampling_records = np.zeros(slots, DRAW_SETTINGS)
+        self.slot_by_sequence: dict[int, int] = {}
+        self.sampling_records = np.zeros(slots, SAMPLING_RECORD)
         self._needs = np.zeros((slots, len(SamplingNeeds._fields)), bool)
         self._last_pages: list[PageTable | None] = [None] * slots  # a plan's arrays never change, so `is` compares them
         self._counted: dict[int, tuple[np.ndarray, int]] = {}  # by slot: a sequence's tokens, and how many are counted
@@ -46,12 +46,14 @@ class SequenceSlots:
     def __len__(self) -> int:
         return len(self.sampling_records)
 
-    def assign(self, requests: Sequence[int], metadata: Sequence[SamplingMetadata], pages: Sequence[PageTable]) -> None:
+    def assign(
+        self, sequence_ids: Sequence[int], metadata: Sequence[SamplingMetadata], pages: Sequence[PageTable]
+    ) -> None:
         """Give a slot to each of a step's sequences that has none, and note the changes to their page tables."""
-        if not all(map(self.slot_by_request.__contains__, requests)):
+        if not all(map(self.slot_by_sequence.__contains__, sequence_ids)):
             with uninterrupted():
-                self._assign_new(requests, metadata)
-        for slot, page_table in zip(map(self.slot_by_request.__getitem__, requests), pages, strict=True):
+                self._assign_new(sequence_ids, metadata)
+        for slot, page_table in zip(map(self.slot_by_sequence.__getitem__, sequence_ids), pages, strict=True):
             if self._last_pages[slot] is not page_table:
                 self._last_pages[slot] = None  # in case the write is interrupted
                 self._page_tables.write(slot, page_table[: self._page_tables.width])
@@ -94,15 +96,15 @@ class SequenceSlots:
         del self._page_tables.dirty[:CHANGES_AT_ONCE]
         del self._token_counts.dirty[:CHANGES_AT_ONCE]
 
-    def _assign_new(self, requests: Sequence[int], metadata: Sequence[SamplingMetadata]) -> None:
-        """Give each new request an unused slot, or else that of the oldest request that is not in this step."""
-        slots = self.slot_by_request
-        in_step = set(requests)
-        evictable = iter([request for request in slots if request not in in_step])
-        for request, sampling_metadata in zip(requests, metadata, strict=True):
-            if request not in slots:
+    def _assign_new(self, sequence_ids: Sequence[int], metadata: Sequence[SamplingMetadata]) -> None:
+        """Give each new sequence an unused slot, or else that of the oldest sequence that is not in this step."""
+        slots = self.slot_by_sequence
+        in_step = set(sequence_ids)
+        evictable = iter([id for id in slots if id not in in_step])
+        for id, sampling_metadata in zip(sequence_ids, metadata, strict=True):
+            if id not in slots:
                 slot = len(slots) if len(slots) < len(self) else slots.pop(next(evictable))
-                slots[request] = slot
+                slots[id] = slot
                 self.sampling_records[slot] = sampling_record(sampling_metadata, vocabulary=self._token_counts.width)
                 self._needs[slot] = SamplingNeeds.of(sampling_metadata.sampling)
                 self._counted.pop(slot, None)

@@ -18,7 +18,7 @@ from jblend.ops.sampling import TopTokens
 
 # The `random` and `truncates` of `ops.sampling.sample`: greedy, random, and random with top-k or top-p.
 SAMPLERS = ((False, False), (True, False), (True, True))
-# For each output row, padded to a bucket: its record of `DRAW_SETTINGS` viewed as int32, and its sequence slot.
+# For each output row, padded to a bucket: its record of `SAMPLING_RECORD` viewed as int32, and its sequence slot.
 SamplingInputs = tuple[np.ndarray, np.ndarray]
 
 
@@ -42,11 +42,11 @@ class StepRunner:
         # Bring the page tables and the token counts up to date.
         sequences = self.sequences
         sequences.assign(
-            (*decodes.requests, *(compute.request for compute in computes)),
+            (*decodes.sequence_ids, *(compute.sequence_id for compute in computes)),
             (*decodes.metadata, *(compute.sampling_metadata for compute in computes)),
             (*decodes.pages, *(compute.pages for compute in computes)),
         )
-        slot_of_row = np.array([sequences.slot_by_request[row.request] for row in rows], np.int32)
+        slot_of_row = np.array([sequences.slot_by_sequence[row.sequence_id] for row in rows], np.int32)
         needs = sequences.sampling_needs(slot_of_row)
         if needs.penalties:
             sequences.count_tokens(rows, slot_of_row)
@@ -55,14 +55,14 @@ class StepRunner:
 
         # Run the model: in two calls, where one would be mostly padding.
         decodes_only = not computes and not needs.hidden_states
-        early_computes, main_computes = self._bucketing.split_step(len(decodes.requests), computes)
+        early_computes, main_computes = self._bucketing.split_step(len(decodes.sequence_ids), computes)
         if early_computes:
             self._run_model(Decodes(), early_computes, decodes_only)
         hidden, hidden_by_layer = self._run_model(decodes, main_computes, decodes_only)
         if not rows:
             return None
 
-        inputs = self._sampling_inputs(rows, slot_of_row, len(decodes.requests))
+        inputs = self._sampling_inputs(rows, slot_of_row, len(decodes.sequence_ids))
         sampled, logits = self._sample(hidden, inputs, needs.random, needs.truncates)
         top = self._top_tokens(logits, inputs, penalize=False) if needs.top_logprobs else None
         beam_candidates = self._top_tokens(logits, inputs, penalize=True) if needs.beam_candidates else None
@@ -100,15 +100,15 @@ class StepRunner:
         runner = self._runner
         sequences = self.sequences
         max_outputs = runner.limits.max_outputs
-        tokens = len(decodes.requests) + sum(len(compute.positions) for compute in computes)
+        tokens = len(decodes.sequence_ids) + sum(len(compute.positions) for compute in computes)
         if decodes_only:
             bucket = self._bucketing.pad(self._bucketing.decodes, tokens, min_bucket)
             batch = self._make_batch(decodes, computes, tokens=bucket, sequences=bucket, outputs=bucket)
         else:
             bucket = self._bucketing.pad(self._bucketing.steps, tokens, min_bucket)
             batch = self._make_batch(decodes, computes, tokens=bucket, sequences=len(sequences), outputs=max_outputs)
-        requests = (*decodes.requests, *(compute.request for compute in computes))
-        sequence_slots = padded([sequences.slot_by_request[request] for request in requests], len(batch.page_tables), 0)
+        sequence_ids = (*decodes.sequence_ids, *(compute.sequence_id for compute in computes))
+        sequence_slots = padded([sequences.slot_by_sequence[id] for id in sequence_ids], len(batch.page_tables), 0)
 
         on_device = (runner.model, runner.pool, sequences.device_tables)
         from_host = (batch, sequence_slots, sequences.changes())
@@ -125,7 +125,7 @@ class StepRunner:
         self, decodes: Decodes, computes: Sequence[Compute], tokens: int, sequences: int, outputs: int
     ) -> Batch:
         """Lay the rows end to end, padded to these sizes. The page tables stay empty, since the device has them."""
-        decode_count = len(decodes.requests)
+        decode_count = len(decodes.sequence_ids)
         # For each decode this is `tokens[position]`, with no loop in Python.
         ids = padded(list(map(np.ndarray.item, decodes.tokens, decodes.positions)), tokens, 0)
         positions = padded(decodes.positions, tokens, 0)
@@ -167,4 +167,4 @@ class StepRunner:
 
     def _top_tokens(self, logits: jax.Array, inputs: SamplingInputs, penalize: bool) -> TopTokens:
         on_device = (logits, self.sequences.device_tables.token_counts)
-        return self._executables.get(programs.list_best, len(logits), on_device, (*inputs, np.array(penalize)))()
+        return self._executables.get(programs.top_tokens, len(logits), on_device, (*inputs, np.array(penalize)))()

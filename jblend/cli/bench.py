@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -38,7 +38,8 @@ def bench(
     workload = speed.Workload(
         chunks, chunk_tokens, decode_tokens=decode_tokens, random_ids=random_ids or random_weights
     )
-    settings = {"dtype": dtype, "random_weights": random_weights} | options.settings(setting) | {"prefix_cache": False}
+    settings: dict[str, Any] = {"dtype": dtype, "random_weights": random_weights}
+    settings |= options.settings(setting) | {"prefix_cache": False}
     engine = Engine.from_pretrained(model, **settings)
     if fit:
         _fit_machine(engine, workload, repeats, fit, as_json)

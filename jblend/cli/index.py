@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.filesize import decimal
 from typer import Argument, Option
@@ -51,7 +51,7 @@ def index(
     with quiet("jblend.engine.indexing.sources", everything=True):  # the run itself gives the same warnings
         sources.find_files(paths, store_root=None)
 
-    settings = {
+    settings: dict[str, Any] = {
         "dtype": dtype,
         "store": store,
         "store_dtype": store_dtype,

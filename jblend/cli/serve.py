@@ -4,7 +4,7 @@ import os
 import re
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -43,7 +43,7 @@ def serve(
     if api_key is not None and not re.fullmatch("[!-~]+", api_key):
         raise JblendError("the API key must be one or more ASCII characters, with no spaces")
     settings = {name: value for name, value in (("dtype", dtype), ("store", store)) if value is not None}
-    overrides = {
+    overrides: dict[str, Any] = {
         "adapters": _parse_adapters(adapter or []),
         "separator": separator,
         "engine": settings | options.settings(setting),

@@ -131,4 +131,4 @@ def gc(
 
 def _chunk_bytes(folder: "Folder") -> int:
     """Return the size of all chunk files, partial ones included."""
-    return sum(file.size for file in folder.place.list_files("chunks"))
+    return sum(file.size for file in folder.file_system.list_files("chunks"))

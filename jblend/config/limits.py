@@ -37,7 +37,7 @@ class Limits:
         return len(self.windows)
 
     @property
-    def slides(self) -> bool:
+    def has_windows(self) -> bool:
         """Whether any layer has a sliding window."""
         return any(window.size for window in self.windows)
 

@@ -161,7 +161,7 @@ class Engine:
             prompt: A prompt, or a list of them.
             sampling: How tokens are chosen. By default, greedily and up to 128 of them.
             selector: Which document tokens are recomputed. By default, `selectors.Calibrated(0.15)`.
-            adapter: A LoRA adapter's hub name or folder. A list of prompts also takes a list, with one or None for each.
+            adapter: A LoRA adapter's hub name or folder. A list of prompts also takes a list, with one or None each.
 
         Returns:
             A `Completion`, or a list of them in the prompts' order.

@@ -60,7 +60,7 @@ def start(
     # These load jax, which `import jblend` must not.
     from jax.numpy import finfo
 
-    from jblend.backends.bank import Bank
+    from jblend.backends.bank import AdapterBank
     from jblend.backends.device import DeviceBackend
     from jblend.backends.executables import Executables
     from jblend.backends.runner import Runner
@@ -84,7 +84,7 @@ def start(
     parallel = loaded.parallel
     dtype = loaded.norm.dtype
     profile = _choose_profile(settings, config, checkpoint.config, weights_hash, preamble_tokens)
-    bank = Bank(loaded, settings.max_adapters, settings.max_adapter_rank, executables)
+    bank = AdapterBank(loaded, settings.max_adapters, settings.max_adapter_rank, executables)
 
     # The pool and the chunk cache share the memory that the weights and the bank have left.
     pool_config = replace(config, kv_heads=config.kv_heads * parallel.kv_head_copies)

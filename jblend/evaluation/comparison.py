@@ -92,7 +92,7 @@ class Comparison:
     def where_full_prefill_is_right(self) -> "Comparison":
         """Keep only the questions that full prefill gets right: the others cannot get worse, and so flatter reuse."""
         is_right = self.values(self.full_prefill, self.metric) >= MIN_RIGHT_SCORE[self.metric]
-        return Comparison([self.rows[index] for index in np.flatnonzero(is_right)], template=self.rows[0])
+        return Comparison([self.rows[index] for index in np.flatnonzero(is_right).tolist()], template=self.rows[0])
 
     def random_baseline(self, method: MethodKey) -> MethodKey | None:
         """Return random selection at the same ratio and behind the same preamble, unless that is `method` itself."""

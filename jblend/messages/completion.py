@@ -57,7 +57,7 @@ class RowDetail(NamedTuple):
     top: dict[int, float] | None = None  # the likeliest tokens, with their log-probabilities
     logits: Float[np.ndarray, " vocabulary"] | None = None
     hidden: Float[np.ndarray, "picked hidden"] | None = None  # a row for each of `Sampling.hidden_layers`
-    offers: list[tuple[int, float, float]] | None = None  # a beam's candidates, best first: (token, score, logprob)
+    candidates: list[tuple[int, float, float]] | None = None  # a beam's, best first: (token, score, logprob)
 
 
 @dataclass(frozen=True)

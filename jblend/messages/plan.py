@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from jblend.messages.completion import RowDetail
 from jblend.messages.request import Adapter, Chunk, Sampling
 from jblend.profiles import Learned
-from jblend.store.memory import Entry
+from jblend.store.memory import CacheEntry
 
 PageTable = Int[np.ndarray, " width"]  # a sequence's page ids, in order of position
 DeferralReason = Literal["sequence_budget", "token_budget", "kv_capacity", "adapter_slots"]
@@ -51,7 +51,7 @@ class Admission(NamedTuple):
 class Build:
     """Make a missing entry of the chunk cache: encode a chunk's KV, or rank its tokens for digests."""
 
-    request: int
+    sequence_id: int
     key: bytes  # the chunk's `key` or its `digest_key`
     chunk: Chunk
     pages: PageTable  # scratch space, which may be overwritten
@@ -72,10 +72,10 @@ class Placement(NamedTuple):
     The pass overwrites what it measures against, so only together are the two harmless to repeat.
     """
 
-    request: int
+    sequence_id: int
     chunk: Chunk
-    kv: Entry
-    ranking: Entry | None  # says which of its tokens a probe sees
+    kv: CacheEntry
+    ranking: CacheEntry | None  # says which of its tokens a probe sees
     pages: PageTable
     tokens: Int[np.ndarray, " context"]  # the whole sequence
     drift_positions: Int[np.ndarray, " tokens"]  # the rows of the drift pass; empty if there is none
@@ -104,7 +104,7 @@ class SamplingMetadata(NamedTuple):
 class Compute:
     """One piece of a chunked prefill: run these positions of a sequence through the model, and write their KV."""
 
-    request: int
+    sequence_id: int
     tokens: Int[np.ndarray, " context"]  # the whole sequence, which is final up to the last of `positions`
     positions: Int[np.ndarray, " tokens"]  # ascending, with gaps where a blend reuses cached KV
     pages: PageTable
@@ -116,7 +116,7 @@ class Compute:
 class Decodes(NamedTuple):
     """The step's first rows: one for each decoding sequence. They are in columns because there are hundreds."""
 
-    requests: tuple[int, ...] = ()
+    sequence_ids: tuple[int, ...] = ()
     tokens: tuple[Int[np.ndarray, " context"], ...] = ()
     positions: tuple[int, ...] = ()
     pages: tuple[PageTable, ...] = ()
@@ -127,7 +127,7 @@ class Decodes(NamedTuple):
 class Probe:
     """Run the question over the placed chunks, and measure the attention that it pays to each position."""
 
-    request: int
+    sequence_id: int
     tokens: Int[np.ndarray, " context"]  # the whole sequence
     positions: Int[np.ndarray, " tokens"]
     num_measured_rows: int  # the attention of so many last rows is averaged
@@ -181,10 +181,10 @@ class Plan:
     starved: int | None  # this sequence's work did not fit beside the decodes, and opens the next plan
 
     @property
-    def requests(self) -> set[int]:
+    def sequence_ids(self) -> set[int]:
         """The ids of the sequences that the back end works for."""
         work_by_kind = (self.builds, self.placements, self.computes, self.probes)
-        return {work.request for kind in work_by_kind for work in kind}.union(self.decodes.requests)
+        return {work.sequence_id for kind in work_by_kind for work in kind}.union(self.decodes.sequence_ids)
 
     @property
     def stalled(self) -> bool:
@@ -206,18 +206,18 @@ class PlanResult:
         decoded: The (token, logprob) of each decode, in the plan's order.
         tokens: The (token, logprob) of each compute that reached the end of its sequence.
         distributions: For a compute that scores, the log-probabilities at each output row.
-        given: For `prompt_logprobs`, each prompt token's log-probability and the likeliest tokens in its place.
+        prompt_logprobs: If asked for, each prompt token's log-probability and the likeliest tokens in its place.
         details: What else was asked of a row that sampled a token.
         attention: What each probe measured.
         drift: What the drift pass measured in the keys and in the values, for each placed chunk.
         seconds: The time of each kind of work: copy, encode, digest, place, drift, step and probe.
     """
 
-    built: dict[bytes, Entry] = field(default_factory=dict)
+    built: dict[bytes, CacheEntry] = field(default_factory=dict)
     decoded: list[tuple[int, float]] = field(default_factory=list)
     tokens: dict[int, tuple[int, float]] = field(default_factory=dict)
     distributions: dict[int, list[Float[np.ndarray, " vocabulary"]]] = field(default_factory=dict)
-    given: dict[int, list[tuple[float, dict[int, float] | None]]] = field(default_factory=dict)
+    prompt_logprobs: dict[int, list[tuple[float, dict[int, float] | None]]] = field(default_factory=dict)
     details: dict[int, RowDetail] = field(default_factory=dict)
     attention: dict[int, Float[np.ndarray, " context"]] = field(default_factory=dict)
     drift: dict[int, list[Float[np.ndarray, "2 tokens"]]] = field(default_factory=dict)

@@ -140,9 +140,9 @@ class Request:
     prompt: TokenPrompt
     sampling: Sampling  # with its seed, and with no more `max_tokens` than the context leaves
     selector: Selector
-    layers: tuple[int, ...]  # at which the selector wants the question's attention
+    probed_layers: tuple[int, ...]  # at which the selector wants the question's attention
     chunks: tuple[Chunk, ...]  # those whose cached KV is reused: none under full prefill
-    drifts: bool = False  # placing a chunk also recomputes its KV at `DRIFT_LAYER`, and measures the change
+    measures_drift: bool = False  # placing a chunk also recomputes its KV at `DRIFT_LAYER`, to see how it changes
     learned: Learned | None = None  # if the selector asks for it, and the profile has it
     features: Float[np.ndarray, "chunk_tokens features"] | None = field(default=None, compare=False)  # with `learned`
     generates: bool = True  # False if it only scores its continuations

@@ -19,7 +19,7 @@ KeyRange = Float[Array, "2 layers 1 kv_heads head_dim"]  # each channel's least 
 MAX_INT8 = 127
 
 
-def widen(key_range: KeyRange, kv: KV, rows: Array) -> KeyRange:
+def extend_key_range(key_range: KeyRange, kv: KV, rows: Array) -> KeyRange:
     """Return the range, extended to cover the keys of one more block. Only its first `rows` are not padding."""
     is_token = (jnp.arange(kv.keys.shape[1]) < rows)[None, :, None, None]
     keys = kv.keys.astype(jnp.float32)

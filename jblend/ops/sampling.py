@@ -17,7 +17,7 @@ TokenCounts = Int[Array, "outputs vocabulary"]
 Logits = Float[Array, "outputs vocabulary"]
 
 # One row of `SamplingParams` as the host keeps it, so that a step's rows are gathered and uploaded in one piece.
-DRAW_SETTINGS = np.dtype(
+SAMPLING_RECORD = np.dtype(
     [
         ("temperature", "f4"),
         ("top_k", "i4"),
@@ -50,9 +50,9 @@ class SamplingParams:
 
     @staticmethod
     def from_records(records: Int[Array | np.ndarray, "outputs words"]) -> "SamplingParams":
-        """Unpack records of `DRAW_SETTINGS`, which the host has viewed as int32."""
+        """Unpack records of `SAMPLING_RECORD`, which the host has viewed as int32."""
         fields = {}
-        for name, (dtype, offset, *_) in (DRAW_SETTINGS.fields or {}).items():
+        for name, (dtype, offset, *_) in (SAMPLING_RECORD.fields or {}).items():
             columns = records[:, offset // 4 : (offset + dtype.itemsize) // 4]
             fields[name] = lax.bitcast_convert_type(columns, dtype.base).reshape(-1, *dtype.shape)
         fields["beam_search"] = fields["beam_search"] != 0

@@ -40,7 +40,7 @@ class BeamSearch:
         is_last_step = len(self.live[0].tokens) + 1 == self._sampling.max_tokens
         # Each row's candidates are sorted already, so merging by the negated total gives the best first.
         candidates_by_beam = (
-            [(-beam.total_score - score, source, token, logprob) for token, score, logprob in row.offers or ()]
+            [(-beam.total_score - score, source, token, logprob) for token, score, logprob in row.candidates or ()]
             for source, (beam, row) in enumerate(zip(self.live, rows, strict=True))
         )
         live: list[Beam] = []
@@ -80,7 +80,7 @@ class BeamSearch:
             total_score=total_score,
             tokens=(*beam.tokens, token),
             logprobs=(*beam.logprobs, logprob),
-            details=(*beam.details, row._replace(offers=None)),
+            details=(*beam.details, row._replace(candidates=None)),
             stream=stream,
             source=source,
             finish_reason=finish_reason,

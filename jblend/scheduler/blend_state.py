@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jblend.messages.request import Chunk, Request
-from jblend.store.memory import ChunkCache, Entry
+from jblend.store.memory import CacheEntry, ChunkCache
 
 
 class BlendState:
@@ -26,7 +26,7 @@ class BlendState:
         self.scores = np.zeros(self.stop - self.start)
         self.num_encoded_tokens = 0
         self.pinned: dict[bytes, None] = {}  # the keys that it has pinned in the chunk cache, in order
-        self.loaded: dict[bytes, Entry | None] = {}  # from the lower tiers, and not pinned yet; None is a miss
+        self.loaded: dict[bytes, CacheEntry | None] = {}  # from the lower tiers, and not pinned yet; None is a miss
         self.clear_placements()
 
     def clear_placements(self) -> None:
@@ -47,7 +47,7 @@ class BlendState:
     def needs_probe(self) -> bool:
         """Whether its selection is made from the question's attention."""
         request = self._request
-        return bool(request.chunks and request.layers and request.prompt.question and request.selector.ratio > 0)
+        return bool(request.chunks and request.probed_layers and request.prompt.question and request.selector.ratio > 0)
 
     @property
     def awaits_probe(self) -> bool:
@@ -58,20 +58,20 @@ class BlendState:
         return (chunk.key, chunk.digest_key) if chunk.digest_key and self.selected is None else (chunk.key,)
 
     def outline_key(self, chunk: Chunk) -> bytes:
-        return chunk.key + (chunk.digest_key or b"") + repr(self._request.layers).encode()
+        return chunk.key + (chunk.digest_key or b"") + repr(self._request.probed_layers).encode()
 
-    def find(self, cache: ChunkCache, key: bytes) -> Entry | None:
+    def find(self, cache: ChunkCache, key: bytes) -> CacheEntry | None:
         """Return an entry from the chunk cache, or from what was loaded for this sequence."""
         return cache[key] if key in cache else self.loaded.get(key)
 
-    def receive(self, key: bytes, entry: Entry | None, is_outline: bool) -> bool:
+    def receive(self, key: bytes, entry: CacheEntry | None, is_outline: bool) -> bool:
         """Keep the outcome of a load, unless it is no longer needed. Return whether it was kept."""
         if self.all_placed or key in self.pinned or (is_outline and self.selected is not None):
             return False
         self.loaded[key] = entry
         return True
 
-    def pin(self, cache: ChunkCache, key: bytes, entry: Entry) -> None:
+    def pin(self, cache: ChunkCache, key: bytes, entry: CacheEntry) -> None:
         """Pin an entry, and put it into the cache if it is new."""
         self.loaded.pop(key, None)
         cache.pin(key, entry)

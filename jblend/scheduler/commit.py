@@ -28,12 +28,12 @@ def commit(
     for compute in plan.computes:
         _commit_compute(state, compute, result, now)
     for probe in plan.probes:
-        state.open[probe.request].timings.add("probe", result.seconds["probe"])
+        state.open[probe.sequence_id].timings.add("probe", result.seconds["probe"])
         state.counts["probed_tokens"] += len(probe.positions)
     for id, selection in selections.items():
         apply_selection(state.open[id], selection)
-    if state.limits.slides:
-        for id in sorted(plan.requests):
+    if state.limits.has_windows:
+        for id in sorted(plan.sequence_ids):
             state.free_pages_behind_windows(state.open[id])
     finished_parents = groups.advance_groups(state, plan)
     _count_iteration(state, plan)
@@ -74,7 +74,7 @@ def _commit_pages(state: State, plan: Plan) -> None:
 def _commit_chunks(state: State, plan: Plan, result: PlanResult) -> None:
     """Pin the plan's entries, which puts the built and the loaded ones into the chunk cache."""
     counts = state.counts
-    built_by = {(build.request, build.key) for build in plan.builds}
+    built_by = {(build.sequence_id, build.key) for build in plan.builds}
     for id, key in plan.pinned:
         sequence = state.open[id]
         request = sequence.request
@@ -88,19 +88,19 @@ def _commit_chunks(state: State, plan: Plan, result: PlanResult) -> None:
             sequence.finish("length")
     for build in plan.builds:
         if not build.is_digest:
-            state.open[build.request].blend.note_encoded(build.chunk)
+            state.open[build.sequence_id].blend.note_encoded(build.chunk)
             counts["encoded_tokens"] += len(build.chunk.ids)
             counts["chunk_misses"] += 1
-    for id, kind in {(build.request, "digest" if build.is_digest else "encode") for build in plan.builds}:
+    for id, kind in {(build.sequence_id, "digest" if build.is_digest else "encode") for build in plan.builds}:
         state.open[id].timings.add(kind, result.seconds[kind])
 
 
 def _commit_placements(state: State, plan: Plan, result: PlanResult) -> None:
     """Record the placed chunks, and unpin those of each sequence that has placed them all."""
     for placement in plan.placements:
-        state.open[placement.request].blend.note_placed(placement.is_final)
+        state.open[placement.sequence_id].blend.note_placed(placement.is_final)
         state.counts["placed_tokens"] += len(placement.chunk.ids)
-    for id in dict.fromkeys(placement.request for placement in plan.placements):
+    for id in dict.fromkeys(placement.sequence_id for placement in plan.placements):
         sequence = state.open[id]
         sequence.timings.add("place", result.seconds["place"])
         if id in result.drift:
@@ -114,7 +114,7 @@ def _commit_placements(state: State, plan: Plan, result: PlanResult) -> None:
 
 def _commit_decodes(state: State, plan: Plan, result: PlanResult) -> None:
     """Append each decode's token. This runs for every token, so it makes no call for a sequence in mid-page."""
-    sequences = list(map(state.open.__getitem__, plan.decodes.requests))
+    sequences = list(map(state.open.__getitem__, plan.decodes.sequence_ids))
     Sequence.append_sampled(sequences, result.decoded, result.seconds.get("step", 0))
     page_size = state.limits.page_size
     for sequence in sequences:
@@ -125,10 +125,10 @@ def _commit_decodes(state: State, plan: Plan, result: PlanResult) -> None:
 
 def _commit_compute(state: State, compute: Compute, result: PlanResult, now: float) -> None:
     """Record one piece of a chunked prefill, and take the outputs of its last rows."""
-    sequence = state.open[compute.request]
+    sequence = state.open[compute.sequence_id]
     _count_compute(state, sequence, compute, result.seconds["step"])
     sequence.kv.note_computed(len(compute.positions))
-    prompt_rows = result.given.get(sequence.id, [])
+    prompt_rows = result.prompt_logprobs.get(sequence.id, [])
     sequence.add_prompt_logprobs(prompt_rows)
     if compute.outputs > len(prompt_rows):
         sequence.timings.note_first_token(now - sequence.arrival)
@@ -168,7 +168,7 @@ def _publish_full_pages(state: State, sequence: Sequence) -> None:
 
 def _count_iteration(state: State, plan: Plan) -> None:
     counts = state.counts
-    batch_size = len(plan.requests)
+    batch_size = len(plan.sequence_ids)
     counts["iterations"] += 1
     counts["stalled_iterations" if plan.stalled else "non_empty_iterations"] += 1
     if batch_size:

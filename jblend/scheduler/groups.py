@@ -15,7 +15,7 @@ def advance_groups(state: State, plan: Plan) -> list[Sequence]:
     """Fork, reorder or end each group that took part in the plan. Return the forked parents that have ended."""
     if not state.parent_ids:
         return []
-    active_ids = plan.requests.union(admission.sequence_id for admission in plan.admitted)
+    active_ids = plan.sequence_ids.union(admission.sequence_id for admission in plan.admitted)
     finished = []
     for id in sorted({state.open[id].group_id for id in active_ids} & state.parent_ids):
         parent = state.open[id]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from jblend.messages.plan import Plan, PlanResult
 from jblend.scheduler.sequence import Sequence
 from jblend.scheduler.state import State
-from jblend.store.memory import Entry
+from jblend.store.memory import CacheEntry
 from jblend.store.parts import Part, has_outline
 from jblend.store.tiers import Save, Tiers
 
@@ -19,7 +19,7 @@ from jblend.store.tiers import Save, Tiers
 class Load:
     """A read that is under way, and the sequences that wait for it."""
 
-    future: Future[Entry | None]
+    future: Future[CacheEntry | None]
     kind: str  # as in `Part`
     started: float
     waiters: dict[int, Sequence] = field(default_factory=dict)
@@ -82,7 +82,7 @@ class Loader:
         saves = {}
         for build in plan.builds:
             chunk = build.chunk
-            blend = state.open[build.request].blend
+            blend = state.open[build.sequence_id].blend
             kv = result.built.get(chunk.key, blend.find(state.cache, chunk.key))
             ranking = None
             if chunk.digest_key:
@@ -116,7 +116,7 @@ def _missing_parts(state: State, sequence: Sequence) -> Iterator[tuple[bytes, Pa
     def is_missing(key: bytes) -> bool:
         return key not in state.cache and key not in blend.loaded
 
-    can_use_outlines = blend.awaits_probe and not request.drifts and not request.encode_only
+    can_use_outlines = blend.awaits_probe and not request.measures_drift and not request.encode_only
     for index, chunk in enumerate(request.chunks[blend.num_placed :], blend.num_placed):
         if chunk.digest_key and blend.selected is None and is_missing(chunk.digest_key):
             yield chunk.digest_key, Part("ranks", chunk.key, chunk.ids, chunk.digest_key)
@@ -125,4 +125,4 @@ def _missing_parts(state: State, sequence: Sequence) -> Iterator[tuple[bytes, Pa
             needs_outline = can_use_outlines and index >= blend.num_placed_for_selection
             outline_key = blend.outline_key(chunk)
             if needs_outline and has_outline(len(chunk.ids), chunk.digest) and is_missing(outline_key):
-                yield outline_key, Part("outline", chunk.key, chunk.ids, chunk.digest_key, request.layers)
+                yield outline_key, Part("outline", chunk.key, chunk.ids, chunk.digest_key, request.probed_layers)

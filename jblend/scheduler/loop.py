@@ -111,7 +111,7 @@ class Loop:
         """After the back end has raised: return, once, the sequences that it was working for."""
         plan = self._plan_in_flight
         self._plan_in_flight = None
-        return [self.state.open[id] for id in plan.requests] if plan else []
+        return [self.state.open[id] for id in plan.sequence_ids] if plan else []
 
     def finish(self, requests: list[Request], arrival: float) -> list[Sequence]:
         """Submit requests, and step until all have ended, with or without an error."""

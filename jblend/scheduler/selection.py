@@ -25,7 +25,7 @@ class Selection(NamedTuple):
 
 def needs_evidence(sequence: Sequence) -> bool:
     """Say whether its selector must wait for the model: for a probe, or for the drift pass."""
-    return sequence.blend.needs_probe or bool(sequence.request.drifts and sequence.request.chunks)
+    return sequence.blend.needs_probe or bool(sequence.request.measures_drift and sequence.request.chunks)
 
 
 def can_select(sequence: Sequence, result: PlanResult) -> bool:
@@ -68,7 +68,7 @@ def _evidence(sequence: Sequence, result: PlanResult) -> Evidence:
     attention = None
     if sequence.id in result.attention:
         attention = result.attention[sequence.id][blend.start : blend.stop]
-    elif request.layers:  # there is no question to probe with
+    elif request.probed_layers:  # there is no question to probe with
         attention = np.zeros(blend.stop - blend.start)
     drift_by_chunk = blend.drift + result.drift.get(sequence.id, [])
     drift = np.concatenate(drift_by_chunk, 1) if drift_by_chunk else None

@@ -112,14 +112,15 @@ class Trace:
 
 def _describe_plan(plan: Plan) -> Record:
     work = [
-        _work("digest" if build.is_digest else "encode", build.request, len(build.chunk.ids)) for build in plan.builds
+        _work("digest" if build.is_digest else "encode", build.sequence_id, len(build.chunk.ids))
+        for build in plan.builds
     ]
-    work += [_work("place", placement.request, len(placement.chunk.ids)) for placement in plan.placements]
+    work += [_work("place", placement.sequence_id, len(placement.chunk.ids)) for placement in plan.placements]
     with_drift = [placement for placement in plan.placements if len(placement.drift_positions)]
-    work += [_work("drift", placement.request, len(placement.drift_positions)) for placement in with_drift]
-    work += [_work("step", id, 1) for id in plan.decodes.requests]
-    work += [_work("step", compute.request, len(compute.positions)) for compute in plan.computes]
-    work += [_work("probe", probe.request, len(probe.positions)) for probe in plan.probes]
+    work += [_work("drift", placement.sequence_id, len(placement.drift_positions)) for placement in with_drift]
+    work += [_work("step", id, 1) for id in plan.decodes.sequence_ids]
+    work += [_work("step", compute.sequence_id, len(compute.positions)) for compute in plan.computes]
+    work += [_work("probe", probe.sequence_id, len(probe.positions)) for probe in plan.probes]
     return {
         "cost": plan.cost,
         "admitted": [

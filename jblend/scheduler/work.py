@@ -11,7 +11,7 @@ from jblend.profiles import ENDING_TOKENS
 from jblend.scheduler.kv_state import EMPTY
 from jblend.scheduler.phase import Phase
 from jblend.scheduler.sequence import Sequence
-from jblend.store.memory import ChunkCache, Entry
+from jblend.store.memory import CacheEntry, ChunkCache
 
 Indivisible = TypeVar("Indivisible", Build, Placement, Probe)
 
@@ -20,8 +20,8 @@ class ReadyChunk(NamedTuple):
     """A chunk that can be placed now, with the cache entries that it takes."""
 
     chunk: Chunk
-    kv: Entry
-    ranking: Entry | None
+    kv: CacheEntry
+    ranking: CacheEntry | None
     is_final: bool  # not if it, or a chunk before it, is only an outline
 
 
@@ -64,7 +64,7 @@ class Work:
         """Return the decode rows. `grown` has the page tables that this plan has changed."""
         decoding = self._decoding
         return Decodes(
-            requests=tuple([sequence.id for sequence in decoding]),
+            sequence_ids=tuple([sequence.id for sequence in decoding]),
             tokens=tuple([sequence.tokens.ids for sequence in decoding]),
             positions=tuple([sequence.tokens.last_position for sequence in decoding]),
             pages=tuple([grown.get(sequence.id, sequence.kv.pages) for sequence in decoding]),
@@ -132,7 +132,7 @@ class Work:
         if not len(positions):
             return False
         compute = Compute(
-            request=sequence.id,
+            sequence_id=sequence.id,
             tokens=sequence.tokens.ids,
             positions=positions,
             pages=pages,
@@ -211,13 +211,13 @@ def _placement(sequence: Sequence, ready: ReadyChunk, pages: PageTable, pending:
     chunk = ready.chunk
     offset = chunk.start - sequence.blend.start
     return Placement(
-        request=sequence.id,
+        sequence_id=sequence.id,
         chunk=chunk,
         kv=ready.kv,
         ranking=ready.ranking,
         pages=pages,
         tokens=sequence.tokens.ids,
-        drift_positions=_drift_positions(sequence, chunk, pending) if request.drifts else EMPTY,
+        drift_positions=_drift_positions(sequence, chunk, pending) if request.measures_drift else EMPTY,
         learned=request.learned,
         features=None if request.features is None else read_only(request.features[offset : offset + len(chunk.ids)]),
         is_final=ready.is_final,
@@ -237,13 +237,13 @@ def _probe(sequence: Sequence, pages: PageTable, pending: np.ndarray) -> Probe:
     offset, length = request.prompt.question_span or (0, question_length)
     question_positions = np.arange(offset + length) + sequence.blend.stop
     return Probe(
-        request=sequence.id,
+        sequence_id=sequence.id,
         tokens=sequence.tokens.ids,
         positions=read_only(np.concatenate([pending, question_positions])),
         num_measured_rows=length,
-        layers=request.layers,
+        layers=request.probed_layers,
         pages=pages,
-        learned=request.learned if request.learned and request.learned.layers == request.layers else None,
+        learned=request.learned if request.learned and request.learned.layers == request.probed_layers else None,
         num_ending_rows=min(ENDING_TOKENS, length) if offset + length == question_length else 0,
         adapter=request.adapter,
     )

@@ -62,7 +62,8 @@ class ServerOptions(Schema):
 
 def read_options(model: str, config_path: Path | None, overrides: Mapping[str, Any]) -> ServerOptions:
     """Read the config file, if any, and apply the command line's `overrides`: tables merge, and None is skipped."""
-    table = {"name": model, "adapters": {}, "engine": {}} | (_read_config(config_path) if config_path else {})
+    table: dict[str, Any] = {"name": model, "adapters": {}, "engine": {}}
+    table |= _read_config(config_path) if config_path else {}
     for name, value in overrides.items():
         if value is not None:
             table[name] = table[name] | value if isinstance(value, Mapping) else value

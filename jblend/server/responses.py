@@ -89,9 +89,9 @@ class ResponseWriter:
     def _token_text(self, id: int) -> str:
         """Return a token's text. Part of a character is spelled in bytes, so that different tokens read differently."""
         try:
-            return self._tokenizer.spelling(id).decode()
+            return self._tokenizer.token_bytes(id).decode()
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._tokenizer.spelling(id))
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._tokenizer.token_bytes(id))
 
 
 class ChatResponseWriter(ResponseWriter):
@@ -121,7 +121,11 @@ class ChatResponseWriter(ResponseWriter):
         return self._logprob_entry(token.id, token.logprob) | {"top_logprobs": top_entries}
 
     def _logprob_entry(self, id: int, logprob: float) -> Json:
-        return {"token": self._token_text(id), "logprob": _finite(logprob), "bytes": list(self._tokenizer.spelling(id))}
+        return {
+            "token": self._token_text(id),
+            "logprob": _finite(logprob),
+            "bytes": list(self._tokenizer.token_bytes(id)),
+        }
 
 
 class CompletionResponseWriter(ResponseWriter):
@@ -152,9 +156,11 @@ class CompletionResponseWriter(ResponseWriter):
         ids = self._state.engine_requests[prompt_index].prompt.ids
         client_prompt = self._body.prompts[prompt_index]
         bos = self._tokenizer.bos
-        if isinstance(client_prompt, str) and not client_prompt.startswith(self._tokenizer.decode(bos, controls=True)):
+        if isinstance(client_prompt, str) and not client_prompt.startswith(
+            self._tokenizer.decode(bos, keep_special=True)
+        ):
             ids = ids[len(bos) :]
-        return self._tokenizer.decode(ids, controls=True)
+        return self._tokenizer.decode(ids, keep_special=True)
 
     def _logprobs(self, delta: Delta, echo_length: int) -> Json:
         tokens = delta.prompt_tokens + delta.tokens
@@ -177,14 +183,14 @@ class CompletionResponseWriter(ResponseWriter):
     def _text_offsets(self, delta: Delta, echo_length: int) -> list[int]:
         """Return the character of the choice's text at which each of the delta's tokens starts."""
         offsets = self._offsets_by_choice[delta.choice_index]
-        starts = [offsets.advance(self._tokenizer.spelling(token.id)) for token in delta.prompt_tokens]
+        starts = [offsets.advance(self._tokenizer.token_bytes(token.id)) for token in delta.prompt_tokens]
         if starts:  # the echo may lack a BOS, or the space that SentencePiece adds
             missing_characters = offsets.position - echo_length
             starts = [max(start - missing_characters, 0) for start in starts]
             offsets.position = echo_length
         for token in delta.tokens:
-            is_control = token.id in self._tokenizer.controls  # those are left out of an answer's text
-            starts.append(offsets.advance(b"" if is_control else self._tokenizer.spelling(token.id)))
+            is_control = token.id in self._tokenizer.special_ids  # those are left out of an answer's text
+            starts.append(offsets.advance(b"" if is_control else self._tokenizer.token_bytes(token.id)))
         return starts
 
     def _usage(self) -> Json:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from jblend.backends.calls import Calls
+from jblend.backends.calls import Bucketing
 from jblend.config.limits import Limits
 from jblend.config.model import ModelConfig
 from jblend.host.clock import SimulatedClock
@@ -37,7 +37,7 @@ class SimulatedBackend:
         self._limits = limits
         self._machine = machine
         self._clock = clock
-        self._calls = Calls(limits)
+        self._calls = Bucketing(limits)
         self._cost_counter = CostCounter(config, machine, self._calls, instruction_length)
         self.ledger = Ledger(limits)
 
@@ -60,16 +60,18 @@ class SimulatedBackend:
             result.built[build.key] = self._build(build)
         for placement in plan.placements:
             if not isinstance(placement.kv, SimulatedEntry) or placement.kv.key != placement.chunk.key:
-                raise WrongRead(f"request {placement.request} placed the KV of another chunk")
+                raise WrongRead(f"request {placement.sequence_id} placed the KV of another chunk")
             self.ledger.place(placement)
             if len(placement.drift_positions):
                 rng = np.random.default_rng(self.ledger.run_drift_pass(placement))
-                result.drift.setdefault(placement.request, []).append(rng.random((2, len(placement.chunk.ids))))
+                result.drift.setdefault(placement.sequence_id, []).append(rng.random((2, len(placement.chunk.ids))))
         for compute in (*as_computes(plan.decodes), *plan.computes):
             self._compute(compute, result)
-        result.decoded.extend(map(result.tokens.pop, plan.decodes.requests))  # decodes report in a list of their own
+        result.decoded.extend(
+            map(result.tokens.pop, plan.decodes.sequence_ids)
+        )  # decodes report in a list of their own
         for probe in plan.probes:
-            result.attention[probe.request] = self._attention(probe)
+            result.attention[probe.sequence_id] = self._attention(probe)
 
         for phase, costs in self._cost_counter.costs_by_phase(plan).items():
             result.seconds[phase] = sum(map(self._machine.seconds, costs))
@@ -100,18 +102,20 @@ class SimulatedBackend:
         # A row before the prompt's last gives the log-probability of the next prompt token, and samples nothing.
         prompt_rows = int(np.count_nonzero(compute.positions[first_output:] + 1 < metadata.prompt_length))
         if prompt_rows:
-            result.given[compute.request] = [(logprob, None) for logprob in logprobs[:prompt_rows].tolist()]
+            result.prompt_logprobs[compute.sequence_id] = [
+                (logprob, None) for logprob in logprobs[:prompt_rows].tolist()
+            ]
         if compute.scoring:
-            result.distributions[compute.request] = list(np.repeat(logprobs[:, None], vocabulary, 1))
+            result.distributions[compute.sequence_id] = list(np.repeat(logprobs[:, None], vocabulary, 1))
         elif compute.outputs > prompt_rows:
             last_hash = int(hashes[-1])
             seed = (sampling.seed, metadata.branch) if sampling.temperature else 0
-            result.tokens[compute.request] = hash((last_hash, seed)) % vocabulary, float(logprobs[-1])
+            result.tokens[compute.sequence_id] = hash((last_hash, seed)) % vocabulary, float(logprobs[-1])
             if sampling.beams > 1:
                 scores = np.log(np.random.default_rng(last_hash).random(sampling.beams))
                 best_first = sorted(scores.tolist(), reverse=True)
-                offers = [((last_hash + rank) % vocabulary, score, score) for rank, score in enumerate(best_first)]
-                result.details[compute.request] = RowDetail(offers=offers)
+                candidates = [((last_hash + rank) % vocabulary, score, score) for rank, score in enumerate(best_first)]
+                result.details[compute.sequence_id] = RowDetail(candidates=candidates)
 
     def _attention(self, probe: Probe) -> Float[np.ndarray, " context"]:
         """Return noise that leans to late positions, as a real question's attention does. They cost more to redo."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jblend import errors
-from jblend.backends.calls import Calls
+from jblend.backends.calls import Bucketing
 from jblend.config.buckets import Buckets
 from jblend.config.model import ModelConfig
 from jblend.config.settings import dtype_name
@@ -85,7 +85,7 @@ class Machine:
 class CostCounter:
     """Lists the calls that the real back end would make for a plan, with their costs. It uses none of the rates."""
 
-    def __init__(self, config: ModelConfig, machine: Machine, calls: Calls, instruction_length: int) -> None:
+    def __init__(self, config: ModelConfig, machine: Machine, calls: Bucketing, instruction_length: int) -> None:
         self._config = config
         self._itemsize = machine.itemsize
         self._calls = calls
@@ -106,7 +106,7 @@ class CostCounter:
             for rows in calls.passes.pieces(len(placement.drift_positions)):
                 costs["drift"].append(self._forward_cost([placement.drift_positions[rows]], calls.passes, DRIFT_LAYER))
 
-        decodes = len(plan.decodes.requests)
+        decodes = len(plan.decodes.sequence_ids)
         first_call, main_call = calls.split_step(decodes, plan.computes)
         if first_call:
             runs = [compute.positions for compute in first_call]

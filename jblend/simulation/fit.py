@@ -10,7 +10,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from jblend import errors
-from jblend.backends.calls import Calls
+from jblend.backends.calls import Bucketing
 from jblend.diagnostics.speed import Workload
 from jblend.engine import Engine
 from jblend.errors import JblendError
@@ -114,7 +114,7 @@ def _make_round(engine: Engine, workload: Workload) -> Callable[[], None]:
 def _recording_phases(engine: Engine, machine: Machine) -> Iterator[list[TimedPhase]]:
     """Yield a list that gains each phase that the engine runs inside the block, except in iterations that compile."""
     processor = engine.input_processor
-    cost_counter = CostCounter(processor.config, machine, Calls(processor.limits), len(processor.instruction))
+    cost_counter = CostCounter(processor.config, machine, Bucketing(processor.limits), len(processor.instruction))
     phases: list[TimedPhase] = []
     earlier_compiles = engine.stats.compiles
 

@@ -49,7 +49,7 @@ class Ledger:
         positions = np.arange(len(chunk.ids)) + chunk.start
         token_hashes = (np.array(chunk.ids, np.uint64) + np.uint64(1)) * self._position_factors[positions]
         for pages in self._tables_by_group(placement.pages):
-            self._write(pages, positions, token_hashes, placement.request, placed=True)
+            self._write(pages, positions, token_hashes, placement.sequence_id, placed=True)
 
     def run_drift_pass(self, placement: Placement) -> int:
         """Mark the rows of CacheBlend's pass, check what they read, and return a hash of the tokens up to their end.
@@ -61,7 +61,7 @@ class Ledger:
             self._drift_passed[self._slots(pages, placement.drift_positions)] = True
             exact = _by_position(self._owners, pages, length) == ANYBODY
             if not (exact | _by_position(self._drift_passed, pages, length)).all():
-                raise WrongRead(f"the drift pass of request {placement.request} read a slot that nothing had written")
+                raise WrongRead(f"the drift pass of request {placement.sequence_id} read a slot that holds nothing")
         return hash(tuple(placement.tokens[:length].tolist())) % 2**63
 
     def compute(self, work: Compute | Probe) -> Hashes:
@@ -78,7 +78,7 @@ class Ledger:
         positions = work.positions
         length = len(token_hashes)
         context_hashes = token_hashes.cumsum()
-        reader = work.request if isinstance(work, Probe) else work.sampling_metadata.group_id
+        reader = work.sequence_id if isinstance(work, Probe) else work.sampling_metadata.group_id
         self._write(pages, positions, context_hashes[positions], reader, placed=False)
 
         hashes = _by_position(self._hashes, pages, length)
@@ -94,7 +94,7 @@ class Ledger:
             owner = owners[position]
             contents = {ANYBODY: "another prefix", NOBODY: "nothing"}.get(owner, f"a token of request {owner}")
             page = pages[position // self._limits.page_size]
-            raise WrongRead(f"request {work.request} read position {position} from page {page}, which holds {contents}")
+            raise WrongRead(f"request {work.sequence_id} read position {position} in page {page}: {contents}")
 
         if isinstance(work, Probe):  # its rows stop short of the last layer, so they leave nothing to read
             self._write(pages, positions, 0, NOBODY, placed=False)

@@ -92,7 +92,7 @@ class Documents:
                 self._write_record(replace(document, keys=document.keys.union(keys)))
 
     def record_names(self) -> Iterator[str]:
-        listing = self._folder.place.list_files("documents")
+        listing = self._folder.file_system.list_files("documents")
         return (file.name for file in listing if RECORD_NAME.fullmatch(file.name))
 
     def __iter__(self) -> Iterator[Document]:
@@ -101,7 +101,7 @@ class Documents:
     def read_record(self, name: str) -> Document | None:
         """Read and check the record in the file `name`. Returns None if there is no such file."""
         try:
-            data = self._folder.place.read(name)
+            data = self._folder.file_system.read(name)
         except FileNotFoundError:
             return None
         path = f"{self._folder}/{name}"
@@ -117,7 +117,7 @@ class Documents:
 
     def _write_record(self, document: Document) -> None:
         table = {"version": 1} | asdict(document) | {"keys": _hex_keys(document), "checksum": _checksum(document)}
-        self._folder.place.write_atomically(record_name(document.id), json.dumps(table).encode())
+        self._folder.file_system.write_atomically(record_name(document.id), json.dumps(table).encode())
 
 
 def _hex_keys(document: Document) -> list[str]:

@@ -49,12 +49,12 @@ class Folder:
     """
 
     def __init__(self, file_system: FileSystem, settings: StoreSettings) -> None:
-        self.place = file_system
+        self.file_system = file_system
         self.catalog = Catalog(file_system)
         self._initial_settings = settings
 
     def __str__(self) -> str:
-        return str(self.place)
+        return str(self.file_system)
 
     @staticmethod
     def open(url: str, dtype: str | None = None, limit: int | None = None) -> "Folder":
@@ -103,18 +103,18 @@ class Folder:
         with self.catalog.locked():
             settings = replace(self.read_settings(), **changes)
             text = json.dumps({"version": 1} | asdict(settings)) + "\n"
-            self.place.write_atomically(SETTINGS_FILE, text.encode())
+            self.file_system.write_atomically(SETTINGS_FILE, text.encode())
         return settings
 
     def reader(self, key: bytes) -> entry.Reader:
         """Open a chunk's file, which reads its header."""
-        return entry.Reader(key, partial(self.place.read, chunk_name(key)))
+        return entry.Reader(key, partial(self.file_system.read, chunk_name(key)))
 
     def holds(self, key: bytes, digest_key: bytes | None) -> bool:
         """Say whether a chunk is stored, with that digest if one is given, judging by its header and size alone."""
         try:
             reader = self.reader(key)
-            is_whole = self.place.size(chunk_name(key)) == reader.expected_size
+            is_whole = self.file_system.size(chunk_name(key)) == reader.expected_size
         except (FileNotFoundError, entry.DamagedFile):
             return False
         except entry.NewerFormat:
@@ -128,7 +128,7 @@ class Folder:
         settings = self.create()
         evicted = self.catalog.reserve(partial_name, len(data), settings.limit, in_use)
         try:
-            self.place.write_partial(partial_name, data)
+            self.file_system.write_partial(partial_name, data)
             self.catalog.publish(partial_name, final_name, len(data))
         except OSError:
             with suppress(OSError):
@@ -138,14 +138,14 @@ class Folder:
 
     def chunks(self) -> Iterator[tuple[bytes, FileInfo]]:
         """Yield the key and the file of each stored chunk."""
-        for file in self.place.list_files("chunks"):
+        for file in self.file_system.list_files("chunks"):
             match = CHUNK_NAME.fullmatch(file.name)
             if match:
                 yield bytes.fromhex(match["key"]), file
 
     def _read_settings_file(self) -> StoreSettings | None:
         try:
-            data = self.place.read(SETTINGS_FILE)
+            data = self.file_system.read(SETTINGS_FILE)
         except FileNotFoundError:
             return None
         with errors.prefixed(f"{self}/{SETTINGS_FILE}"):
@@ -155,8 +155,8 @@ class Folder:
 
     def _require_creatable(self) -> None:
         """Refuse a new local store whose nearest existing ancestor cannot be written to."""
-        if self.place.is_local:
-            ancestor = self.place.root
+        if self.file_system.is_local:
+            ancestor = self.file_system.root
             while not os.path.lexists(ancestor):
                 ancestor = os.path.dirname(ancestor)
             if not os.access(ancestor, os.W_OK | os.X_OK):

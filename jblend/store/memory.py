@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 
-class Entry(Protocol):
+class CacheEntry(Protocol):
     """A chunk's KV or its digest's ranks, as a back end built them. Only the back end looks inside."""
 
     @property
@@ -20,7 +20,7 @@ class ChunkCache:
         self.nbytes = 0
         self.evictions = 0
         self.pins: Counter[bytes] = Counter()
-        self._entries: dict[bytes, Entry] = {}
+        self._entries: dict[bytes, CacheEntry] = {}
         self._unpinned: OrderedDict[bytes, None] = OrderedDict()  # the least recently used is first
         self._discard_when_unpinned: set[bytes] = set()
         self._oversized_bytes = 0  # of entries larger than the whole cache, which evict nothing and go with their pin
@@ -28,10 +28,10 @@ class ChunkCache:
     def __contains__(self, key: bytes) -> bool:
         return key in self._entries
 
-    def __getitem__(self, key: bytes) -> Entry:
+    def __getitem__(self, key: bytes) -> CacheEntry:
         return self._entries[key]
 
-    def pin(self, key: bytes, entry: Entry) -> None:
+    def pin(self, key: bytes, entry: CacheEntry) -> None:
         """Add `entry` unless the cache has the key, and keep it until a matching `unpin`."""
         if key not in self._entries:
             self._entries[key] = entry

@@ -16,7 +16,7 @@ from jblend.store import entry, parts
 from jblend.store.documents import Documents
 from jblend.store.entry import Arrays
 from jblend.store.folder import Folder, chunk_name
-from jblend.store.memory import ChunkCache, Entry
+from jblend.store.memory import CacheEntry, ChunkCache
 from jblend.store.parts import Part, Ranks
 from jblend.store.workers import ThreadPool
 from jblend.text.prompt import TokenIds
@@ -33,9 +33,9 @@ _ALL_TIERS: "WeakSet[Tiers]" = WeakSet()  # those of every engine in this proces
 class DeviceTransfers(Protocol):
     """Copies a chunk's KV from the device to host arrays, and back. Any thread may call these."""
 
-    def download(self, kv: Entry, tokens: int) -> Arrays: ...
+    def download(self, kv: CacheEntry, tokens: int) -> Arrays: ...
 
-    def upload(self, arrays: Arrays) -> Entry: ...
+    def upload(self, arrays: Arrays) -> CacheEntry: ...
 
 
 class HostEntry(NamedTuple):
@@ -53,7 +53,7 @@ class Save(NamedTuple):
 
     key: bytes
     ids: TokenIds
-    kv: Entry
+    kv: CacheEntry
     digest_key: bytes | None
     ranks: Ranks | None
 
@@ -91,7 +91,7 @@ class Tiers:
         self._uploader = ThreadPool(max_threads=1, stall_seconds=deadline)
         self._chores = ThreadPool(max_threads=1, stall_seconds=deadline)
 
-        self._selection_reads: list[Future[Entry | None]] = []  # of ranks and outlines; whole chunks wait for them
+        self._selection_reads: list[Future[CacheEntry | None]] = []  # of ranks and outlines; whole chunks wait for them
         self._damaged_keys: set[bytes] = set()
         self._pending_writes: dict[bytes, PendingWrite] = {}
         self._unwritten_bytes = 0
@@ -114,7 +114,7 @@ class Tiers:
         with self._lock:
             self._counts[name] += amount
 
-    def load(self, part: Part) -> Future[Entry | None]:
+    def load(self, part: Part) -> Future[CacheEntry | None]:
         """Start loading a part from the nearest tier that has it. The result is None for a miss, whatever its cause."""
         with self._lock:
             pending = self._pending_writes.get(part.key)
@@ -222,7 +222,7 @@ class Tiers:
             metadata["digest"] = save.digest_key.hex()
         return entry.serialize(save.key, parts.tensors_to_store(save.ids, kv, save.ranks), metadata)
 
-    def _load_from_host(self, key: bytes, part: Part) -> Future[Entry | None]:
+    def _load_from_host(self, key: bytes, part: Part) -> Future[CacheEntry | None]:
         """Start uploading an entry of the host cache, and pin it meanwhile. The caller holds the lock."""
 
         def unpin(_: object) -> None:
@@ -234,11 +234,11 @@ class Tiers:
         self._host_cache.pin(key, host_entry)
         if part.kind == "kv":
             self.count("host_hits")
-        future: Future[Entry | None] = self._uploader.submit(lambda: self._upload(part, host_entry.arrays))
+        future: Future[CacheEntry | None] = self._uploader.submit(lambda: self._upload(part, host_entry.arrays))
         future.add_done_callback(unpin)
         return future
 
-    def _read_from_store(self, part: Part, earlier_reads: list[Future[Entry | None]]) -> Entry | None:
+    def _read_from_store(self, part: Part, earlier_reads: list[Future[CacheEntry | None]]) -> CacheEntry | None:
         """On a reader's thread: let `earlier_reads` have the bandwidth, then read a part and upload it."""
         assert self.folder is not None
         wait(earlier_reads, timeout=self.deadline / 2)
@@ -263,7 +263,7 @@ class Tiers:
             self.count("store_hits")
         return self._upload(part, arrays)
 
-    def _upload(self, part: Part, arrays: Arrays) -> Entry:
+    def _upload(self, part: Part, arrays: Arrays) -> CacheEntry:
         """Turn a part's arrays into a back end's entry. Ranks stay on the host."""
         return arrays["ranks"] if part.kind == "ranks" else self.transfers.upload(arrays)
 

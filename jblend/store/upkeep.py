@@ -63,7 +63,7 @@ def verify(folder: Folder) -> Iterator[Fault | None]:
         try:
             reader = folder.reader(key)
             reader.read(reader.tensors)
-            if folder.place.size(file.name) != reader.expected_size:
+            if folder.file_system.size(file.name) != reader.expected_size:
                 raise entry.DamagedFile("it has bytes after its end")
             yield None
         except FileNotFoundError:
@@ -111,7 +111,7 @@ def remove(folder: Folder, names: Sequence[str]) -> set[bytes]:
     removed_keys = document_keys | named_keys
     folder.catalog.delete_files(map(chunk_name, removed_keys))
     for id in ids:
-        folder.place.remove(record_name(id))
+        folder.file_system.remove(record_name(id))
     folder.update_settings(removal=secrets.token_hex(8))
     return removed_keys
 
@@ -121,7 +121,7 @@ def collect_garbage(folder: Folder, unlisted: bool) -> None:
 
     With `unlisted`, also delete the KV that belongs to no document.
     """
-    listing = [*folder.place.list_files("chunks"), *folder.place.list_files("documents")]
+    listing = [*folder.file_system.list_files("chunks"), *folder.file_system.list_files("documents")]
     old_names = [file.name for file in listing if time.time() - file.modified >= ABANDONED_SECONDS]
     garbage = [name for name in old_names if PARTIAL_NAME.fullmatch(name)]
     if unlisted:
@@ -131,7 +131,7 @@ def collect_garbage(folder: Folder, unlisted: bool) -> None:
             orphan_keys -= document.keys
         garbage += map(chunk_name, orphan_keys)
     for name in garbage:
-        folder.place.remove(name)
+        folder.file_system.remove(name)
     folder.catalog.relist()
     limit = folder.read_settings().limit
     if limit is not None:
@@ -143,6 +143,6 @@ def _as_stored_key(folder: Folder, name: str) -> bytes | None:
     with suppress(ValueError, FileNotFoundError):
         key = bytes.fromhex(name)
         if len(key) == KEY_BYTES:
-            folder.place.size(chunk_name(key))  # raises if there is no such file
+            folder.file_system.size(chunk_name(key))  # raises if there is no such file
             return key
     return None

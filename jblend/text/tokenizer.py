@@ -54,7 +54,7 @@ class Tokenizer:
     """A model's tokenizer and chat template. Only the template makes special tokens; in users' text they stay text.
 
     Attributes:
-        controls: The ids of the special tokens.
+        special_ids: The ids of the special tokens.
         longest_token: The most characters that one token has.
         bos: The ids that every text starts with: BOS if the tokenizer adds it, and otherwise none.
         eos: The id of EOS, if the tokenizer's config names one.
@@ -79,7 +79,7 @@ class Tokenizer:
         config = read_json(folder / "tokenizer_config.json", optional=True)
         special = _special_tokens(read_json(folder / "special_tokens_map.json", optional=True) | config)
         bos_text = "".join(token for token in self._at_start.encode("").tokens if token == special.get("bos_token"))
-        self.controls = {id for id, token in self._at_start.get_added_tokens_decoder().items() if token.special}
+        self.special_ids = {id for id, token in self._at_start.get_added_tokens_decoder().items() if token.special}
         self.longest_token = max(map(len, self._at_start.get_vocab()))
         self.bos = tuple(_encode(self._at_start, bos_text).ids)
         self.eos = self._at_start.token_to_id(special["eos_token"]) if "eos_token" in special else None
@@ -102,15 +102,15 @@ class Tokenizer:
         ids = tuple(_encode(self._at_start if opens else self._mid_text, text).ids)
         return self.bos + ids if opens and ids[: len(self.bos)] != self.bos else ids
 
-    def decode(self, ids: Sequence[int], controls: bool = False) -> str:
-        """Return the text of token ids. Special tokens are left out, unless `controls` is set."""
-        return self._at_start.decode(list(ids), skip_special_tokens=not controls)
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        """Return the text of token ids. Special tokens are left out, unless `keep_special` is set."""
+        return self._at_start.decode(list(ids), skip_special_tokens=not keep_special)
 
-    def spelling(self, id: int) -> bytes:
+    def token_bytes(self, id: int) -> bytes:
         """Return the bytes that a token adds to a text. They may be part of a character."""
         if id not in self._token_bytes:
             anchor = self.plain("a")  # decoded alone, the token could lose its leading space
-            text = self.decode([*anchor, id], controls=True)[len(self.decode(anchor, controls=True)) :]
+            text = self.decode([*anchor, id], keep_special=True)[len(self.decode(anchor, keep_special=True)) :]
             name = self._at_start.id_to_token(id) or ""
             if REPLACEMENT_CHARACTER in text and re.fullmatch("<0x[0-9A-F]{2}>", name):  # SentencePiece's byte fallback
                 self._token_bytes[id] = bytes.fromhex(name[3:5])
@@ -156,7 +156,7 @@ class Tokenizer:
         parts = []
         cursor = 0
         for id, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
-            if id in self.controls and start >= cursor:
+            if id in self.special_ids and start >= cursor:
                 parts += [text[cursor:start], placeholders.add(text[start:stop])]
                 cursor = stop
         return "".join(parts) + text[cursor:]

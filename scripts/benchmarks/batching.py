@@ -106,7 +106,7 @@ def _timed_steps(model: str, case: SchedulerCase) -> Iterator[TimedStep]:
         nonlocal backend_seconds, batch_size
         started = perf_counter()
         result = untimed_run(plan)
-        batch_size = len(plan.requests)
+        batch_size = len(plan.sequence_ids)
         backend_seconds = perf_counter() - started
         return result
 

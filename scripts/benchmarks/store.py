@@ -71,7 +71,7 @@ def throttled(setup: Setup) -> Iterator[str]:
     kv_bytes = sum(header[name].stop - header[name].start for header in headers for name in entry.KV)
     seconds_per_byte = compute_seconds / kv_bytes
     link = threading.Lock()
-    unthrottled_read = folder.place.read
+    unthrottled_read = folder.file_system.read
 
     def throttled_read(*arguments: Any) -> bytes:
         with link:
@@ -84,7 +84,7 @@ def throttled(setup: Setup) -> Iterator[str]:
         _drop_from_memory(engine, selector, prompt)
         return {"first_token": _seconds(lambda: engine.add_documents(prompt.chunks, selector))}
 
-    vars(folder.place)["read"] = throttled_read
+    vars(folder.file_system)["read"] = throttled_read
     cases["loading"] = only_load
     cases["both"] = _first_token_case(engine, selector, partial(_drop_from_memory, engine, selector))
     computing, loading, both = (timing["first_token"] for timing in speed.time_in_turns(cases, setup.repeats).values())

@@ -19,7 +19,9 @@ def plain(seed, tokens):
 
 
 def rows(plan):
-    return dict.fromkeys(plan.decodes.requests, 1) | {each.request: len(each.positions) for each in plan.computes}
+    return dict.fromkeys(plan.decodes.sequence_ids, 1) | {
+        each.sequence_id: len(each.positions) for each in plan.computes
+    }
 
 
 def test_with_nothing_runnable_a_step_moves_to_the_next_arrival():

@@ -102,7 +102,7 @@ def test_the_ledger_catches_a_wrong_page_table_and_missing_work(mistake):
     def run(plan):
         if mistake == "no placement":
             plan = replace(plan, placements=())
-        elif len(plan.decodes.requests) == 2:
+        elif len(plan.decodes.sequence_ids) == 2:
             other, mine = map(np.array, plan.decodes.pages)
             mine[:2] = other[:2] if mistake == "another's page" else mine[1::-1]
             plan = replace(plan, decodes=plan.decodes._replace(pages=(other, mine)))

@@ -28,8 +28,8 @@ def test_the_trace_has_each_iteration_with_its_plan_pool_and_page_tables(traced,
         assert record["end"] - record["start"] == pytest.approx(sum(record["seconds"].values()))
         gone = {*plan.preempted, *(each["request"] for each in record["ended"])}
         kept = {page for id, pages in record["page_tables"].items() if int(id) not in gone for page in pages}
-        assert len(kept) == record["pool"]["in_use"] and plan.requests <= set(map(int, record["page_tables"]))
-        assert {each["request"] for each in record["plan"]["work"]} == plan.requests
+        assert len(kept) == record["pool"]["in_use"] and plan.sequence_ids <= set(map(int, record["page_tables"]))
+        assert {each["request"] for each in record["plan"]["work"]} == plan.sequence_ids
     assert any(record["plan"]["paused"] for record in records)
 
 

@@ -62,7 +62,7 @@ def check_plan(state, plan):
     assert plan.cost == sum(each.cost for each in whole) + sum(len(each.positions) for each in computes)
     assert plan.cost <= limits.max_batched_tokens or (len(whole), computes) == (1, [])
     assert sum(each.outputs for each in computes) <= limits.max_outputs
-    assert not plan.requests & {*plan.preempted, *dict(plan.deferred)}
+    assert not plan.sequence_ids & {*plan.preempted, *dict(plan.deferred)}
     tables = {each.id: each.kv.pages for each in state.running} | dict(plan.grown)
     tables |= {each.sequence_id: each.pages for each in plan.admitted}
     assert sum(state.open[id].num_sequence_slots for id in tables) <= limits.max_sequences

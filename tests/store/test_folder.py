@@ -103,11 +103,11 @@ def test_a_writer_that_dies_after_its_rename_is_still_counted(tmp_path, monkeypa
     folder.create()
 
     def dying(draft, name):
-        os.replace(folder.place.path(draft), folder.place.path(name))
+        os.replace(folder.file_system.path(draft), folder.file_system.path(name))
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(folder.place, "rename", dying)
+        patch.setattr(folder.file_system, "rename", dying)
         folder.put(*sample(0))
     monkeypatch.setattr("jblend.store.catalog.ABANDONED_SECONDS", 0)
     for number in (1, 2, 3):

@@ -73,7 +73,7 @@ def test_eight_bits_keep_a_small_channel_beside_a_huge_one():
     keys[:, 12:] = 1e4  # padding
     kv, nothing = KV(jnp.array(keys), jnp.array(values)), np.array([np.inf, -np.inf]).reshape(2, 1, 1, 1, 1)
     back = quantizing.dequantize(
-        quantizing.quantize(kv, quantizing.widen(jnp.array(nothing), kv, 12), "int8"), "float32"
+        quantizing.quantize(kv, quantizing.extend_key_range(jnp.array(nothing), kv, 12), "int8"), "float32"
     )
     assert np.abs(back.keys - keys)[:, :12].max() < 0.02
     assert (np.abs(back.values - values).max(-1) <= np.abs(values).max(-1) / 250).all()

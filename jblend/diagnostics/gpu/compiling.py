@@ -27,7 +27,7 @@ from jblend.model.sharded import model_specs
 from jblend.model.weights import LowRank, Model
 from jblend.ops import quantizing
 from jblend.ops.chunks import KV
-from jblend.ops.sampling import DRAW_SETTINGS
+from jblend.ops.sampling import SAMPLING_RECORD
 from jblend.profiles import even_heads, shipped_profile
 from jblend.selectors.features import FEATURE_COUNT
 from pallas_kernels import conformance, offline
@@ -161,12 +161,12 @@ def check_options(card: Card, backend: str, config_file: Path) -> Iterator[Findi
     tables = _abstract_tables(config)
     hidden = Shape((MAX_SEQUENCES, config.hidden), "bfloat16")
     logits = Shape((MAX_SEQUENCES, config.vocabulary), "float32")
-    sampling = (np.zeros((MAX_SEQUENCES, DRAW_SETTINGS.itemsize // 4), np.int32), np.zeros(MAX_SEQUENCES, np.int32))
+    sampling = (np.zeros((MAX_SEQUENCES, SAMPLING_RECORD.itemsize // 4), np.int32), np.zeros(MAX_SEQUENCES, np.int32))
     calls = {
         "step with windows and adapters": _Call(programs.step, (model, pool, tables), _step_inputs(128, 64), {}, 1),
         "copy": _Call(programs.copy, (model, pool), np.zeros((COPIED_AT_ONCE, 2), np.int32), {}, num_kernels=0),
         "update": _Call(programs.update, (tables,), TABLE_CHANGES, {}, num_kernels=0),
-        "list the best": _Call(programs.list_best, (logits, tables.token_counts), (*sampling, np.array(True)), {}, 0),
+        "list the best": _Call(programs.top_tokens, (logits, tables.token_counts), (*sampling, np.array(True)), {}, 0),
     }
     for random, truncates in SAMPLERS:
         static = {"random": random, "truncates": truncates}
@@ -279,5 +279,5 @@ def _step_inputs(tokens: int, sequences: int) -> tuple[Batch, np.ndarray, progra
 
 
 def _quantize_and_back(kv: KV, extent: jax.Array) -> tuple[quantizing.StoredKV, KV]:
-    quantized = quantizing.quantize(kv, quantizing.widen(extent, kv, jax.numpy.int32(60)), "int8")
+    quantized = quantizing.quantize(kv, quantizing.extend_key_range(extent, kv, jax.numpy.int32(60)), "int8")
     return quantized, quantizing.dequantize(quantized, "bfloat16")

@@ -129,7 +129,7 @@ class Indexer:
         self._processor.tokenize_document("")  # refuses a model without a tokenizer
         started = perf_counter()
         counts_before = self._tiers.counts
-        sources = find_files(paths, self._folder.place.root)
+        sources = find_files(paths, self._folder.file_system.root)
         requests = self._requests_for_missing_chunks(self._read_shard(sources))
         if self._options.dry_run:
             size, seconds = self._estimate_bytes_and_seconds(requests)
