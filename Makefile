@@ -4,7 +4,7 @@ VENV ?= .venv
 GPU ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 PYTHON_312 = "$$(scripts/find_python.sh "$(CURDIR)/.venv-python")"
 PYTHON ?= $(if $(GPU),$(PYTHON_312),python3)
-PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
+PIP = $(VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
 # For `make kernels`: a version of jax, or "newest" for the newest that pyproject.toml allows and that has its plugin.
 JAX ?= 0.11.2
 KERNELS = .venv-jax-$(JAX)
@@ -52,6 +52,6 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 # One command, so that pip passes over a jax whose plugin is not out yet.
 $(KERNELS)/.installed: pyproject.toml $(NATIVE)
 	$(PYTHON_312) -m venv $(KERNELS)
-	$(KERNELS)/bin/pip install --quiet --editable '.[test]' nvidia-cuda-nvcc'>=13,<14' \
+	$(KERNELS)/bin/pip install --quiet --no-compile --editable '.[test]' nvidia-cuda-nvcc'>=13,<14' \
 		'jax[cuda13-local]$(if $(filter newest,$(JAX)),,==$(JAX))'
 	@touch $@

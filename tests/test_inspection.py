@@ -44,7 +44,7 @@ def test_it_writes_to_no_page_of_the_prefix_cache_or_of_a_running_request(engine
     request = engine.input_processor.make_request(prompt, Sampling(1), FullPrefill())
     with engine.inspecting(request) as inspector:
         pool, question_pages = engine._loop.state.pool, inspector._pages[77 // 8 :].tolist()
-        assert all(pool.owners[page] == 1 and page not in pool.index.contents for page in question_pages)
+        assert all(pool.ref_counts[page] == 1 and page not in pool.prefix_index.contents for page in question_pages)
         assert inspector.handle.usage.prefix_hit == 72
         assert_as_the_reference(inspector.inspection(), reference, 1)
     check_state(engine)

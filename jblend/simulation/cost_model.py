@@ -100,7 +100,7 @@ class CostCounter:
         costs: dict[str, list[CallCost]] = defaultdict(list)
         for build in plan.builds:
             costs["digest" if build.is_digest else "encode"] += self._build_costs(build)
-        for _, placements in groupby(plan.placements, attrgetter("request")):
+        for _, placements in groupby(plan.placements, attrgetter("sequence_id")):
             costs["place"] += self._placement_costs(len(placement.chunk.ids) for placement in placements)
         for placement in plan.placements:
             for rows in calls.passes.pieces(len(placement.drift_positions)):
