@@ -36,7 +36,7 @@ sanitize: $(VENV)/.installed-dev
 		tests/kernels/test_conformance.py tests/kernels/test_native.py -k native
 
 kernels: $(KERNELS)/.installed
-	$(KERNELS)/bin/python scripts/compile_kernels.py $(if $(BRIEF),--brief)
+	$(KERNELS)/bin/python scripts/compile_kernels.py $(if $(BRIEF),--brief) $(TARGETS)
 	$(KERNELS)/bin/python -m pytest -q -n 2 tests/kernels tests/ops
 
 $(VENV)/.installed: pyproject.toml constraints.txt $(NATIVE)

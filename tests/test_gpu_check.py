@@ -1,6 +1,8 @@
 """The GPU check's own machinery. CI also runs the whole of it with --tiny."""
 
 import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -57,3 +59,10 @@ ENTRY %main {
   %wrapped_transpose = bf16[8,4]{1,0} fusion(%w), kind=kLoop
 }"""
     assert find_copies(hlo, {32}) == ["%wrapped_transpose [8,4]"]
+
+
+def test_the_check_imports_none_of_the_packages_that_a_bare_gpu_machine_lacks():
+    code = "import sys; from jblend.diagnostics.gpu import check, engine_parts, parts; print(*sys.modules)"
+    code = "import jblend.backends.device, jblend.engine.adapters, jblend.model.loading; " + code
+    imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "jax" in imported and not {"pydantic", "semantic_text_splitter", "rouge_score"} & set(imported)

@@ -60,15 +60,13 @@ class _Call(NamedTuple):
     num_kernels: int  # how many of `offline.KERNEL_NAMES` it must hold
 
 
-def check_kernels(card: Card, backend: str, brief: bool) -> Iterator[Finding]:
-    """Compile the kernels alone, for each dtype, head size and page size."""
+def check_kernels(card: Card, backend: str, picked: slice = slice(None)) -> Iterator[Finding]:
+    """Compile the kernels alone, for each dtype, head size and page size, or for the `picked` ones among those."""
     shapes = [*itertools.product(("bfloat16", "float16"), (64, 128), (64, 16))]
-    if brief:  # these still hold every pair of dtype, head size and page size
-        shapes = [shapes[index] for index in (1, 2, 4, 7)]
     if backend == "triton":
         shapes += [("float32", 64, 64), ("float32", 128, 64)]
     # Group size changes no kernel's code, so the shapes take turns at it.
-    for (dtype, head_dim, page_size), group in zip(shapes, itertools.cycle((3, 1, 4, 7))):
+    for (dtype, head_dim, page_size), group in list(zip(shapes, itertools.cycle((3, 1, 4, 7))))[picked]:
         kernels = Kernels.of(backend, dtype, head_dim, card.name)
         runs = ((200, 1000), (1, 70))
         case = Case(runs, group, kv_heads=2, head_dim=head_dim, page_size=page_size, dtype=dtype, has_probe_mask=True)
