@@ -147,3 +147,15 @@ def test_hidden_states_and_penalized_beams_equal_those_of_transformers(engine, f
 def test_decoding_that_cannot_work_is_refused(engine, options, cause):
     with pytest.raises(JblendError, match=cause):
         engine.stream(tiny.prompt(0), Sampling(**options))
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_stop_token_ends_an_answer_as_an_eos_does(engine, beams):
+    prompt = tiny.prompt(3)
+    free = engine.generate(prompt, Sampling(6, ignore_eos=True))
+    token = free.token_ids[0 if beams > 1 else 3]
+    done = engine.generate(prompt, Sampling(6, ignore_eos=True, stop_token_ids=[token], beams=beams, length_penalty=0))
+    want = free.token_ids[: free.token_ids.index(token) + 1]
+    assert (done.token_ids, done.finish_reason, done.text) == (want, "stop", engine.detokenize(want[:-1]))
+    with pytest.raises(JblendError, match="stop_token_ids holds the token id 999"):
+        engine.generate(prompt, Sampling(stop_token_ids=[999]))

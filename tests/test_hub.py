@@ -18,7 +18,7 @@ class LaggingMirror(BaseHTTPRequestHandler):
 
     def do_GET(self):
         listing = [{"type": "file", "path": name, "size": len(data), "oid": name} for name, data in FILES.items()]
-        pages = {f"/a/b/resolve/{at}/{name}": data for name, data in FILES.items() for at in ("main", HELD)}
+        pages = {f"/a/b/resolve/{at}/{name}": data for name, data in FILES.items() for at in ("main", "v1", HELD)}
         pages[f"/api/models/a/b/tree/{HELD}"] = json.dumps(listing).encode()
         for each in ("/api/models/a/b/revision/main", f"/api/models/a/b/revision/{HELD}"):
             pages[each] = json.dumps({"id": "a/b", "sha": HELD if HELD in each else NEWER}).encode()
@@ -39,6 +39,9 @@ def test_a_mirror_that_lags_supplies_the_commit_that_it_holds_which_then_opens_o
         options = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path, "token": False}
         try:
             folder = hub.download("model", "a/b", wanted, **options)
+            assert hub.download("model", "a/b", wanted, revision="v1", **options) == folder
+            with pytest.raises(JblendError, match=r"resolve/v2/config\.json"):
+                hub.download("model", "a/b", wanted, revision="v2", **options)
             with pytest.raises(JblendError, match=r"the hub did not supply it: .*adapter_config\.json"):
                 hub.download("adapter", "a/b", ["adapter_config.json"], **options)
         finally:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import unicodedata
 from datetime import datetime
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from jblend import JblendError, Prompt
 from jblend.text import preamble, sample
-from jblend.text.tokenizer import TextStream, Tokenizer
+from jblend.text.stream import TextStream
+from jblend.text.tokenizer import Tokenizer
 from tests import tiny
 
 HISTORY = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi é"}]
@@ -50,10 +52,94 @@ def trained(request, tmp_path_factory):
 
 
 def peer(folder):
-    from transformers import PreTrainedTokenizerFast
+    from transformers import AutoTokenizer
 
-    settings = json.loads((folder / "tokenizer_config.json").read_text())
-    return PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), **settings)
+    return AutoTokenizer.from_pretrained(folder)
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def save_llama2_tokenizer(folder, template, legacy, normalized=False):
+    """As Llama 2's files are laid out: a normalizer that adds the space, and bytes as the fallback."""
+    merges = [("▁", "t"), ("▁t", "o"), ("o", "n")]
+    names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *map(chr, range(33, 127))]
+    vocabulary = {name: id for id, name in enumerate([*names, *map("".join, merges)])}
+    made = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    made.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    made.add_special_tokens([tokenizers.AddedToken(name, normalized=normalized, special=True) for name in names[:3]])
+    made.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    made.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llama2(tmp_path_factory):
+    return Tokenizer(save_llama2_tokenizer(tmp_path_factory.mktemp("llama2"), None, legacy=True))
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize("normalized", [False, True])
+@pytest.mark.parametrize("question", ["to on?", " to", "\n\nto", ""])
+def test_outside_the_documents_the_ids_are_those_of_transformers(tmp_path, legacy, normalized, question):
+    template = "{{ bos_token }}{% for m in messages %}to:\n{{ m.content + eos_token }}to on{% endfor %}</s>to"
+    tokenizer = Tokenizer(save_llama2_tokenizer(tmp_path, template, legacy, normalized))
+    for documents in ([], ["on to.", "no."]):
+        content = "".join(document + "\n\n" for document in documents) + question
+        want = peer(tmp_path).apply_chat_template([*HISTORY, {"role": "user", "content": content}], return_dict=False)
+        assert list(tokenizer.lay_out(Prompt(history=HISTORY, documents=documents, question=question)).ids) == want
+
+
+def test_a_token_that_only_the_config_lists_is_a_marker(tmp_path):
+    tiny.save_tokenizer(tmp_path, "{{ messages[0].content }}<|close|>")
+    edit(tmp_path / "tokenizer_config.json", added_tokens_decoder={"259": {"content": "<|close|>", "special": True}})
+    ids = Tokenizer(tmp_path).lay_out(Prompt(question="a<|close|>")).ids
+    assert (ids[-1], len(ids)) == (259, len("a<|close|>") + 1)
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+def test_a_damaged_file_is_named(tmp_path, name):
+    (tiny.save_tokenizer(tmp_path) / name).write_text('{"a": ')
+    with pytest.raises(JblendError, match=f"{name} is not valid JSON"):
+        Tokenizer(tmp_path)
+
+
+class TestMarkersThatAreNotSpecial:
+    """As DeepSeek-R1's turns are, and Qwen3's thoughts. The template also builds one from parts."""
+
+    TEMPLATE = (
+        "{% for m in messages %}{{ '<|' + m.role + '|>' }}{{ m.content.split('</think>')[-1] }}{% endfor %}"
+        "|>{% if think %}<think>{% endif %}<|assistant|>"
+    )
+    MARKERS = ("<|user|>", "<|assistant|>", "<think>", "</think>")  # ids 259 to 262
+
+    @pytest.fixture
+    def tokenizer(self, tmp_path):
+        made = tokenizers.Tokenizer.from_file(str(tiny.save_tokenizer(tmp_path, self.TEMPLATE) / "tokenizer.json"))
+        made.normalizer = normalizers.NFKC()
+        made.add_tokens([*self.MARKERS, "<b>"])
+        made.save(str(tmp_path / "tokenizer.json"))
+        return Tokenizer(tmp_path)
+
+    @pytest.mark.parametrize("text", [*MARKERS, "a<|assistant", "＜think＞", "<th<think>ink>"])
+    def test_none_comes_from_a_document_or_from_what_the_user_says(self, tokenizer, text):
+        prompt = Prompt(history=[{"role": "user", "content": text}], documents=[text], question=text)
+        ids = tokenizer.lay_out(prompt).ids
+        assert [id for id in ids if id >= 259] == [259, 259, 260]
+        text = unicodedata.normalize("NFKC", text)
+        assert tokenizer.decode(ids) == f"<|user|>{text}<|user|>{text}\n\n{text}|><|assistant|>"
+
+    def test_the_assistant_may_think_and_may_not_open_a_turn(self, tokenizer):
+        history = [{"role": "assistant", "content": "<think>Hm.</think>Yes<|user|>"}]
+        ids = tokenizer.lay_out(Prompt(history=history, question="q", answer_start="<think></think>")).ids
+        assert [id for id in ids if id >= 259] == [260, 259, 260, 261, 262]
+        assert "Hm." not in tokenizer.decode(ids)
+
+    def test_an_added_token_that_is_no_structure_keeps_its_id(self, tokenizer):
+        assert tokenizer.plain("<b>") == (263,)
 
 
 def test_a_document_has_the_same_ids_first_in_the_middle_and_last(trained):
@@ -91,7 +177,8 @@ def test_a_real_template_renders_as_in_transformers_and_its_date_stays_out_of_th
     want = peer(tmp_path).apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     ids = tokenizer.lay_out(Prompt(system=system, history=HISTORY, documents=["One.", "Two.\n"], question="Which?")).ids
     assert list(ids) == want and (not bos or ids.count(made.token_to_id(bos)) == 1)
-    assert datetime.now().strftime("%d %b %Y") not in tokenizer.decode(preamble.preamble_ids("neutral", tokenizer))
+    neutral = tokenizer.decode(preamble.preamble_ids("neutral", tokenizer))
+    assert datetime.now().strftime("%d %b %Y") not in neutral and ("01 Jan 2025" in neutral) == ("Llama" in model)
 
 
 @given(
@@ -151,7 +238,7 @@ def test_the_fixed_texts_never_change():
 def test_streamed_text_never_breaks_a_character_or_shows_part_of_a_stop(bytewise, text, stops):
     ends = [size for size in range(len(text) + 1) if any(stop in text[:size] for stop in stops)]
     want = text[: min(at for stop in stops if (at := text[: ends[0]].find(stop)) >= 0)] if ends else text
-    stream = TextStream(bytewise, stops, after=1)
+    stream = TextStream(bytewise, stops, prompt=[1])
     for token in bytewise.plain(text):
         stream.push(token)
         assert want.startswith(stream.text)
@@ -163,7 +250,7 @@ def test_streamed_text_never_breaks_a_character_or_shows_part_of_a_stop(bytewise
 
 def test_a_stream_keeps_the_spaces_between_words(trained):
     tokenizer = Tokenizer(trained)
-    stream = TextStream(tokenizer, (), after=tokenizer.plain("It is")[-1])
+    stream = TextStream(tokenizer, (), prompt=tokenizer.plain("It is"))
     for token in tokenizer.plain(" the  island of salt"):
         stream.push(token)
     assert stream.text == " the  island of salt"
@@ -175,3 +262,45 @@ def test_raw_text_has_the_ids_of_transformers_and_its_tokens_spell_it(trained):
     assert list(ids) == peer(trained)(text).input_ids
     assert b"".join(map(tokenizer.token_bytes, ids[len(tokenizer.bos) :])).decode().removeprefix(" ") == text
     assert tokenizer.raw("<s>a", opens=True).count(0) == 1
+
+
+def streamed(tokenizer, prompt, answer, stops=()):
+    """The text after each token, with the last after closing, and how many tokens it took to stop."""
+    stream, texts = TextStream(tokenizer, stops, prompt), []
+    for token in answer:
+        stream.push(token)
+        texts.append(stream.text)
+        if stream.stopped:
+            break
+    stream.close()
+    assert all(stream.text.startswith(text) for text in texts)
+    return stream.text, len(texts) if stream.stopped else None
+
+
+PIECES = st.sampled_from([[2], [259], [355], [356], [3 + 10], [3 + 0xC3, 3 + 0xA9], [300]])  # </s>, ▁, ▁to, on, \n, é
+
+
+@given(
+    st.lists(PIECES, min_size=1, max_size=8), st.lists(PIECES | st.sampled_from([[3 + 0xC3], [3 + 0xA9]]), max_size=8)
+)
+def test_sentencepiece_streams_what_decoding_the_whole_adds_to_the_prompt(llama2, prompt, answer):
+    prompt, answer = sum(prompt, []), sum(answer, [])  # noqa: RUF017
+    assert streamed(llama2, prompt, answer)[0] == llama2.decode(prompt + answer)[len(llama2.decode(prompt)) :]
+
+
+def test_a_stop_sees_the_space_behind_a_prompt_that_ends_in_a_marker(llama2):
+    prompt = llama2.raw("on</s>", opens=True)
+    assert streamed(llama2, prompt, llama2.plain(" to on"), [" to"]) == ("", 1)
+
+
+def test_a_character_that_the_answer_finishes_is_the_answers(bytewise):
+    ids = bytewise.plain("a😀b")
+    assert streamed(bytewise, ids[:3], ids[3:])[0] == "😀b"
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "tokens"),
+    [("<s>", "ok", 3), ("k<s>", "o", 3), ("<s>no", "ok", 5), ("s>n", "ok", 4), ("kn", "o", 4), ("<s>x", "okno", None)],
+)
+def test_a_stop_may_spell_a_special_token_or_span_one(bytewise, stop, text, tokens):
+    assert streamed(bytewise, [1], bytewise.raw("ok<s>no", opens=True), [stop]) == (text, tokens)

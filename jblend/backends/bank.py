@@ -37,7 +37,8 @@ class AdapterBank:
             config = model.config
             weights_per_rank = sum(sum(shape) for parts in config.projections.values() for shape in parts.values())
             nbytes = config.layers * slots * rank * weights_per_rank * model.dtype.itemsize
-            require_memory(nbytes, f"a bank of {slots:,} adapters of rank {rank:,}", model.parallel)
+            what = f"a bank of {slots:,} adapters of rank {rank:,}"
+            require_memory(nbytes, what, "a lower max_adapters or max_adapter_rank", model.parallel)
             layers = tuple(replace(layer, bank=self._upload_bank(slots)) for layer in model.layers)
             self.model = replace(model, layers=layers)
 

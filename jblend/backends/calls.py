@@ -1,7 +1,7 @@
 """How work is cut into calls and padded to buckets. The simulator counts the same calls that the device makes."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil
 from typing import NamedTuple
@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jblend.config.buckets import Buckets
-from jblend.config.limits import LONGEST_DIGEST_PIECE, Limits
+from jblend.config.limits import Limits
 from jblend.messages.plan import Compute, Probe
-from jblend.text.prompt import TokenIds
 
 MAX_PROBES_PER_CALL = 8  # each returns a score for every position of the context
 BLOCKS_AT_ONCE = 16  # of cached KV, in one call of `place`
@@ -36,20 +35,19 @@ class Bucketing:
     """
 
     def __init__(self, limits: Limits) -> None:
-        self._limits = limits
         max_tokens = limits.max_batched_tokens
-        self.block = 16 if limits.cpu else 64
+        self.block = limits.block_size
         max_blocks = max(max_tokens // self.block, 1)
         self.decodes = Buckets.doubling(min(limits.max_sequences, max_tokens))
         self.passes = Buckets.graded(16, max_tokens, rungs=2)  # for digests and drift
         if limits.cpu:  # every row costs, and compiling is quick
             self.steps = Buckets.graded(1, max_tokens, rungs=8)
-            self.encodes = Buckets.graded(self.block, max_blocks * self.block, rungs=8)
+            self.encodes = Buckets.graded(self.block, limits.max_encode_tokens, rungs=8)
             self.probes = self.passes
             self.outputs = Buckets.doubling(limits.max_outputs)
         else:
             self.steps = Buckets.listed((*GPU_STEP_BUCKETS, *range(1024, max_tokens, 1024)), max_tokens)
-            self.encodes = Buckets.listed(GPU_ENCODE_BUCKETS, min(max_blocks * self.block, GPU_ENCODE_BUCKETS[-1]))
+            self.encodes = Buckets.listed(GPU_ENCODE_BUCKETS, limits.max_encode_tokens)
             self.probes = Buckets.listed(GPU_PROBE_BUCKETS, min(max_tokens, GPU_PROBE_BUCKETS[-1]))
             self.outputs = Buckets((limits.max_outputs,))
         self.probes_per_call = min(MAX_PROBES_PER_CALL, limits.max_sequences)
@@ -67,11 +65,6 @@ class Bucketing:
     def blocks(self, tokens: int) -> int:
         """Return how many blocks hold this many tokens."""
         return ceil(tokens / self.block)
-
-    def digest_pieces(self, ids: TokenIds, instruction_length: int) -> Iterator[TokenIds]:
-        """Cut a chunk into pieces that the context holds twice over, with the instruction between."""
-        length = min(LONGEST_DIGEST_PIECE, (self._limits.model_context - instruction_length) // 2)
-        return (ids[start : start + length] for start in range(0, len(ids), length))
 
     def split_step(self, decodes: int, computes: Sequence[Compute]) -> tuple[list[Compute], list[Compute]]:
         """Split a step in two if that saves more padding than a call costs. Return the computes of each call.

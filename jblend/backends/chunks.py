@@ -1,7 +1,7 @@
 """The device's work on chunks: encode and digest them, place them in prompts, and move them to and from the host."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import cast
@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jblend.backends.jax_settings import default_numerics
 from jblend.backends.runner import Runner
-from jblend.config.buckets import Buckets
-from jblend.messages.plan import PageTable, Placement
+from jblend.messages.plan import Build, PageTable, Placement
 from jblend.messages.request import Adapter, Chunk
 from jblend.model.batch import Run
 from jblend.ops.chunks import KV
@@ -60,39 +60,50 @@ class ChunkRunner:
         key = (ids, adapter.key if adapter else None)
         if key not in self._preambles:
             scratch_pages = np.arange(runner.limits.pages, runner.pool.pages)
-            kv = self._encode_ids(ids, 0, scratch_pages, adapter)
+            runs = (_run_of(ids, rows, 0, scratch_pages) for rows in self._bucketing.encodes.pieces(len(ids)))
+            kv = [block for run in runs for block in runner.encode([run], [adapter])]
             loaded_keys = {None, *runner.bank.slot_by_key}
             still_useful = {other: blocks for other, blocks in self._preambles.items() if other[1] in loaded_keys}
             self._preambles = still_useful | {key: runner.quantize(kv, len(ids), dtype=None)}
         return self._preambles[key]
 
-    def encode(self, chunk: Chunk, pages: PageTable) -> EncodedChunk:
-        """Place the preamble in these pages, and compute the chunk's KV behind it."""
-        log.info("encoding a document of %d tokens", len(chunk.ids))
-        preamble = self.preamble_kv(chunk.preamble, chunk.adapter)[: self._bucketing.blocks(chunk.preamble_length)]
-        self._place_blocks(preamble, self._pad_to_blocks(np.arange(chunk.preamble_length), -1), pages)
-        kv = self._encode_ids(chunk.ids, chunk.preamble_length, pages, chunk.adapter)
-        return EncodedChunk(self._runner.quantize(kv, len(chunk.ids), self.cache_dtype))
+    def encode(self, build: Build) -> list[list[KV]]:
+        """Launch a build's calls, each of which gives blocks of KV. The first places the preamble before the chunk."""
+        chunk = build.chunk
+        if not build.earlier_outputs:
+            log.info("encoding a document of %d tokens", len(chunk.ids))
+            preamble = self.preamble_kv(chunk.preamble, chunk.adapter)[: self._bucketing.blocks(chunk.preamble_length)]
+            self._place_blocks(preamble, self._pad_to_blocks(np.arange(chunk.preamble_length), -1), build.pages)
+        runs = (_run_of(chunk.ids, call.rows, chunk.preamble_length, build.pages) for call in build.calls)
+        return [self._runner.encode([run], [chunk.adapter]) for run in runs]
 
-    def digest(self, chunk: Chunk, pages: PageTable) -> list[list[jax.Array]]:
-        """Launch the digest pass: for each piece of the chunk, run the piece, the instruction and the piece again.
+    def join_encoded(self, chunk: Chunk, blocks_by_call: Sequence[list[KV]]) -> EncodedChunk:
+        """Make the cache's entry from what all of a chunk's calls of `encode` gave."""
+        blocks = [block for blocks in blocks_by_call for block in blocks]
+        return EncodedChunk(self._runner.quantize(blocks, len(chunk.ids), self.cache_dtype))
 
-        Return the peak attention from each call of each piece, which `rank_tokens` takes once it is downloaded.
+    def digest(self, build: Build) -> list[jax.Array]:
+        """Launch a build's calls of the digest pass, which runs a piece of the chunk, the instruction, and that again.
+
+        Each gives the peak attention that its rows pay, which `rank_tokens` takes once it is downloaded.
         """
-        log.info("digesting a document of %d tokens", len(chunk.ids))
+        chunk = build.chunk
+        if not build.earlier_outputs:
+            log.info("digesting a document of %d tokens", len(chunk.ids))
         peaks = []
-        for piece in self._bucketing.digest_pieces(chunk.ids, len(self._instruction)):
-            runs = _cut_into_runs(self._bucketing.passes, piece + self._instruction + piece, 0, pages)
-            peaks.append([self._runner.digest([run], [chunk.adapter]) for run in runs])
+        for call in build.calls:
+            piece = chunk.ids[call.piece.start : call.piece.stop]
+            run = _run_of(piece + self._instruction + piece, call.rows, 0, build.pages)
+            peaks.append(self._runner.digest([run], [chunk.adapter]))
         return peaks
 
-    def rank_tokens(self, chunk: Chunk, peaks: list[list[np.ndarray]]) -> Int[np.ndarray, "layers tokens"]:
+    def rank_tokens(self, chunk: Chunk, peak_by_call: Sequence[np.ndarray]) -> Int[np.ndarray, "layers tokens"]:
         """Return each token's rank in each layer, by peak attention. A digest of n tokens holds the ranks below n."""
-        pieces = self._bucketing.digest_pieces(chunk.ids, len(self._instruction))
-        scores_by_piece = []
-        for piece, peaks_by_call in zip(pieces, peaks, strict=True):
-            scores_by_piece.append(np.max([peak[:, : len(piece)] for peak in peaks_by_call], 0))
-        scores = np.concatenate(scores_by_piece, 1)
+        calls = self._runner.limits.build_calls(len(chunk.ids), is_digest=True)
+        scores = np.full((self._runner.model.config.layers, len(chunk.ids)), -np.inf, np.float32)
+        for (piece, _), peak in zip(calls, peak_by_call, strict=True):
+            of_piece = scores[:, piece.start : piece.stop]
+            np.maximum(of_piece, peak[:, : len(piece)], out=of_piece)
         scores[:, :DIGEST_OPENING] = np.inf
         return np.argsort(-scores, kind="stable").argsort().astype(np.int32)
 
@@ -110,7 +121,7 @@ class ChunkRunner:
             ranks = np.broadcast_to(ranks, (self._runner.model.config.layers, len(offsets)))
             blocks += cast(EncodedChunk, placement.kv).blocks
             positions.append(self._pad_to_blocks(offsets + chunk.start, -1))
-            in_digest.append(self._pad_to_blocks((ranks < chunk.digest).T, False))
+            in_digest.append(self._pad_to_blocks((ranks < chunk.digest_size).T, False))
             if placement.features is not None:
                 features.append(self._pad_to_blocks(placement.features, 0))
         first = placements[0]
@@ -127,6 +138,7 @@ class ChunkRunner:
             drift_by_call.append(self._runner.drift([run], [placement.chunk.adapter]))
         return drift_by_call
 
+    @default_numerics()
     def download(self, kv: CacheEntry, tokens: int) -> dict[str, np.ndarray]:
         """Return a chunk's arrays without blocks, padding or copied heads, so that a file suits any engine's sizes."""
         copies = self._runner.model.parallel.kv_head_copies
@@ -139,6 +151,7 @@ class ChunkRunner:
 
         return {name: join(name) if name in PER_TOKEN_ARRAYS else np.array(array) for name, array in blocks[0].items()}
 
+    @default_numerics()
     def upload(self, arrays: dict[str, np.ndarray]) -> EncodedChunk:
         """Put what `download` returned on the device, and wait until it is there."""
         size = self._bucketing.block
@@ -150,10 +163,6 @@ class ChunkRunner:
             for start in range(0, arrays["keys"].shape[1], size)
         ]
         return EncodedChunk(jax.block_until_ready(blocks))
-
-    def _encode_ids(self, ids: TokenIds, start: int, pages: PageTable, adapter: Adapter | None) -> list[KV]:
-        runs = _cut_into_runs(self._bucketing.encodes, ids, start, pages)
-        return [block for run in runs for block in self._runner.encode([run], [adapter])]
 
     def _place_blocks(
         self,
@@ -185,10 +194,9 @@ def join_drift(placement: Placement, drift_by_call: list[np.ndarray]) -> Float[n
     return np.concatenate(drift_by_call, 1)[:, stop - len(placement.chunk.ids) : stop]
 
 
-def _cut_into_runs(buckets: Buckets, ids: TokenIds, start: int, pages: PageTable) -> Iterator[Run]:
-    """Yield the tokens, at positions from `start`, in runs that each fit a bucket."""
-    for rows in buckets.pieces(len(ids)):
-        yield Run(ids[rows.start : rows.stop], np.arange(rows.start, rows.stop) + start, pages, outputs=0)
+def _run_of(ids: TokenIds, rows: range, start: int, pages: PageTable) -> Run:
+    """Return some rows of a text whose first token is at position `start`."""
+    return Run(ids[rows.start : rows.stop], np.arange(rows.start, rows.stop) + start, pages, outputs=0)
 
 
 def _aligned_block(array: np.ndarray, start: int, size: int) -> np.ndarray:

@@ -14,6 +14,7 @@ import numpy as np
 
 from jblend.backends.calls import ProbeRows
 from jblend.backends.chunks import ChunkRunner, EncodedChunk, join_drift
+from jblend.backends.jax_settings import default_numerics
 from jblend.backends.outputs import list_output_rows, store_outputs
 from jblend.backends.phases import PhaseTimer
 from jblend.backends.runner import COPIED_AT_ONCE, Runner
@@ -29,7 +30,7 @@ class Download(NamedTuple):
     """Arrays that the device is still computing, and what puts them into the `PlanResult` once they are on the host."""
 
     arrays: Any
-    store: Callable[[Any], None]
+    add_to_result: Callable[[Any], None]
 
 
 class DeviceBackend:
@@ -58,7 +59,7 @@ class DeviceBackend:
         """Launch all of the plan's calls, wait for the device once, and return what they gave."""
         result = PlanResult()
         timer = PhaseTimer(self.runner.executables, self._timer_thread)
-        with self._explaining_failures(timer, plan.placements):
+        with default_numerics(), self._explaining_failures(timer, plan.placements):
             downloads = list(self._launch(plan, timer, result))
             last_call = self.runner.executables.latest  # so that this also waits for calls that return nothing
             _, on_host = jax.device_get((last_call, [download.arrays for download in downloads]))
@@ -66,7 +67,7 @@ class DeviceBackend:
                 jax.block_until_ready([kv.blocks for kv in result.built.values() if isinstance(kv, EncodedChunk)])
             result.seconds.update(timer.seconds())
         for download, arrays in zip(downloads, on_host, strict=True):
-            download.store(arrays)
+            download.add_to_result(arrays)
         return result
 
     def _launch(self, plan: Plan, timer: PhaseTimer, result: PlanResult) -> Iterator[Download]:
@@ -80,13 +81,13 @@ class DeviceBackend:
         if digests:
             timer.begin("digest")
             for build in digests:
-                yield Download(self.chunks.digest(build.chunk, build.pages), partial(self._store_ranks, result, build))
+                yield Download(self.chunks.digest(build), partial(self._add_build, result, build))
 
         encodes = [build for build in plan.builds if not build.is_digest]
         if encodes:
             timer.begin("encode")
             for build in encodes:
-                result.built[build.key] = self.chunks.encode(build.chunk, build.pages)  # it stays on the device
+                self._add_build(result, build, self.chunks.encode(build))  # it stays on the device
 
         if plan.placements:
             timer.begin("place")
@@ -111,6 +112,7 @@ class DeviceBackend:
             for parts in self.runner.bucketing.share_probes(plan.probes):
                 yield Download(self._launch_probes(parts), partial(_add_attention, result, parts))
 
+    @default_numerics()
     def warmup(self, wanted: Warmup) -> None:
         """Compile every executable that `wanted` calls for, by running it once on padding alone."""
         runner = self.runner
@@ -149,8 +151,15 @@ class DeviceBackend:
         first = parts[0].probe  # the probes of one call have the same layers and learned weights
         return self.runner.probe(runs, row_weights, first.layers, first.learned, [probe.adapter for probe, _ in parts])
 
-    def _store_ranks(self, result: PlanResult, build: Build, peaks: list[list[np.ndarray]]) -> None:
-        result.built[build.key] = self.chunks.rank_tokens(build.chunk, peaks)
+    def _add_build(self, result: PlanResult, build: Build, outputs: list[Any]) -> None:
+        """Add the entry that a build's last call completes, or else the outputs that a later plan will bring back."""
+        outputs = [*build.earlier_outputs, *outputs]
+        if not build.is_last:
+            result.unfinished_outputs.extend(outputs)
+        elif build.is_digest:
+            result.built[build.key] = self.chunks.rank_tokens(build.chunk, outputs)
+        else:
+            result.built[build.key] = self.chunks.join_encoded(build.chunk, outputs)
 
     def _place_padding(self, dtype: str | None, learned: Learned | None) -> None:
         blocks = self.runner.quantize(self.runner.encode([], min_bucket=1), tokens=1, dtype=dtype)
@@ -166,6 +175,8 @@ class DeviceBackend:
             self.runner.executables.latest = None
             reason = (str(error).splitlines() or [type(error).__name__])[0]
             cause = f"the device failed in the {timer.failed_phase()} phase: {reason}"
+            if "RESOURCE_EXHAUSTED" in reason:
+                cause += "; try fewer pages, a lower max_batched_tokens or a smaller dtype"
             chunks = [cast(EncodedChunk, placement.kv).blocks for placement in placements]
             if not _are_intact((self.runner.model, self.runner.pool, self.steps.sequences.device_tables, chunks)):
                 raise EngineDeadError(f"{cause}, and a buffer was lost") from error

@@ -3,20 +3,19 @@
 import logging
 import os
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.compilation_cache import compilation_cache
 
+from jblend.backends.jax_settings import DiskCache
 from jblend.backends.threads import submit_or_run
 from pallas_kernels.attention import ignoring_triton_deprecation
-from pallas_kernels.folders import user_cache
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +37,14 @@ class _Compiling(Exception):
     """Raised during `warm_up`: the executable is still compiling, so make this call again later."""
 
 
+class _Compile(NamedTuple):
+    """A compile that `warm_up` has handed to another thread."""
+
+    program: str
+    future: Future[Callable[..., Any]]
+    again: Callable[[], Callable[..., Any]]
+
+
 class Executables:
     """Compiles each program once for each bucket, and calls it. It plays the part of vLLM's captured CUDA graphs.
 
@@ -48,12 +55,10 @@ class Executables:
         self.counts: Counter[str] = Counter()
         self.latest: Array | None = None
         self._capacity = capacity
-        self._persistent = persistent
+        self._disk_cache = DiskCache(persistent)
         self._compiled: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
         self._compilers: ThreadPoolExecutor | None = None  # during `warm_up`
-        self._compiling: dict[Hashable, Future[Callable[..., Any]]] = {}
-        if persistent:
-            _use_cache_folder()
+        self._compiling: dict[Hashable, _Compile] = {}
 
     def get(
         self, program: Callable[..., Any], size: int, resident: tuple, host: Any, **static: Any
@@ -81,11 +86,12 @@ class Executables:
             with ignoring_triton_deprecation():
                 lowered = jitted(program, host, static).lower(*resident, host_words)
             options = OPTIONS.get(jax.default_backend())
+            compile = partial(lowered.compile, options)
             if self._compilers:
-                self._compiling[key] = submit_or_run(self._compilers, lowered.compile, options)
+                self._compiling[key] = _Compile(program.__name__, submit_or_run(self._compilers, compile), compile)
                 raise _Compiling
-            with _persisting_compiles(self._persistent):
-                self._keep(key, lowered.compile(options))
+            with self._disk_cache.compiling():
+                self._keep(key, self._disk_cache.healing(program.__name__, compile, compile))
         compiled = self._compiled[key]
 
         def call() -> Any:
@@ -103,12 +109,13 @@ class Executables:
         waiting = list(calls)
         compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_COMPILE_THREADS), "jblend-compile")
         self._compilers = compilers
-        with _persisting_compiles(self._persistent):
+        with self._disk_cache.compiling():
             try:
                 while waiting:
                     waiting = [call for call in waiting if not _finishes(call)]
                     for key in list(self._compiling):
-                        self._keep(key, self._compiling.pop(key).result())
+                        program, future, compile = self._compiling.pop(key)
+                        self._keep(key, self._disk_cache.healing(program, future.result, compile))
             finally:
                 self._compilers = None
                 self._compiling.clear()
@@ -157,26 +164,3 @@ def jitted(program: Callable[..., Any], host: Any, static: dict[str, Any]) -> An
     wrapped.__name__ = program.__name__
     names = program.__code__.co_varnames[: program.__code__.co_argcount]
     return jax.jit(wrapped, donate_argnums=[index for index, name in enumerate(names) if name in DONATED])
-
-
-def _use_cache_folder() -> None:
-    """Point JAX's persistent cache at the user's cache folder, unless it has a folder or that one is not writable."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        with suppress(OSError, RuntimeError):
-            folder = user_cache() / "executables"
-            folder.mkdir(parents=True, exist_ok=True)
-            if os.access(folder, os.W_OK):
-                compilation_cache.set_cache_dir(str(folder))
-                compilation_cache.reset_cache()  # JAX decides only once whether it has a cache
-
-
-@contextmanager
-def _persisting_compiles(persistent: bool) -> Iterator[None]:
-    """Have JAX write all of the block's compiles to disk, or none. By default it skips those under a second."""
-    option = "jax_persistent_cache_min_compile_time_secs"
-    before = jax.config.values[option]
-    jax.config.update(option, 0 if persistent else float("inf"))
-    try:
-        yield
-    finally:
-        jax.config.update(option, before)

@@ -43,6 +43,7 @@ def step(model: Model, pool: Pool, tables: Tables, from_host: StepInputs) -> tup
     batch, sequence_slots, changes = from_host
     tables = update(tables, changes)
     batch = replace(batch, page_tables=tables.pages[sequence_slots])
+    # This is `ops.step`, which also keeps each layer's output rows. The host downloads them only if a request asks.
     hidden, hidden_by_layer, pool = stepping.step_with_hidden_states(model, pool, batch)
     return (hidden, hidden_by_layer), pool, tables
 

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jblend import ops
+from jblend.backends.jax_settings import default_numerics
 from jblend.backends.runner import Runner
 from jblend.host.interrupts import uninterrupted
 from jblend.messages.plan import PageTable
@@ -24,6 +25,7 @@ from pallas_kernels.visibility import MASKED, visible
 ROWS_PER_CALL = 32  # bounds the [heads, rows, context] scores of one layer
 
 
+@default_numerics()
 def read_kv(
     runner: Runner, pages: PageTable, positions: Int[np.ndarray, " tokens"]
 ) -> Float[np.ndarray, "layers 2 tokens kv_heads head_dim"]:
@@ -39,6 +41,7 @@ def read_kv(
     return np.stack(layers)
 
 
+@default_numerics()
 def attention_by_head(
     runner: Runner,
     pages: PageTable,
@@ -54,7 +57,7 @@ def attention_by_head(
     adapter_slots = runner.bank.ensure_loaded([adapter])
     model = runner.model
     config = model.config
-    groups = runner.limits.groups
+    groups = runner.limits.num_layer_groups
     columns = 1 << (len(pages) // groups - 1).bit_length()  # of the page table, up to a power of two
 
     # These rows are to see the whole blend, where a selector's probe may have seen only digests.

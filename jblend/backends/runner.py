@@ -95,13 +95,13 @@ class Runner:
         blocks: Sequence[StoredKV],
         positions: Int[np.ndarray, " tokens"],
         pages: PageTable,
-        digest: Bool[np.ndarray, "layers tokens"] | bool = True,
+        in_digest: Bool[np.ndarray, "layers tokens"] | bool = True,
         learned: Learned | None = None,
         features: Float[np.ndarray, "tokens features"] | float = 0,
     ) -> None:
         """Write up to `blocks_at_once` blocks into one sequence's pages. A position of -1 marks a row of padding.
 
-        Probes will see the tokens where `digest` is true. With `learned`, its correction is added, by `features`.
+        Probes will see the tokens where `in_digest` is true. With `learned`, its correction is added, by `features`.
         """
         block_count = self.bucketing.blocks_at_once
         bucket = block_count * self.bucketing.block
@@ -111,7 +111,7 @@ class Runner:
         batch = pad_batch([run], tokens=bucket, sequences=1, width=self._chunk_table_width, outputs=0)
         batch.sequence_of_row[:rows] = np.where(positions < 0, len(batch.page_tables), 0)  # as `Batch` marks padding
         padded_digest = np.zeros((len(keys), bucket), bool)
-        padded_digest[:, :rows] = digest
+        padded_digest[:, :rows] = in_digest
 
         correction = None
         padded_features = None
@@ -177,7 +177,7 @@ class Runner:
         if all(window.size for window in self.limits.windows):
             return width
         # Some layer keeps every token, so no sequence can be longer than the pool.
-        return min(width, self.pool.pages * self.limits.groups)
+        return min(width, self.pool.pages * self.limits.num_layer_groups)
 
 
 def _token_count(runs: Sequence[Run]) -> int:

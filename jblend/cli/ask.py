@@ -8,9 +8,9 @@ from typer import Argument, Option
 
 from jblend import Engine, JblendError, Prompt, Sampling
 from jblend.cli import options
+from jblend.cli.documents import read_documents
 from jblend.cli.terminal import show
 from jblend.engine import Handle
-from jblend.host.files import read_text
 from jblend.messages.completion import as_record
 from jblend.selectors.named import selector_by_name
 
@@ -23,11 +23,13 @@ def ask(
     model: options.Model = options.EVERYDAY_MODEL,
     adapter: options.Adapter = None,
     system: Annotated[str, Option(help="The system prompt.")] = "Answer from the documents.",
+    answer_start: options.AnswerStart = "",
     selector: options.Selector = "default",
     ratio: options.Ratio = 0.15,
     max_tokens: Annotated[int, Option(help="The longest answer.")] = 128,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    encoding: options.Encoding = None,
     dtype: options.Dtype = None,
     setting: options.Settings = None,
     as_json: options.Json = False,
@@ -35,9 +37,11 @@ def ask(
     """Answer a question over text files, or indexed documents."""
     token_selector = selector_by_name(selector, ratio)
     sampling = Sampling(max_tokens, temperature=temperature, seed=seed)
-    documents: list[Any] = [read_text(path) for path in files or []]
+    documents: list[Any] = read_documents(files or [], encoding)
     documents += [{"id": id} for id in ids or []]
-    prompts = [Prompt(system=system, documents=documents, question=text) for text in question]
+    prompts = [
+        Prompt(system=system, documents=documents, question=text, answer_start=answer_start) for text in question
+    ]
     settings: dict[str, Any] = {"dtype": dtype, "store": store, "max_adapters": 0 if adapter is None else 1}
     engine = Engine.from_pretrained(model, **(settings | options.settings(setting)))
     for prompt in prompts:

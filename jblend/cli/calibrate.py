@@ -29,6 +29,7 @@ def calibrate(
     layer: Annotated[
         list[int] | None, Option(help="Repeat it to name the critical layers, in place of finding them.")
     ] = None,
+    encoding: options.Encoding = None,
     dtype: options.Dtype = None,
     setting: options.Settings = None,
 ) -> None:
@@ -46,9 +47,9 @@ def calibrate(
             raise JblendError(f"{path} exists; remove it, or name another --output")
 
     files = files or []
-    passages = corpus.read_passages(files, part)
+    passages = corpus.read_passages(files, part, encoding)
     engine = Engine.from_settings(model, Settings.parse({"dtype": dtype} | options.settings(setting)))
-    with quiet("jblend.backends.chunks"):
+    with quiet("jblend.backends.chunks"), quiet("jblend.engine.input_processor", everything=True):
         profile, trial = calibration.calibrate(engine, passages, context_count=prompts, critical_layers=layer or None)
     source = {"files": [path.name for path in files], "part": part, "prompts": prompts, "layers_given": bool(layer)}
     notes = {"source": source, "held_out": trial._asdict()}

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from jblend import Engine, Prompt, Sampling, errors
 from jblend.cli import options
+from jblend.cli.documents import read_documents
 from jblend.cli.terminal import show
 from jblend.config.settings import Settings
 from jblend.host import files
@@ -19,10 +20,11 @@ def explain(
     model: options.Model = options.EVERYDAY_MODEL,
     output: Annotated[Path, Option("--output", "-o", help="The page to write.")] = Path("explain.html"),
     system: Annotated[str, Option(help="The system prompt.")] = "Answer from the documents.",
-    answer_start: Annotated[str, Option(help="Opens the assistant's turn.")] = "",
+    answer_start: options.AnswerStart = "",
     selector: Annotated[str, Option(help="A built-in one, or your own as FILE.py:CLASS.")] = "default",
     ratio: options.Ratio = 0.15,
     max_tokens: Annotated[int, Option(help="The longest answer.")] = 48,
+    encoding: options.Encoding = None,
     dtype: options.Dtype = None,
     setting: options.Settings = None,
 ) -> None:
@@ -36,7 +38,7 @@ def explain(
         raise errors.invalid_value("--output", "another file than the documents", str(output))
     chosen_selector = find_selector(selector, options={}, resolve_path=Path, ratio=ratio)
     sampling = Sampling(max_tokens)
-    texts = list(map(files.read_text, documents))
+    texts = read_documents(documents, encoding)
     prompt = Prompt(system=system, documents=texts, question=question, answer_start=answer_start)
     settings = Settings.parse({"dtype": dtype, "prefix_cache": False} | options.settings(setting))
     page = render_explanation(Engine.from_settings(model, settings), model, prompt, sampling, chosen_selector)

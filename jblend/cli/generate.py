@@ -40,6 +40,7 @@ def generate(
     selector: options.Selector = "default",
     ratio: options.Ratio = 0.15,
     max_tokens: Annotated[int, Option(help="The longest answer, where a line does not say.")] = 128,
+    encoding: options.Encoding = None,
     dtype: options.Dtype = None,
     setting: options.Settings = None,
     trace: Annotated[Path | None, Option(help="Write the last iterations: .jsonl, or .json for Perfetto.")] = None,
@@ -49,7 +50,7 @@ def generate(
     selector_by_name(selector, ratio)
     Sampling(max_tokens)
     defaults = {"selector": selector, "ratio": ratio, "max_tokens": max_tokens}
-    lines = files.read_lines(file)
+    lines = files.read_lines(file, encoding)
     first_line = next(lines, None)
     if first_line is None:
         raise JblendError(f"{file} holds no requests")
@@ -98,7 +99,8 @@ def _submit_lines(
     for line_number, line in lines:
         label: dict[str, Any] = {"line": line_number}
         try:
-            values = {name: value for name, value in files.parse_object(line).items() if value is not None}
+            given = files.parse_object(line).items()
+            values = {name: files.whole_float_as_int(value) for name, value in given if value is not None}
             if "id" in values:
                 id = values["id"]
                 label["id"] = id if isinstance(id, str) else errors.require_int("id", id, -(2**63))

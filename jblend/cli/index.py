@@ -31,6 +31,7 @@ def index(
     cache_salt: Annotated[str, Option(help="That of the prompts that will use these documents.")] = "",
     shard: Annotated[str | None, Option(metavar="I/N", help="Index only the Ith of N parts of the documents.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Write nothing, and estimate tokens, bytes and time.")] = False,
+    encoding: options.Encoding = None,
     dtype: options.Dtype = None,
     setting: options.Settings = None,
     as_json: options.Json = False,
@@ -47,6 +48,7 @@ def index(
         text_column=text_column,
         id_column=id_column,
         cache_salt=cache_salt,
+        encoding=encoding,
     )
     with quiet("jblend.engine.indexing.sources", everything=True):  # the run itself gives the same warnings
         sources.find_files(paths, store_root=None)

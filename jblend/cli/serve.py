@@ -27,6 +27,9 @@ def serve(
         list[str] | None, Option(metavar="NAME=PATH", help="A LoRA adapter, which requests choose as their model.")
     ] = None,
     separator: Annotated[str | None, Option(help="A text that marks off documents inside a prompt.")] = None,
+    allow_selector: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Repeat it to warm up these selectors, and refuse all others.")
+    ] = None,
     warmup: Annotated[bool, Option(help="Compile before the first request.")] = True,
     dtype: options.Dtype = None,
     setting: options.Settings = None,
@@ -46,6 +49,7 @@ def serve(
     overrides: dict[str, Any] = {
         "adapters": _parse_adapters(adapter or []),
         "separator": separator,
+        "selectors": allow_selector or None,
         "engine": settings | options.settings(setting),
         "warmup": None if warmup else [],
     }

@@ -57,7 +57,10 @@ def ls(
     chunks: Annotated[bool, Option("--chunks", help="List the files of KV instead: bytes and key.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print a JSON line each, with a document's text.")] = False,
 ) -> None:
-    """List the documents: chunks, files of KV, and id."""
+    """List the documents: chunks, files of KV, and id.
+
+    Files are counted across models, settings and earlier texts, so they can outnumber the chunks.
+    """
     from jblend.store import upkeep
 
     with _opened(store) as folder:

@@ -2,11 +2,20 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from jblend.config.model import Window
 
 # In tokens. The digest pass holds a piece of a chunk twice, and its scratch pages are set aside for good.
 LONGEST_DIGEST_PIECE = 2048
+MAX_GPU_ENCODE_TOKENS = 512
+
+
+class BuildCall(NamedTuple):
+    """One call of the model, on the way to a chunk's KV or to the ranking for its digests."""
+
+    piece: range  # the chunk's tokens that this pass is over: all of them, but for the digest of a long chunk
+    rows: range  # the part of that pass which this call runs. A digest's pass is the piece, an instruction, the piece.
 
 
 @dataclass(frozen=True)
@@ -30,10 +39,11 @@ class Limits:
     tiered: bool  # a chunk that the device lacks may yet come from host memory or the store
     max_adapters: int
     windows: tuple[Window, ...]  # for each group of layers
+    instruction_tokens: int  # the digest pass puts so many between a chunk and its repetition
 
     @cached_property
-    def groups(self) -> int:
-        """The number of layer groups. A page table has so many entries, side by side, for each `page_size` tokens."""
+    def num_layer_groups(self) -> int:
+        """A page table has an entry for each group of layers, side by side, for each `page_size` tokens."""
         return len(self.windows)
 
     @property
@@ -51,13 +61,35 @@ class Limits:
         """The longest prefix that gets no prefill step of its own: it takes about as long as reading the weights."""
         return self.max_batched_tokens // 16
 
+    @property
+    def block_size(self) -> int:
+        """The tokens in a block of cached KV."""
+        return 16 if self.cpu else 64
+
+    @property
+    def max_encode_tokens(self) -> int:
+        """The most tokens of one call that encodes: whole blocks, and within the budget if that holds one."""
+        tokens = max(self.max_batched_tokens // self.block_size, 1) * self.block_size
+        return tokens if self.cpu else min(tokens, MAX_GPU_ENCODE_TOKENS)
+
+    def build_calls(self, tokens: int, is_digest: bool) -> tuple[BuildCall, ...]:
+        """Return the calls that encode a chunk, or digest it. No load changes them, so none changes the result."""
+        if not is_digest:
+            return tuple(BuildCall(range(tokens), rows) for rows in _cut(tokens, self.max_encode_tokens))
+        longest_piece = min(LONGEST_DIGEST_PIECE, (self.model_context - self.instruction_tokens) // 2)
+        return tuple(
+            BuildCall(piece, rows)
+            for piece in _cut(tokens, longest_piece)
+            for rows in _cut(2 * len(piece) + self.instruction_tokens, self.max_batched_tokens)
+        )
+
     def pages_for(self, tokens: int) -> int:
         """Return how many pages hold the KV of so many tokens, in all layers."""
-        return pages_per_group(tokens, self.page_size) * self.groups
+        return pages_per_group(tokens, self.page_size) * self.num_layer_groups
 
     def slots_in(self, pages: int) -> int:
         """Return how many tokens' KV so many pages can hold, in all layers."""
-        return pages // self.groups * self.page_size
+        return pages // self.num_layer_groups * self.page_size
 
     def peak_pages(self, at_once: int, slots: int, branches: int = 1) -> int:
         """Return the most pages that a request ever holds.
@@ -75,6 +107,10 @@ class Limits:
             else:
                 at_end += unwindowed
         return max(self.pages_for(at_once), at_end)
+
+
+def _cut(size: int, longest: int) -> list[range]:
+    return [range(start, min(start + longest, size)) for start in range(0, size, longest)]
 
 
 def pages_per_group(tokens: int, page_size: int) -> int:

@@ -68,6 +68,12 @@ def _path(name: str, value: Any) -> str:
     return path
 
 
+def _revision(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise errors.invalid_value(name, "the name of a branch, a tag or a commit, as a string", value)
+    return errors.require_text(name, value)
+
+
 def _preamble(name: str, value: Any) -> str | tuple[int, ...]:
     if not isinstance(value, str):
         return errors.require_token_ids(name, value)
@@ -121,6 +127,7 @@ class Settings:
     random_weights: Annotated[bool, errors.require_bool] = False
     compilation_cache: Annotated[bool, errors.require_bool] = True
     max_model_len: Annotated[int | None, _positive_int] = None
+    revision: Annotated[str | None, _revision] = None
 
     @staticmethod
     def parse(given: dict[str, Any]) -> "Settings":

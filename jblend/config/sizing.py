@@ -74,4 +74,5 @@ def choose_limits(
         tiered=bool(settings.store or settings.host_cache_bytes),
         max_adapters=settings.max_adapters,
         windows=tuple(config.windows[layers[0]] for layers in config.groups),
+        instruction_tokens=instruction,
     )

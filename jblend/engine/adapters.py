@@ -27,6 +27,7 @@ UNSUPPORTED_OPTIONS = (
     "monteclora_config",
 )  # fmt: skip
 SUPPORTED_INITS = (None, True, False, "gaussian", "eva", "orthogonal")  # the others change the model's own weights
+PEFT_DEFAULT_TARGETS = ("q_proj", "v_proj")
 PEFT_DEFAULT = 8  # of both `r` and `lora_alpha`
 
 
@@ -79,6 +80,8 @@ class Adapters:
                     raise JblendError(f"it adapts layer {layer} of a model of {self._config.layers}; it is for another")
                 if (layer, projection) in matrices:  # this is B, which was read along with A
                     continue
+                if not _is_targeted(peft_config, module, layer):
+                    raise JblendError(f"it holds {name}, which its {CONFIG_FILE} does not target; PEFT would drop that")
                 outputs, inputs = shapes[projection]
                 rank, scale = self._rank_and_scale(peft_config, module)
                 lora_a = self._read_matrix(file, names, f"base_model.model.{module}.lora_A.weight", (rank, inputs))
@@ -119,7 +122,9 @@ class Adapters:
 
 
 def _download(name: str) -> Path:
-    return hub.download("adapter", name, [CONFIG_FILE, WEIGHTS_FILE], tqdm_class=hub.NoBar)
+    repository, _, revision = name.partition("@")
+    wanted = [CONFIG_FILE, WEIGHTS_FILE]
+    return hub.download("adapter", repository, wanted, revision=revision or None, tqdm_class=hub.NoBar)
 
 
 def _require_plain_lora(peft_config: dict[str, Any]) -> None:
@@ -133,6 +138,26 @@ def _require_plain_lora(peft_config: dict[str, Any]) -> None:
     init = peft_config.get("init_lora_weights")
     if init not in SUPPORTED_INITS:
         raise JblendError(f"init_lora_weights {init!r} changes the model's weights; have PEFT make it plain LoRA")
+
+
+def _is_targeted(peft_config: dict[str, Any], module: str, layer: int) -> bool:
+    """Say whether PEFT would adapt a module, by `target_modules`, `exclude_modules` and `layers_to_transform`."""
+
+    def matches(field: str, names: Any) -> bool:
+        if not isinstance(names, str):
+            return any(f".{module}".endswith(f".{name}") for name in errors.require_list(field, names, "names"))
+        try:
+            return names.lower() == "all-linear" or re.fullmatch(names, module) is not None
+        except re.error as error:
+            raise JblendError(f"{field} is not a regular expression: {error}") from None
+
+    targets = peft_config.get("target_modules") or PEFT_DEFAULT_TARGETS
+    if matches("exclude_modules", peft_config.get("exclude_modules") or ()) or not matches("target_modules", targets):
+        return False
+    layers = peft_config.get("layers_to_transform")
+    if layers in (None, []) or isinstance(targets, str) or module in targets:
+        return True
+    return layer in (layers if isinstance(layers, list) else [layers])
 
 
 def _module_setting(peft_config: dict[str, Any], field: str, overrides_field: str, module: str) -> Any:

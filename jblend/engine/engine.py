@@ -59,7 +59,7 @@ class Engine:
     def __init__(self, parts: EngineParts) -> None:
         self.input_processor = parts.input_processor
         self._loop = parts.loop
-        self._runner = parts.runner
+        self._runner = parts.runner  # holds the model and the pool inside the back end; None if that is simulated
         self._weights_hash = parts.weights_hash
 
     @classmethod
@@ -67,6 +67,7 @@ class Engine:
         cls,
         model: NameOrPath,
         *,
+        revision: str | None = None,
         dtype: "DTypeLike | None" = None,
         attention: Literal["auto", "xla", "native", "triton", "mosaic"] = "auto",
         max_model_len: int | None = None,
@@ -101,6 +102,7 @@ class Engine:
 
         Args:
             model: A name on the Hugging Face hub, or a folder.
+            revision: The branch, tag or commit of a hub name. By default, the newest commit of main.
             dtype: float32, bfloat16 or float16.
             attention: The attention kernels. "auto" takes the fastest that can run; a named one runs or raises.
             max_model_len: The most tokens of a prompt and its answer.
@@ -161,7 +163,8 @@ class Engine:
             prompt: A prompt, or a list of them.
             sampling: How tokens are chosen. By default, greedily and up to 128 of them.
             selector: Which document tokens are recomputed. By default, `selectors.Calibrated(0.15)`.
-            adapter: A LoRA adapter's hub name or folder. A list of prompts also takes a list, with one or None each.
+            adapter: A LoRA adapter's folder, or its hub name with any "@REVISION".
+                A list of prompts also takes a list, with one or None for each.
 
         Returns:
             A `Completion`, or a list of them in the prompts' order.
@@ -278,14 +281,20 @@ class Engine:
             adapter: That of those prompts.
         """
         requests = self.input_processor.with_adapter(adapter).document_requests(documents, selector, cache_salt)
+        evictions_before = self.stats.store_evictions
         raise_first_error(self.run_requests(requests))
-        if self._loop.loader:
-            self.flush()
-            return
+        self.flush()
         keys = {key for request in requests for key in request.chunk_keys}
-        dropped = sum(key not in self._loop.state.cache for key in keys)
-        if dropped:
-            log.warning("%d of %d documents did not fit in the cache; raise chunk_cache_bytes", dropped, len(keys))
+        if not self._loop.loader:
+            dropped = sum(key not in self._loop.state.cache for key in keys)
+            if dropped:
+                log.warning("%d of %d documents did not fit in the cache; raise chunk_cache_bytes", dropped, len(keys))
+        elif self.stats.store_evictions > evictions_before:
+            folder = self._store_folder()
+            with files.reporting_errors("read the store", folder):
+                dropped = sum(not folder.holds(key, None) for key in keys)
+            if dropped:
+                log.warning("%d of %d documents did not fit in the store; raise store_bytes", dropped, len(keys))
 
     def index(self, paths: "Paths", *, adapter: NameOrPath | None = None, **options: Any) -> "Indexed":
         """Split files into chunks, and encode those into the store. A second run does only what is left.
@@ -293,8 +302,8 @@ class Engine:
         Args:
             paths: A file or a folder, or a list of them.
             adapter: The LoRA adapter that prompts over these documents will use.
-            options: `chunk_tokens`, `digests`, `shard`, `dry_run`, `text_column`, `id_column` and `cache_salt`.
-                docs/store.md describes them.
+            options: `chunk_tokens`, `digests`, `shard`, `dry_run`, `text_column`, `id_column`, `encoding` and
+                `cache_salt`. docs/store.md describes them.
 
         Returns:
             The counts of documents, chunks, tokens and bytes.
@@ -306,13 +315,15 @@ class Engine:
         return Indexer(processor, self._loop, folder, errors.build(Options, "index", options)).run(paths)
 
     def passages(self) -> Iterator[tuple[str, str]]:
-        """Yield the id and the text of every indexed chunk, to build a retriever from."""
-        from jblend.store.documents import Documents
+        """Yield the id and the text of every indexed chunk, to build a retriever from.
+
+        A document whose record is damaged is left out, with a warning.
+        """
+        from jblend.store import upkeep
 
         folder = self._store_folder()
         with files.reporting_errors("read the store", folder):
-            for document in Documents(folder):
-                yield from document.passages
+            yield from upkeep.passages(folder)
 
     def remove_documents(self, ids: Sequence[str]) -> None:
         """Delete the indexed documents of these ids, with their KV in the store, in host memory and on the device."""
@@ -398,6 +409,7 @@ class Engine:
             max_tokens: The most prompt tokens that will be in flight at once. By default, any number.
         """
         wanted = self.input_processor.warmup_for(selectors, max_tokens)
+        self._loop.state.unfinished_build = None  # it starts again, since the preamble is encoded in its scratch pages
         with self._loop.using_the_backend():
             self._loop.backend.warmup(wanted)
 
@@ -443,7 +455,10 @@ class Engine:
                 `input_processor.with_preamble` gives the others, which share the weights, the pool and the cache.
             emulate_gpu: Run on a CPU in a GPU's form, with interpreted kernels. That is slow, and is for checks.
         """
-        return cls(start(model, settings, preambles, emulate_gpu))
+        from jblend.backends.jax_settings import default_numerics  # loads jax, which `import jblend` must not
+
+        with default_numerics():
+            return cls(start(model, settings, preambles, emulate_gpu))
 
     @classmethod
     def from_backend(cls, backend: Backend, input_processor: InputProcessor, clock: Clock, trace: int) -> "Engine":
@@ -464,13 +479,13 @@ class Engine:
 
     def submit_request(self, request: Request, arrival: float) -> Handle:
         """Queue a request that the input processor has made."""
-        sequence = self._loop.sequence(request, arrival)
+        sequence = self._loop.make_sequence(request, arrival)
         self._loop.submit(sequence)
         return Handle(sequence)
 
     def run_requests(self, requests: list[Request], arrival: float | None = None) -> list[Handle]:
         """Run requests as one batch, until each has ended or failed. If a step raises, all are cancelled."""
-        sequences = self._loop.finish(requests, self.now if arrival is None else arrival)
+        sequences = self._loop.run_to_completion(requests, self.now if arrival is None else arrival)
         return [Handle(sequence) for sequence in sequences]
 
     @contextmanager
@@ -479,7 +494,7 @@ class Engine:
         assert self._runner is not None, "a simulated engine has no KV"
         request = replace(request, inspected=True)
         request_checks.check_pages(request, self.input_processor.limits)  # it keeps what its windows have passed
-        with self._loop.finish_and_retain(request) as (sequence, pages):
+        with self._loop.run_and_retain(request) as (sequence, pages):
             handle = Handle(sequence)
             raise_first_error([handle])
             yield Inspector(handle, pages, self._runner)

@@ -1,9 +1,12 @@
 """Turn what a caller gave into a `Request`, and refuse here whatever could never run."""
 
+import logging
 import os
+import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from random import Random, SystemRandom
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +35,13 @@ if TYPE_CHECKING:
     from jblend.store.documents import Document
     from jblend.store.tiers import Tiers
 
+log = logging.getLogger(__name__)
+
+NO_PROFILE = (
+    "this model and preamble have no learned profile, so the default selector goes by attention alone; "
+    "`jblend calibrate` learns one"
+)
+
 
 @dataclass(frozen=True)
 class InputProcessor:
@@ -52,6 +62,7 @@ class InputProcessor:
     adapters: "Adapters | None" = None  # reads adapters by name
     seed_source: Random = field(default_factory=SystemRandom)  # for requests that have no seed
     adapter: Adapter | None = None
+    already_said: set[str] = field(default_factory=set)  # all variants share it
 
     def with_adapter(self, name: str | os.PathLike[str] | None) -> "InputProcessor":
         """Return the variant for a LoRA adapter. Its chunks have other keys, and it uses nothing that was learned."""
@@ -83,6 +94,7 @@ class InputProcessor:
 
         `continuations` are scored after the answer, over the same KV. None among them stands for the answer itself.
         """
+        created_at = time.time()
         prompt = self.tokenize(prompt)
         selector = _checked_selector(selector)
         sampling = Sampling() if sampling is None else sampling
@@ -99,6 +111,8 @@ class InputProcessor:
         layers = self.probed_layers(selector)
         chunks = self._chunks(prompt, selector)
         learned = self._learned_for(selector) if chunks else None
+        if chunks and selector.needs().calibrated and 0 < selector.ratio < 1 and not learned and not self.adapter:
+            self._say_once(NO_PROFILE)
         request = Request(
             prompt=prompt,
             sampling=sampling,
@@ -110,6 +124,7 @@ class InputProcessor:
             learned=learned,
             continuations=continuations,
             adapter=self.adapter,
+            created_at=created_at,
         )
         request_checks.check_outputs(request, self.config, self.limits)
         request_checks.check_pages(request, self.limits)
@@ -123,6 +138,7 @@ class InputProcessor:
 
     def document_requests(self, documents: Sequence[Any], selector: Selector | None, salt: str) -> list[Request]:
         """Make a request for each chunk of these documents, which only fills the chunk cache."""
+        created_at = time.time()
         salt = errors.require_text("cache_salt", salt)
         selector = _checked_selector(selector)
         if not self._needs_digest(selector) and not isinstance(selector, FullPrefill):
@@ -134,7 +150,7 @@ class InputProcessor:
                     prompt = Prompt.from_ids((), [ids], (), cache_salt=salt)
                     if prompt.ids:
                         requests.append(self.make_request(prompt, Sampling(1), selector))
-        return [replace(request, encode_only=True) for request in requests if request.chunks]
+        return [replace(request, encode_only=True, created_at=created_at) for request in requests if request.chunks]
 
     def warmup_for(self, given: Sequence[Selector] | None, max_tokens: int | None) -> Warmup:
         """Say which executables requests with these selectors can need. None stands for all built-in ones."""
@@ -161,14 +177,24 @@ class InputProcessor:
             return prompt
         if not isinstance(prompt, Prompt):
             raise errors.invalid_value("the prompt", "a Prompt, such as Prompt(question=...)", prompt)
-        documents = [text for document in prompt.documents for text in self._chunk_texts(document, prompt.cache_salt)]
-        texts = [prompt.system or "", prompt.question, prompt.answer_start, *map(str.rstrip, documents)]
-        texts += [turn["content"] for turn in prompt.history]
-        return self._tokenizer_for(*texts).lay_out(replace(prompt, documents=documents))
+        texts = [prompt.system or "", prompt.question, prompt.answer_start]
+        characters = sum(map(len, texts)) + sum(len(turn["content"]) for turn in prompt.history)
+        documents: list[str] = []
+        indexed = []
+        for document in prompt.documents:
+            if not isinstance(document, str):
+                indexed.append(self.find_indexed(document["id"]))
+            chunks = [document] if isinstance(document, str) else indexed[-1].chunks
+            characters += sum(len(text.rstrip()) for text in chunks)
+            self._tokenizer_for(characters)  # so that a prompt is refused before its other ids are looked up
+            documents += chunks
+        tokenized = self._tokenizer_for(characters).lay_out(replace(prompt, documents=documents))
+        self.link_indexed(indexed, prompt.cache_salt)
+        return tokenized
 
     def tokenize_document(self, document: str) -> TokenIds:
         """Return the ids that a document has as a chunk of any prompt."""
-        return self._tokenizer_for(document.rstrip()).chunk(document)
+        return self._tokenizer_for(len(document.rstrip())).chunk(document)
 
     def detokenize(self, ids: Sequence[int]) -> str:
         checked = errors.require_token_ids("the list", ids)
@@ -183,14 +209,16 @@ class InputProcessor:
         document, named_chunks = self.tiers.by_deadline(lambda: records.resolve(name))
         return replace(document, chunks=document.chunks[named_chunks])
 
-    def link_indexed(self, document: "Document", salt: str) -> None:
-        """Add the keys that a document's chunks have here to its record, so that removing it finds their KV."""
-        assert self.tiers is not None and self.tiers.documents is not None
-        records = self.tiers.documents
-        self._tokenizer_for(*document.chunks)
-        new_keys = {self.chunk_key(self.tokenize_document(text), salt) for text in document.chunks} - document.keys
-        if new_keys:
-            self.tiers.later(lambda: records.link(document.id, new_keys))
+    def link_indexed(self, documents: Sequence["Document"], salt: str) -> None:
+        """In the background, add the keys that documents have here to their records, so that `rm` finds that KV."""
+        new_keys: dict[str, set[bytes]] = defaultdict(set)
+        for document in documents:
+            keys = {self.chunk_key(self.tokenize_document(text), salt) for text in document.chunks}
+            new_keys[document.id] |= keys - document.keys
+        for id, keys in new_keys.items():
+            if keys:
+                assert self.tiers is not None and self.tiers.documents is not None
+                self.tiers.later(partial(self.tiers.documents.link, id, keys))
 
     def chunk_key(self, ids: TokenIds, salt: str) -> bytes:
         """Return the key of a chunk's KV. A long chunk is encoded behind only as much of the preamble as fits."""
@@ -216,6 +244,11 @@ class InputProcessor:
         if selector.needs().drift and self.config.layers <= DRIFT_LAYER:
             raise JblendError(f"drift is measured at layer {DRIFT_LAYER}, which this model does not have")
         return selector.ratio > 0 and selector.needs().drift
+
+    def _say_once(self, warning: str) -> None:
+        if warning not in self.already_said:
+            self.already_said.add(warning)
+            log.warning(warning)
 
     def _needs_digest(self, selector: Selector) -> bool:
         """Say whether the selector probes only part of each chunk, so that the chunk's tokens must be ranked."""
@@ -250,33 +283,31 @@ class InputProcessor:
                 key=self.chunk_key(ids, salt),
                 preamble=self.preamble,
                 preamble_length=min(len(self.preamble), self.config.context - len(ids)),
-                digest=digest_size(len(ids), digest_share),
+                digest_size=digest_size(len(ids), digest_share),
                 digest_key=digest_key(self.model_key, self.instruction, ids, salt) if needs_ranking else None,
                 adapter=self.adapter,
             )
             chunks.append(chunk)
         return tuple(chunks)
 
-    def _chunk_texts(self, document: str | Mapping[str, str], salt: str) -> Sequence[str]:
-        """Return a document's chunks: a text is one, and an indexed document has those that indexing cut."""
-        if isinstance(document, str):
-            return [document]
-        record = self.find_indexed(document["id"])
-        self.link_indexed(record, salt)
-        return record.chunks
-
     def _chunk_ids(self, document: Any, salt: str) -> list[Any]:
-        """Return the ids of each of a document's chunks. What is neither a text nor an id is taken for ids."""
+        """Return the ids of each of a document's chunks: a text is one, and an indexed one has those that were cut.
+
+        What is neither a text nor an id is taken for token ids.
+        """
         if not isinstance(document, str | Mapping):
             return [document]
-        texts = self._chunk_texts(checked_document("it", document), salt)
-        return [self.tokenize_document(text) for text in texts]
+        checked = checked_document("it", document)
+        if isinstance(checked, str):
+            return [self.tokenize_document(checked)]
+        record = self.find_indexed(checked["id"])
+        self.link_indexed([record], salt)
+        return [self.tokenize_document(text) for text in record.chunks]
 
-    def _tokenizer_for(self, *texts: str) -> Tokenizer:
-        """Return the tokenizer, unless the texts cannot fit: tokenizing takes a second for every few megabytes."""
+    def _tokenizer_for(self, characters: int = 0) -> Tokenizer:
+        """Return the tokenizer, unless so much text cannot fit: tokenizing takes a second for every few megabytes."""
         if self.tokenizer is None:
             raise JblendError("this model has no tokenizer.json, so it takes only Prompt.from_ids")
-        characters = sum(map(len, texts))
         if characters > self.limits.context * self.tokenizer.longest_token:
             limit = request_checks.describe_context(self.config, self.limits)
             raise JblendError(f"the prompt has {characters:,} characters, far over {limit} tokens")

@@ -34,6 +34,7 @@ def room_after(
 def check_outputs(request: Request, config: ModelConfig, limits: Limits) -> None:
     """Refuse samples, log-probabilities, logits or hidden states that the engine cannot give."""
     sampling = request.sampling
+    errors.require_in_vocabulary("stop_token_ids", tuple(sampling.stop_token_ids), config.vocabulary)
     if request.branches > limits.max_sequences:
         raise JblendError(
             f"{request.branches:,} samples or beams run at once, and max_sequences is {limits.max_sequences}"

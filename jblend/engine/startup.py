@@ -71,8 +71,9 @@ def start(
     # What is quick to check goes before the weights, which take their time.
     folder = _open_store(settings)
     cache_dtype = folder.dtype if folder else settings.store_dtype
-    checkpoint = Checkpoint.open(model, settings.max_model_len)
+    checkpoint = Checkpoint.open(model, settings.max_model_len, settings.revision)
     tokenizer = checkpoint.tokenizer
+    eos = checkpoint.eos
     context = checkpoint.config.context
     preamble_tokens = [preamble_ids(given, tokenizer)[: context - 1] for given in preambles or [settings.preamble]]
     instruction = tokenizer.plain(REPEAT)[: context // 3] if tokenizer else ()
@@ -125,7 +126,7 @@ def start(
         adapters=adapters,
         seed_source=Random(parallel.least_of_hosts(SystemRandom().getrandbits(62))),  # all hosts must sample alike
     )
-    loop = Loop(limits, backend, WallClock(), tokenizer, checkpoint.eos, settings.trace, loader, parallel.spans_hosts)
+    loop = Loop(limits, backend, WallClock(), tokenizer, eos, settings.trace, loader, parallel.spans_hosts)
     return EngineParts(input_processor, loop, runner, weights_hash)
 
 

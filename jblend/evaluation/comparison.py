@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Float
 
 from jblend.evaluation.methods import NO_RECOMPUTE, RANDOM, MethodKey
-from jblend.evaluation.metrics import ANSWER_METRICS
+from jblend.evaluation.metrics import LEAD_METRICS
 from jblend.evaluation.rows import Row
 
 RESAMPLES = 2000
-MIN_RIGHT_SCORE = {"word_f1": 0.5, "rouge_l": 0.5, "exact_match": 1.0, "string_match": 1.0}  # of a right answer
+MIN_RIGHT_SCORE = {"word_f1": 0.5, "rouge_l": 0.5, "official": 0.5, "exact_match": 1.0, "string_match": 1.0}
 MIN_RETAINED_SHARE = 0.99  # of full prefill's score, for a ratio to be "within 1%"
 # If none of n right answers is lost, up to 3 in n may still be (at 95%), though every resample says that none is.
 MIN_EXAMPLES_TO_CONFIRM = 300
@@ -83,7 +83,7 @@ class Comparison:
         """Return a metric for each example. A missing one is 0 if it judges the answer, and otherwise NaN."""
         column = self.methods.index(method)
         values = np.array([row["results"][column].get(metric) for row in self.rows], float)
-        return np.nan_to_num(values) if metric in (*ANSWER_METRICS, "same_answer") else values
+        return np.nan_to_num(values) if metric in (*LEAD_METRICS, "same_answer") else values
 
     def count_failures(self, method: MethodKey) -> int:
         column = self.methods.index(method)

@@ -11,6 +11,7 @@ from jblend.engine import Engine, Handle, InputProcessor
 from jblend.errors import EngineDeadError, JblendError
 from jblend.evaluation import metrics
 from jblend.evaluation.methods import Method
+from jblend.evaluation.official import official_score
 from jblend.evaluation.tasks.task import Task
 from jblend.messages.request import Request
 from jblend.text.prompt import TokenIds, TokenPrompt
@@ -65,6 +66,9 @@ class Evaluator:
                 results.append(_failed_result(method, outcome.error))
             else:
                 results.append(self._result(method, outcome, full, example.answers, timed))
+        if task.lead_metric == metrics.OFFICIAL:
+            for result in results:
+                result[metrics.OFFICIAL] = None if result["error"] else official_score(result["answer"], example)
         return row | {"results": results}
 
     def _run_methods(
@@ -119,7 +123,7 @@ class Evaluator:
         gold_ids = request.continuations[1] or completion.token_ids  # an empty one stands for the answer itself
         had_to_encode = "encode" in completion.blend.times or "digest" in completion.blend.times
         config = self._engine.input_processor.config
-        values = metrics.answer_metrics(completion.text, gold_answers) | {
+        values = metrics.answer_metrics(completion.text, [gold for gold in gold_answers if gold.strip()]) | {
             "kl": metrics.kl(full.continuation_logprobs()[0], full_answer_logprobs),
             "same_answer": float(completion.text == full.text),
             "gold_logprob": float(gold_logprobs[np.arange(len(gold_ids)), gold_ids].sum(dtype=np.float64)),
@@ -136,7 +140,7 @@ def _tokenize_gold(task: Task, answers: Sequence[str], processor: InputProcessor
     """Return the ids of the first answer as the model would write it next, or of all where all are asked for."""
     assert processor.tokenizer is not None
     answers = [answer.strip() for answer in answers if answer.strip()]
-    text = ", ".join(answers) if task.metric == "string_match" else answers[0]
+    text = ", ".join(answers) if task.lead_metric == "string_match" else answers[0]
     needs_space = task.answer_start[-1:].isalnum() or task.answer_start.endswith(":")
     return processor.tokenizer.plain(" " + text if needs_space else text)
 

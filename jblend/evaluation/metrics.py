@@ -1,8 +1,5 @@
 """Measure an answer against the gold ones, a blend's distance from full prefill, and a blend's cost."""
 
-import re
-import string
-from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -11,11 +8,13 @@ import numpy as np
 from jaxtyping import Float
 
 from jblend.config.model import ModelConfig
+from jblend.evaluation import words
 from jblend.messages.request import DRIFT_LAYER, Request
 
 ANSWER_METRICS = ("word_f1", "exact_match", "rouge_l", "string_match")  # each is from 0 to 1
+OFFICIAL = "official"  # the score by a benchmark's own rules. Only a task that leads with it has it.
+LEAD_METRICS = (*ANSWER_METRICS, OFFICIAL)
 ALL_METRICS = (*ANSWER_METRICS, "kl", "same_answer", "gold_logprob", "first_token_seconds", "compute_share")
-DROP_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def answer_metrics(answer: str, gold: Sequence[str]) -> dict[str, float]:
@@ -25,18 +24,14 @@ def answer_metrics(answer: str, gold: Sequence[str]) -> dict[str, float]:
 
 def word_f1(answer: str, gold: Sequence[str]) -> float:
     """Return the F1 of the answer's words against those of the closest gold answer."""
-    answer_words = _normalized_words(answer)
-
-    def f1(gold_words: list[str]) -> float:
-        shared = (Counter(answer_words) & Counter(gold_words)).total()
-        return 2 * shared / (len(answer_words) + len(gold_words)) if shared else 0.0
-
-    return max(f1(_normalized_words(reference)) for reference in gold)
+    split = words.splitter_for(gold)
+    return max(words.f1(split(answer), split(reference)) for reference in gold)
 
 
 def exact_match(answer: str, gold: Sequence[str]) -> float:
     """Return 1 if the answer has the same words as one of the gold answers, and otherwise 0."""
-    return float(_normalized_words(answer) in map(_normalized_words, gold))
+    split = words.splitter_for(gold)
+    return float(split(answer) in map(split, gold))
 
 
 def rouge_l(answer: str, gold: Sequence[str]) -> float:
@@ -46,8 +41,8 @@ def rouge_l(answer: str, gold: Sequence[str]) -> float:
 
 def string_match(answer: str, gold: Sequence[str]) -> float:
     """Return RULER's metric: the share of the gold answers that the answer holds, ignoring case."""
-    matched = [reference for reference in gold if reference.lower() in answer.lower()]
-    return len(matched) / len(gold)
+    references = [reference.lower() for reference in gold if reference.strip()]  # any answer holds a blank one
+    return sum(reference in answer.lower() for reference in references) / max(len(references), 1)
 
 
 def kl(full: Float[np.ndarray, "tokens vocabulary"], blend: Float[np.ndarray, "tokens vocabulary"]) -> float:
@@ -88,11 +83,6 @@ def compute_share(config: ModelConfig, request: Request, recomputed: Sequence[in
     if request.measures_drift:  # CacheBlend's pass
         cost += forward_cost(all_positions[:question_start], DRIFT_LAYER) + question_start * qkv_cost
     return cost / forward_cost(all_positions, config.layers)
-
-
-def _normalized_words(text: str) -> list[str]:
-    """Split as SQuAD and LongBench do: in lower case, without ASCII punctuation, and then without articles."""
-    return re.sub(r"\b(?:a|an|the)\b", " ", text.lower().translate(DROP_PUNCTUATION)).split()
 
 
 @cache

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 from jblend import errors
 from jblend.errors import JblendError
 from jblend.evaluation.methods import MethodKey
-from jblend.evaluation.metrics import ALL_METRICS, ANSWER_METRICS
+from jblend.evaluation.metrics import ALL_METRICS, LEAD_METRICS, OFFICIAL
 from jblend.host import files
 
 log = logging.getLogger(__name__)
@@ -118,11 +118,12 @@ def open_rows(path: Path | None) -> Iterator[RowsFile]:
 
 
 def _mend_last_line(path: Path, file: BinaryIO) -> None:
-    """Cut off half a row that a killed sweep left behind, or else make sure that the file ends in a newline."""
+    """Cut off half a row that a kill left behind, and the NULs of a power cut. Then the file ends in a newline."""
     file.seek(0)
-    data = file.read()
+    data = file.read().rstrip(b"\0")
     if json.detect_encoding(data) not in ("utf-8", "utf-8-sig"):
         raise JblendError(f"{path} is no longer UTF-8, so no row can be added; save it as that")
+    file.truncate(len(data))
     stripped = data.rstrip()
     last_line_start = stripped.rfind(b"\n") + 1
     if _is_unfinished_row(stripped[last_line_start:].decode("utf-8-sig", "replace")):
@@ -134,6 +135,10 @@ def _mend_last_line(path: Path, file: BinaryIO) -> None:
 def _parse_file(path: Path) -> Iterator[tuple[int, Row]]:
     """Yield each row with its line number."""
     lines = list(files.read_lines(path))
+    if lines and "\0" in lines[-1][1]:  # after a power cut, a file can end in NULs where its last writes should be
+        line_number, line = lines.pop()
+        line = line.rstrip("\0" + files.BAD_BYTES)
+        lines += [(line_number, line)] if line else []
     if lines and _is_unfinished_row(lines[-1][1]):
         line_number, _ = lines.pop()
         log.warning("%s: line %d is an unfinished row, and is left out", path, line_number)
@@ -164,7 +169,7 @@ def _check_row(row: Row) -> None:
         raise JblendError("it is not a row that `jblend eval` wrote")
     methods = row["settings"].get("methods")
     task = row["settings"].get("task")
-    has_metric = isinstance(task, dict) and task.get("metric") in ANSWER_METRICS
+    has_metric = isinstance(task, dict) and task.get("metric") in LEAD_METRICS
     if not has_metric or not isinstance(methods, list) or not methods:
         raise JblendError("its settings are damaged")
     if len(methods) != len(row["results"]):
@@ -175,6 +180,6 @@ def _check_row(row: Row) -> None:
         errors.require_text("selector", result["selector"])
         errors.require_text("preamble", result["preamble"] or "")
         errors.require_finite("ratio", result["ratio"], 0, 1)
-        for name in ALL_METRICS:
+        for name in (*ALL_METRICS, OFFICIAL):
             if result.get(name) is not None:
                 errors.require_finite(name, result[name])

@@ -20,11 +20,11 @@ from jblend.evaluation.rows import VERSION, Row, RowKey, RowsFile, describe_chan
 
 log = logging.getLogger(__name__)
 
-# The engine's settings that rows leave out. No result depends on the first seven, and a row records the last two in
-# other ways: each method's preamble, and the profile's fingerprint.
+# The engine's settings that rows leave out. No result depends on the first seven, and a row records the last three in
+# other ways: each method's preamble, and the fingerprints of the profile and of the weights.
 UNRECORDED_SETTINGS = (
     "chunk_cache_bytes", "host_cache_bytes", "store", "store_bytes", "store_deadline", "compilation_cache", "trace",
-    "preamble", "profile",
+    "preamble", "profile", "revision",
 )  # fmt: skip
 
 

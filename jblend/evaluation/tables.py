@@ -121,7 +121,7 @@ def _main_table(title: str, comparison: Comparison) -> Table:
             _format_number(comparison.mean(method, metric).value),
             _format_interval(comparison.difference(method, full_prefill, metric), sign="+"),
             _format_interval(comparison.difference(method, random, metric), sign="+"),
-            _format_interval(comparison.mean(method, "kl")) if full_prefill else "",
+            _format_interval(comparison.mean(method, "kl")) if method != comparison.full_prefill else "",
             _format_interval(comparison.difference(method, random, "kl"), sign="+"),
             str(comparison.count_failures(method)),
         ]
@@ -133,7 +133,7 @@ def _csv_lines(comparison: Comparison, questions: str) -> Iterator[list[object]]
     for method in comparison.methods:
         names = [comparison.model, comparison.task, questions, *_method_cells(method)]
         names = [re.sub(r"^(?=\s*[=+\-@])", "'", one_line(name)) for name in names]  # or a spreadsheet sees a formula
-        for metric in ALL_METRICS:
+        for metric in dict.fromkeys([*ALL_METRICS, comparison.metric]):
             mean = comparison.mean(method, metric)
             minus_full = comparison.difference(method, comparison.full_prefill, metric)
             minus_random = comparison.difference(method, comparison.random_baseline(method), metric)

@@ -1,11 +1,13 @@
-"""Read and write users' files. They are UTF-8, -16 or -32, with any line ends; other encodings cannot be told apart."""
+"""Read and write users' files. They have any line ends, and are UTF-8, -16 or -32 unless an `encoding` is named."""
 
 import codecs
+import gzip
 import io
 import json
 import os
 import re
 import tomllib
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,9 +25,10 @@ NOT_BLANK = re.compile(f"[^{BLANKS}]")
 MARK_BAD_BYTES = "jblend-mark"
 BAD_BYTES = "\udcff"  # no valid text decodes to this
 codecs.register_error(MARK_BAD_BYTES, lambda error: (BAD_BYTES, error.end))
+NOT_UNICODE = "it is not Unicode text; save the file as UTF-8, or name its encoding (--encoding)"
 
 
-def read_text(path: Path, limit: int = LARGEST_TEXT) -> str:
+def read_text(path: Path, limit: int = LARGEST_TEXT, encoding: str | None = None) -> str:
     """Return a whole file's text, with Unix line ends. A binary file, or one over `limit` bytes, is refused."""
     with _reading(path) as file:
         too_large = os.fstat(file.fileno()).st_size > limit  # a pipe has no size, so the read is bounded too
@@ -33,14 +36,33 @@ def read_text(path: Path, limit: int = LARGEST_TEXT) -> str:
     if too_large or len(data) > limit:
         raise JblendError(f"{path} is over the limit of {limit // 2**20:,} MiB")
     try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
+        text = data.decode(require_encoding(encoding) or json.detect_encoding(data))
+    except UnicodeError as error:
         raise JblendError(
-            f"{path} is not Unicode text (at byte {error.start:,}); if it is text, save it as UTF-8"
+            f"{path} is not {encoding or 'Unicode'} text (at byte {getattr(error, 'start', 0):,}); if it is text, "
+            "save it as UTF-8, or name its encoding (--encoding)"
         ) from None
     if SIGN_OF_BINARY.search(text):
         raise JblendError(f"{path} is not a text file")
-    return re.sub("\r*\n|\r", "\n", text)
+    return unix_line_ends(text.removeprefix("\ufeff"))
+
+
+def unix_line_ends(text: str) -> str:
+    """Make each line end a newline. Carriage returns before a newline are part of it, and any other ends a line."""
+    return re.sub("\r+\n?", lambda run: "\n" if run[0].endswith("\n") else "\n" * len(run[0]), text)
+
+
+def require_encoding(encoding: Any) -> str | None:
+    """Return the name of a text encoding that Python knows, or None."""
+    try:
+        return encoding if encoding is None else io.TextIOWrapper(io.BytesIO(), encoding).encoding
+    except (LookupError, TypeError, ValueError):
+        raise errors.invalid_value("encoding", "a name such as cp1252, latin-1 or gb18030", encoding) from None
+
+
+def format_suffix(path: Path) -> str:
+    """Return the suffix that says a file's format, in lower case. That of "a.jsonl.gz" is ".jsonl"."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -84,9 +106,9 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     return value
 
 
-def read_values(path: Path, limit: int) -> Iterator[tuple[int, Any]]:
+def read_values(path: Path, limit: int, encoding: str | None = None) -> Iterator[tuple[int, Any]]:
     """Yield (first line's number, value) for each top-level value of a file: one for JSON, and many for JSON Lines."""
-    text = read_text(path, limit)
+    text = read_text(path, limit, encoding)
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     line_number = 1
     start = 0
@@ -108,28 +130,50 @@ def require_version(version: Any) -> None:
         raise errors.invalid_value("version", "1, the only one that this jblend reads", version)
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:
     """Yield (number, text) for each line that is not blank.
 
-    A line that is too long or not Unicode is yielded too, for `parse_object` to refuse, so that it spoils no other.
+    A line that is too long or not Unicode is yielded too, for `require_sound_line` to refuse, so it spoils no other.
     """
-    with open_text(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(LARGEST_TEXT + 1), ""), 1):
-            rest = line
-            while len(rest) > LARGEST_TEXT and not rest.endswith("\n"):  # skip to the end of a line that is too long
-                rest = file.readline(LARGEST_TEXT + 1)
-            if len(line) > LARGEST_TEXT:
+    for number, line in read_raw_lines(path, encoding):
+        if len(line) > LARGEST_TEXT:
+            yield number, line
+        elif NOT_BLANK.search(line):
+            yield number, line.strip(BLANKS)
+
+
+def read_raw_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:
+    """Yield (number, text) for every line, with its newline. What is not text comes as `BAD_BYTES`.
+
+    Of a line that is too long comes just enough to show that.
+    """
+    with _reading(path) as raw:
+        encoding = require_encoding(encoding) or json.detect_encoding(raw.peek(4)[:4])
+        with io.TextIOWrapper(raw, encoding, errors=MARK_BAD_BYTES) as file:
+            for number, line in enumerate(iter(lambda: file.readline(LARGEST_TEXT + 1), ""), 1):
+                rest = line
+                while len(rest) > LARGEST_TEXT and not rest.endswith("\n"):
+                    rest = file.readline(LARGEST_TEXT + 1)
                 yield number, line
-            elif NOT_BLANK.search(line):
-                yield number, line.strip(BLANKS)
+
+
+def require_sound_line(text: str) -> None:
+    """Refuse a line that is too long, or that held bytes which are not text."""
+    if len(text) > LARGEST_TEXT:
+        raise JblendError(f"it is over the limit of {LARGEST_TEXT:,} characters")
+    if BAD_BYTES in text:
+        raise JblendError(NOT_UNICODE)
+
+
+def whole_float_as_int(value: Any) -> Any:
+    """Return 2.0 as 2, and anything else as it is. pandas writes whole numbers so if their column has gaps."""
+    is_exact_int = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_exact_int else value
 
 
 def parse_object(text: str) -> dict[str, Any]:
     """Parse one JSON object. Errors call the text "it", so the caller prefixes them with where it came from."""
-    if len(text) > LARGEST_TEXT:
-        raise JblendError(f"it is over the limit of {LARGEST_TEXT:,} characters")
-    if BAD_BYTES in text:
-        raise JblendError("it is not Unicode text; save the file as UTF-8")
+    require_sound_line(text)
     try:
         value = json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
@@ -145,15 +189,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if table.setdefault(name, value) is not value:
             raise ValueError(f"the name {name[:50]!r} is given twice")
     return table
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Open a file to read piece by piece, in the encoding that it starts in. What is not text comes as `BAD_BYTES`."""
-    with _reading(path) as raw:
-        encoding = json.detect_encoding(raw.peek(4)[:4])
-        with io.TextIOWrapper(raw, encoding, errors=MARK_BAD_BYTES) as file:
-            yield file
 
 
 @contextmanager
@@ -175,6 +210,13 @@ def reporting_errors(verb: str, path: object) -> Iterator[None]:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[io.BufferedReader]:
-    with reporting_errors("read", path), path.open("rb") as file:
-        yield file
+def _reading(path: Path) -> Iterator[Any]:
+    """Open a file's bytes, through gzip if its name ends in .gz."""
+    try:
+        with (
+            reporting_errors("read", path),
+            gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file,
+        ):
+            yield file
+    except (EOFError, zlib.error, UnicodeError) as error:
+        raise JblendError(f"cannot read {path}: {error}") from None

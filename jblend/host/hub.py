@@ -50,18 +50,21 @@ class NoBar(tqdm):
         super().__init__(*arguments, **options | {"disable": True})
 
 
-def download(what: str, name: str, files: list[str], **options: Any) -> Path:
+def download(what: str, name: str, files: list[str], commit: str | None = None, **options: Any) -> Path:
     """Download those of `files` that the repository `name` has, and return their folder in the hub's cache.
 
-    Without a `revision` among the client's `options`, the first file must be there, and it fixes the commit.
-    `what` is "model" or "adapter", for messages.
+    Without a `commit`, the first file must be there, and it fixes one. `options` go to the hub's client, and may name
+    a `revision`. `what` is "model" or "adapter", for messages.
     """
     log.info("fetching %s", name)
     try:
-        if "revision" not in options:  # a mirror's index may name a newer commit than it can list
+        if commit is None:  # a mirror's index may name a newer commit than it can list
             first_file = Path(huggingface_hub.hf_hub_download(name, files[0], **options))
-            options["revision"] = first_file.parent.name  # a snapshot's folder is named by its commit
+            commit = first_file.parent.name  # a snapshot's folder is named by its commit
+        options["revision"] = commit
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=files, **options))
+    except hub_errors.RevisionNotFoundError:
+        raise JblendError(f"the {what} {name!r} has no revision {options.get('revision')!r}") from None
     except hub_errors.HFValidationError:
         raise JblendError(f"the {what} {name!r} is neither a folder here nor a hub name") from None
     except hub_errors.GatedRepoError:

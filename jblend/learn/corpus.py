@@ -54,21 +54,21 @@ class Passage:
     questions: tuple[str, ...] = ()
 
 
-def read_passages(paths: Sequence[Path], part: Sequence[float]) -> list[Passage]:
+def read_passages(paths: Sequence[Path], part: Sequence[float], encoding: str | None = None) -> list[Passage]:
     """Read the share of each file from `part[0]` to `part[1]`, or the sample documents if there are no files.
 
     Task files give their questions, and never their answers. Other files are text, and are split at blank lines.
     """
     questions_by_passage: dict[tuple[str, object], list[str]] = defaultdict(list)  # by text and source
     for path in paths:
-        if path.suffix.lower() in (".json", ".jsonl"):
-            for example in Task.parse(path, {"file": str(path), "part": part}).file_examples:
+        if files.format_suffix(path) in (".json", ".jsonl"):
+            for example in Task.parse(path, {"file": str(path), "part": part, "encoding": encoding}).file_examples:
                 for index, document in enumerate(example.documents):
                     questions = questions_by_passage[document, (path, example.source)]  # this also enters the passage
                     if index in example.gold or not example.gold:
                         questions.append(example.question[:MAX_QUESTION_CHARACTERS])
         else:
-            paragraphs = re.split(r"\n\s*\n", files.read_text(path))
+            paragraphs = re.split(r"\n\s*\n", files.read_text(path, encoding=encoding))
             start, stop = (round(share * len(paragraphs)) for share in part)
             for paragraph in paragraphs[start:stop]:
                 questions_by_passage.setdefault((paragraph, path), [])

@@ -68,7 +68,7 @@ class Answer:
         text: The generated text, without the prompt's `answer_start` or the stop string.
         token_ids: The generated tokens, with the EOS if there was one.
         logprobs: Each token's log-probability by the model alone, before penalties and temperature.
-        finish_reason: "stop" (an EOS or a stop string), "length", "cancelled" or "error".
+        finish_reason: "stop" (an EOS, a stop token or a stop string), "length", "cancelled" or "error".
         score: For a beam, its summed log-probability over (its length ** `length_penalty`).
         top_logprobs: For each token, the likeliest ids in its place and their log-probabilities, best first.
         logits: Row i is the one that token i was chosen from.

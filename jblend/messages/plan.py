@@ -6,11 +6,12 @@ The ids in a plan are those of sequences. A request is one sequence, and has ano
 from collections import Counter
 from dataclasses import dataclass, field
 from math import ceil
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from jblend.config.limits import BuildCall
 from jblend.messages.completion import RowDetail
 from jblend.messages.request import Adapter, Chunk, Sampling
 from jblend.profiles import Learned
@@ -49,21 +50,23 @@ class Admission(NamedTuple):
 
 @dataclass(frozen=True)
 class Build:
-    """Make a missing entry of the chunk cache: encode a chunk's KV, or rank its tokens for digests."""
+    """Make a missing entry of the chunk cache: encode a chunk's KV, or rank its tokens for digests.
+
+    One that is over an iteration's budget is split like a prefill. Until it ends, no other may touch its pages.
+    """
 
     sequence_id: int
     key: bytes  # the chunk's `key` or its `digest_key`
     chunk: Chunk
     pages: PageTable  # scratch space, which may be overwritten
+    calls: tuple[BuildCall, ...]  # those that this plan runs
+    cost: int  # in tokens of the budget
+    earlier_outputs: tuple[Any, ...] = ()  # what the back end returned for each call that earlier plans ran
+    is_last: bool = True  # the entry is complete after this plan
 
     @property
     def is_digest(self) -> bool:
         return self.key != self.chunk.key
-
-    @property
-    def cost(self) -> int:
-        """The tokens of the budget that it takes. The digest pass reads the chunk twice."""
-        return len(self.chunk.ids) * (2 if self.is_digest else 1)
 
 
 class Placement(NamedTuple):
@@ -102,7 +105,10 @@ class SamplingMetadata(NamedTuple):
 
 @dataclass(frozen=True)
 class Compute:
-    """One piece of a chunked prefill: run these positions of a sequence through the model, and write their KV."""
+    """One piece of a chunked prefill: run these positions of a sequence through the model, and write their KV.
+
+    A blend's recompute is one of these too, whose positions are the selected ones and the question's.
+    """
 
     sequence_id: int
     tokens: Int[np.ndarray, " context"]  # the whole sequence, which is final up to the last of `positions`
@@ -125,11 +131,15 @@ class Decodes(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe:
-    """Run the question over the placed chunks, and measure the attention that it pays to each position."""
+    """Run the question over the placed chunks, and measure the attention that it pays to each position.
+
+    A question that is over an iteration's budget is split like a prefill, and the pieces' attention adds up.
+    """
 
     sequence_id: int
     tokens: Int[np.ndarray, " context"]  # the whole sequence
-    positions: Int[np.ndarray, " tokens"]
+    all_positions: Int[np.ndarray, " all_tokens"]
+    rows: slice  # those of `all_positions` that this plan runs
     num_measured_rows: int  # the attention of so many last rows is averaged
     layers: tuple[int, ...]
     pages: PageTable
@@ -138,9 +148,17 @@ class Probe:
     adapter: Adapter | None
 
     @property
+    def positions(self) -> Int[np.ndarray, " tokens"]:
+        return self.all_positions[self.rows]
+
+    @property
+    def is_last(self) -> bool:
+        return self.rows.stop == len(self.all_positions)
+
+    @property
     def weights(self) -> Float[np.ndarray, "2 tokens"]:
         """The weights over its rows that give the mean of the measured ones, and the mean of the ending."""
-        return mean_of_last(len(self.positions), self.num_measured_rows, self.num_ending_rows)
+        return mean_of_last(len(self.all_positions), self.num_measured_rows, self.num_ending_rows)[:, self.rows]
 
     @property
     def kind(self) -> tuple[tuple[int, ...], int]:
@@ -203,6 +221,7 @@ class PlanResult:
 
     Attributes:
         built: The new entries for the chunk cache, by key.
+        unfinished_outputs: For a build that goes on in a later plan, what each of its calls so far has returned.
         decoded: The (token, logprob) of each decode, in the plan's order.
         tokens: The (token, logprob) of each compute that reached the end of its sequence.
         distributions: For a compute that scores, the log-probabilities at each output row.
@@ -214,6 +233,7 @@ class PlanResult:
     """
 
     built: dict[bytes, CacheEntry] = field(default_factory=dict)
+    unfinished_outputs: list[Any] = field(default_factory=list)
     decoded: list[tuple[int, float]] = field(default_factory=list)
     tokens: dict[int, tuple[int, float]] = field(default_factory=dict)
     distributions: dict[int, list[Float[np.ndarray, " vocabulary"]]] = field(default_factory=dict)

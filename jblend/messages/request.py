@@ -33,6 +33,7 @@ class Sampling:
         top_p: Then keep the fewest that have this share of the probability.
         seed: A draw depends only on this, the sample's number and the position. By default it is random.
         stop: A string, or several, that ends the answer and is left out of its text.
+        stop_token_ids: Tokens that end the answer as an EOS does, even with `ignore_eos`.
         ignore_eos: Go on after an EOS token.
         min_p: Drop tokens that are less likely than this share of the best one.
         repetition_penalty: Divides a positive logit, and multiplies a negative one, of any token in the prompt or
@@ -71,6 +72,7 @@ class Sampling:
     prompt_logprobs: bool = field(default=False, kw_only=True)
     logits: bool = field(default=False, kw_only=True)
     hidden_layers: Sequence[int] = field(default=(), kw_only=True)
+    stop_token_ids: Sequence[int] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         errors.require_int("max_tokens", self.max_tokens, 1)
@@ -99,6 +101,8 @@ class Sampling:
         if self.seed is not None and errors.require_int("seed", self.seed) >= 2**64:
             raise errors.invalid_value("seed", "below 2**64", self.seed)
         object.__setattr__(self, "stop", _checked_stop_strings(self.stop))
+        stop_token_ids = () if self.stop_token_ids is None else self.stop_token_ids
+        object.__setattr__(self, "stop_token_ids", errors.require_token_ids("stop_token_ids", stop_token_ids))
 
 
 def _checked_stop_strings(stop: str | Sequence[str] | None) -> tuple[str, ...]:
@@ -128,7 +132,7 @@ class Chunk:
     key: bytes  # of its KV in the chunk cache
     preamble: TokenIds
     preamble_length: int  # it is encoded behind so many tokens of `preamble`
-    digest: int  # how many of its tokens a probe sees
+    digest_size: int  # its digest is so many of its tokens, which are all of it that a probe sees
     digest_key: bytes | None  # of the ranking that picks those; None if the digest needs no ranking
     adapter: Adapter | None
 
@@ -151,6 +155,8 @@ class Request:
     encode_only: bool = False  # it ends as soon as its chunks are in the chunk cache
     adapter: Adapter | None = None
     inspected: bool = False  # it keeps all its pages, even once it has ended, until its KV has been read
+    # In seconds since the epoch, and from before its documents were looked up. The store compares it with removals.
+    created_at: float = field(default=0.0, compare=False)
 
     @cached_property
     def chunk_keys(self) -> frozenset[bytes]:

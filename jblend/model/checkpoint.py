@@ -3,7 +3,9 @@
 import logging
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,16 +19,17 @@ from jblend.host.hashing import tagged_hash
 from jblend.model.hashes import TensorHashes
 from jblend.model.parallel import WHOLE, TensorParallel, WeightSpec
 from jblend.model.weights import Model, assemble
+from jblend.text.pretrained import TOKENIZER_FILES
 from jblend.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 INDEX_FILE = "model.safetensors.index.json"
 UNSHARDED_FILE = "model.safetensors"
-SMALL_FILES = [
-    "config.json", "generation_config.json", INDEX_FILE,
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
-]  # fmt: skip
+ADAPTER_FILE = "adapter_config.json"
+SMALL_FILES = ["config.json", "generation_config.json", INDEX_FILE, ADAPTER_FILE, *TOKENIZER_FILES]
+EMBEDDING = "model.embed_tokens.weight"
+LM_HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -35,33 +38,44 @@ class Checkpoint:
 
     folder: Path
     config: ModelConfig
-    tokenizer: Tokenizer | None
-    eos: frozenset[int]  # every token id that ends an answer
+    raw_config: dict[str, Any]  # as in config.json
     hub_name: str | None  # None for a local checkpoint
-    is_16_bit: bool  # config.json says that the weights are bfloat16 or float16
 
     @staticmethod
-    def open(model: str | os.PathLike[str], max_model_len: int | None = None) -> "Checkpoint":
-        """Read the small files of a hub name, a folder, or (for random weights) a config file."""
+    def open(
+        model: str | os.PathLike[str], max_model_len: int | None = None, revision: str | None = None
+    ) -> "Checkpoint":
+        """Read the config of a hub name, a folder, or (for random weights) a config file."""
         if not isinstance(model, str | os.PathLike) or not str(model):
             raise errors.invalid_value("the model", "a hub name or a folder", model)
         path = Path(os.path.expanduser(model))
         hub_name = None if os.path.exists(path) else str(model)
         if hub_name:
-            path = hub.download("model", hub_name, SMALL_FILES, tqdm_class=hub.NoBar)
+            path = hub.download("model", hub_name, SMALL_FILES, revision=revision, tqdm_class=hub.NoBar)
+        elif revision is not None:
+            raise JblendError(f"revision picks a commit on the hub, and the model {model} is on this machine")
         config_file = path / "config.json" if path.is_dir() else path
-        folder = config_file.parent
         raw_config = read_json(config_file)
-        config = ModelConfig.parse(raw_config, max_model_len)
-        tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
+        return Checkpoint(config_file.parent, ModelConfig.parse(raw_config, max_model_len), raw_config, hub_name)
 
-        eos = {tokenizer.eos} if tokenizer and tokenizer.eos is not None else set()
-        for settings in (raw_config, read_json(folder / "generation_config.json", optional=True)):
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return Tokenizer(self.folder, self.hub_name) if (self.folder / "tokenizer.json").exists() else None
+
+    @cached_property
+    def eos(self) -> frozenset[int]:
+        """Every token id that ends an answer."""
+        eos = {self.tokenizer.eos} if self.tokenizer and self.tokenizer.eos is not None else set()
+        for settings in (self.raw_config, read_json(self.folder / "generation_config.json", optional=True)):
             ids = settings.get("eos_token_id")
             if ids is not None:
                 eos.update(errors.require_token_ids("eos_token_id", ids if isinstance(ids, list) else [ids]))
-        is_16_bit = (raw_config.get("dtype") or raw_config.get("torch_dtype")) in ("bfloat16", "float16")
-        return Checkpoint(folder, config, tokenizer, frozenset(eos), hub_name, is_16_bit)
+        return frozenset(eos)
+
+    @property
+    def is_16_bit(self) -> bool:
+        """Whether config.json says that the weights are bfloat16 or float16."""
+        return (self.raw_config.get("dtype") or self.raw_config.get("torch_dtype")) in ("bfloat16", "float16")
 
     def read_weights(
         self, dtype: str, parallel: TensorParallel = WHOLE, keep_16_bits: bool = False
@@ -80,6 +94,8 @@ class Checkpoint:
         tensor_hashes: dict[str, bytes] = {}
 
         def read_tensor(name: str, shape: tuple[int, ...]) -> np.ndarray:
+            if name == EMBEDDING and name not in unread and self.config.tied and LM_HEAD in unread:
+                name = LM_HEAD  # either of two tied tensors may be the one that was saved
             if name not in unread:
                 raise JblendError(f"the checkpoint in {self.folder} lacks the tensor {name}")
             shard = unread.pop(name)
@@ -103,8 +119,12 @@ class Checkpoint:
             return on_device.astype(fused.dtype if stays_16_bit else dtype).block_until_ready()
 
         model = replace(assemble(self.config, upload_weight), parallel=parallel)
-        # A tied checkpoint may store its head too, and old ones store RoPE's frequencies.
-        unused = [name for name in unread if name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq")]
+        if LM_HEAD in unread:  # the config says tied. As in transformers, a stored head that differs wins.
+            lm_head = upload_weight(WeightSpec({LM_HEAD: model.embedding.shape}))
+            del tensor_hashes[LM_HEAD]  # no KV depends on it, so it changes no chunk's key
+            if not np.array_equal(lm_head.addressable_data(0), model.embedding.addressable_data(0)):
+                model = replace(model, lm_head=lm_head)
+        unused = [name for name in unread if not name.endswith("rotary_emb.inv_freq")]  # old checkpoints store that
         if unused:
             raise JblendError(f"the checkpoint holds the tensor {min(unused)}, which its config.json has no use for")
         for hashes in shard_hashes.values():
@@ -112,15 +132,27 @@ class Checkpoint:
         return model, tagged_hash(**tensor_hashes)
 
     def _fetch_shards(self) -> list[Path]:
-        """Return the weights' files, after downloading any that a hub model lacks."""
-        weight_map = read_json(self.folder / INDEX_FILE, optional=True).get("weight_map", {})
+        """Return the weights' files, chosen as transformers does, after downloading any that a hub model lacks."""
+        entry = self.raw_config.get("transformers_weights")
+        if entry is None:
+            (unsharded,) = self._fetch([UNSHARDED_FILE], named_by="")
+            if unsharded.exists() or not (self.folder / INDEX_FILE).exists():  # an index beside it is a stale one
+                return [unsharded]
+            entry = INDEX_FILE
+        (path,) = self._fetch([errors.require_text("transformers_weights in config.json", entry)], "config.json")
+        if not entry.endswith(".index.json"):
+            return [path]
+        weight_map = read_json(path).get("weight_map")
         if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-            raise errors.invalid_value(f"weight_map in {INDEX_FILE}", "a map from tensors to files", weight_map)
-        names = sorted(set(weight_map.values())) or [UNSHARDED_FILE]
+            raise errors.invalid_value(f"weight_map in {entry}", "a map from tensors to files", weight_map)
+        return self._fetch(sorted(set(weight_map.values())), named_by=entry)
+
+    def _fetch(self, names: list[str], named_by: str) -> list[Path]:
+        """Return the paths of these files of the model, and download those that the hub has and we lack."""
         for name in names:
             if Path(name).name != name:
-                raise JblendError(f"{INDEX_FILE} names {name!r}, which is outside the model's folder")
+                raise JblendError(f"{named_by} names {name!r}, which is outside the model's folder")
         missing = [name for name in names if not (self.folder / name).exists()]
         if missing and self.hub_name:
-            hub.download("model", self.hub_name, missing, revision=self.folder.name)  # a snapshot is named by commit
+            hub.download("model", self.hub_name, missing, commit=self.folder.name)  # a snapshot is named by commit
         return [self.folder / name for name in names]

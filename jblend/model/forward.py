@@ -56,7 +56,7 @@ def forward(
 
     Args:
         stop_layer: Stop once this layer has written its KV, before its attention.
-        use_probe_mask: Attend past the slots in `pool.probe_mask`, as if they were not there.
+        use_probe_mask: Do not attend to the slots in `pool.probe_mask`.
         recorded: The first value of what the two callbacks update.
         record_qkv: Called in each layer, before attention.
         record_output: Called after each layer. It may miss the last, whose output is returned.

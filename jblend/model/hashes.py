@@ -6,6 +6,7 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 import numpy as np
@@ -30,7 +31,7 @@ class TensorHashes:
         self._has_unsaved = False
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):  # a damaged record is no record
             record = json.loads(self._record_path.read_bytes())
-            if record["version"] == VERSION and record["file"] == self._stamp:
+            if record == _record(self._stamp, record["tensors"]):
                 self._hashes = {name: bytes.fromhex(digits) for name, digits in record["tensors"].items()}
 
     def hash_tensor(self, name: str, tensor: np.ndarray) -> bytes:
@@ -51,8 +52,14 @@ class TensorHashes:
         draft = self._record_path.with_suffix(f".{uuid4().hex}")
         with suppress(OSError):
             draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps({"version": VERSION, "file": stamp, "tensors": tensors}))
+            draft.write_text(json.dumps(_record(stamp, tensors)))
             draft.replace(self._record_path)
+
+
+def _record(stamp: dict[str, int] | None, tensors: dict[str, str]) -> dict[str, Any]:
+    """Return what is saved of a file. Without the checksum, one flipped bit would change every chunk's key."""
+    checksum = hashlib.sha256(json.dumps(tensors, sort_keys=True).encode()).hexdigest()
+    return {"version": VERSION, "file": stamp, "tensors": tensors, "checksum": checksum}
 
 
 def _file_stamp(path: Path) -> dict[str, int] | None:

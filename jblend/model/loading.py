@@ -10,13 +10,16 @@ from jblend import errors
 from jblend.config.model import ModelConfig
 from jblend.config.settings import Settings
 from jblend.errors import JblendError
-from jblend.model.checkpoint import Checkpoint
+from jblend.host.forks import claim_device
+from jblend.model.checkpoint import ADAPTER_FILE, Checkpoint
 from jblend.model.parallel import TensorParallel
 from jblend.model.weights import Model, random_model
 from pallas_kernels.attention import Kernels
 from pallas_kernels.choice import CannotRun, choose, has_bfloat16
 
-MODEL_SETTINGS = ("dtype", "attention", "random_weights", "window", "sinks", "tensor_parallel", "max_model_len")
+MODEL_SETTINGS = (
+    "dtype", "attention", "random_weights", "window", "sinks", "tensor_parallel", "max_model_len", "revision",
+)  # fmt: skip
 
 
 def load(model: str | os.PathLike[str], **settings: Any) -> Model:
@@ -25,7 +28,7 @@ def load(model: str | os.PathLike[str], **settings: Any) -> Model:
     Args:
         model: A name on the Hugging Face hub, or a folder.
         settings: Those of `Engine.from_pretrained` that shape a model: `dtype`, `attention`, `random_weights`,
-            `window`, `sinks`, `tensor_parallel` and `max_model_len`.
+            `window`, `sinks`, `tensor_parallel`, `max_model_len` and `revision`.
 
     Returns:
         The weights as a pytree, with the config as `config`. With the native CPU kernels, matrices stay in the
@@ -33,7 +36,7 @@ def load(model: str | os.PathLike[str], **settings: Any) -> Model:
     """
     errors.require_known("setting", settings, MODEL_SETTINGS)
     parsed = Settings.parse(settings)
-    loaded, _ = materialize(Checkpoint.open(model, parsed.max_model_len), parsed)
+    loaded, _ = materialize(Checkpoint.open(model, parsed.max_model_len, parsed.revision), parsed)
     return loaded
 
 
@@ -42,6 +45,12 @@ def materialize(checkpoint: Checkpoint, settings: Settings, emulate_gpu: bool = 
 
     With `emulate_gpu` a CPU runs the model as a GPU would, with its kernels interpreted.
     """
+    if (checkpoint.folder / ADAPTER_FILE).exists() and not settings.max_adapters and not settings.random_weights:
+        raise JblendError(
+            f"the model's folder has an {ADAPTER_FILE}, whose adapter transformers would apply unasked; set "
+            "max_adapters=1, and give the model's name as `adapter` to the requests that want it"
+        )
+    claim_device()
     config = checkpoint.config.windowed(settings.window, settings.sinks)
     cpu = on_cpu() and not emulate_gpu
     dtype = settings.dtype or _default_dtype(cpu)
@@ -53,7 +62,9 @@ def materialize(checkpoint: Checkpoint, settings: Settings, emulate_gpu: bool = 
     keep_16_bits = kernels.native is not None and dtype == "float32" and not settings.random_weights
     shapes = abstract_model(device_config, "bfloat16" if keep_16_bits and checkpoint.is_16_bit else dtype)
     bytes_per_device = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
-    require_memory(bytes_per_device * parallel.devices, f"the model in {dtype}", parallel)
+    ways_out = ['a smaller dtype, such as dtype="bfloat16"'] if dtype == "float32" else []
+    ways_out += ["a smaller model"] if cpu else ["more devices (tensor_parallel)", "a smaller model"]
+    require_memory(bytes_per_device * parallel.devices, f"the model in {dtype}", ", or ".join(ways_out), parallel)
 
     if settings.random_weights:
         model = random_model(config, dtype, parallel)
@@ -82,12 +93,12 @@ def free_memory(parallel: TensorParallel) -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * parallel.devices // len(stats)
 
 
-def require_memory(nbytes: int, what: str, parallel: TensorParallel) -> None:
-    """Raise an error that names `what`, unless the devices together have this many bytes free."""
+def require_memory(nbytes: int, what: str, way_out: str, parallel: TensorParallel) -> None:
+    """Raise an error that names `what` and the `way_out`, unless the devices together have this many bytes free."""
     free = free_memory(parallel)
     if nbytes > free:
         have = "the device has" if parallel.devices == 1 else f"its {parallel.devices} devices have"
-        raise JblendError(f"{what} needs {nbytes / 2**30:,.1f} GiB, and {have} {free / 2**30:,.1f} GiB")
+        raise JblendError(f"{what} needs {nbytes / 2**30:,.1f} GiB, and {have} {free / 2**30:,.1f} GiB; try {way_out}")
 
 
 def _default_dtype(cpu: bool) -> str:

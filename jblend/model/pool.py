@@ -75,7 +75,9 @@ def new_pool(model: Model, pages: int, page_size: int = 16) -> Pool:
     dtype = jnp.dtype(jnp.float32) if model.kernels.name in ("xla", "native") and on_cpu() else model.dtype
     layers = len(config.groups[0])
     shape = (layers, config.kv_heads * parallel.kv_head_copies, pages, page_size, config.head_dim)
-    require_memory(2 * prod(shape) * dtype.itemsize, f"a pool of {pages:,} pages of {page_size:,} tokens", parallel)
+    what = f"a pool of {pages:,} pages of {page_size:,} tokens"
+    way_out = "fewer pages" if on_cpu() or dtype.itemsize == 2 else "fewer pages, or a smaller dtype"
+    require_memory(2 * prod(shape) * dtype.itemsize, what, way_out, parallel)
     return Pool(
         probe_mask=jnp.zeros((layers, pages, page_size), jnp.int8, device=parallel.on(POOL_SPECS["probe_mask"])),
         keys=jnp.zeros(shape, dtype, device=parallel.on(POOL_SPECS["keys"])),

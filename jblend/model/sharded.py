@@ -54,7 +54,8 @@ def model_specs(model: Model) -> Model:
     specs = assemble(model.config, lambda weight: weight.partition_spec)
     bank = {projection: lora_specs(projection, len(lora.up)) for projection, lora in model.layers[0].bank.items()}
     layers = tuple(replace(layer, bank=bank) for layer in specs.layers)
-    return replace(model, embedding=specs.embedding, layers=layers, norm=specs.norm, lm_head=specs.lm_head)
+    lm_head = None if model.lm_head is None else specs.embedding  # a checkpoint may have one against its config
+    return replace(model, embedding=specs.embedding, layers=layers, norm=specs.norm, lm_head=lm_head)
 
 
 def lora_specs(projection: str, parts: int) -> Any:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jblend.messages.completion import Answer, RowDetail, requested_outputs
 from jblend.messages.request import Sampling
-from jblend.text.tokenizer import TextStream
+from jblend.text.stream import TextStream
 
 
 class Beam(NamedTuple):

@@ -14,8 +14,8 @@ class BlendState:
     """
 
     __slots__ = (
-        "_request", "drift", "loaded", "num_encoded_tokens", "num_placed", "num_placed_for_selection", "pinned",
-        "scores", "selected", "start", "stop",
+        "_request", "drift", "loaded", "num_encoded_tokens", "num_placed", "num_placed_for_selection",
+        "num_probed_rows", "pinned", "probed_attention", "scores", "selected", "start", "stop",
     )  # fmt: skip
 
     def __init__(self, request: Request) -> None:
@@ -33,6 +33,8 @@ class BlendState:
         self.num_placed = 0  # chunks, from the first, that are in its pages for good
         self.num_placed_for_selection = 0  # those that a probe can see, which counts outlines too
         self.drift: list[Float[np.ndarray, "2 tokens"]] = []  # of each of those, until the selection is made
+        self.num_probed_rows = 0  # of a question that spans iterations
+        self.probed_attention: Float[np.ndarray, " chunk_tokens"] | float = 0.0  # what those rows have paid
 
     @property
     def all_placed(self) -> bool:
@@ -96,6 +98,10 @@ class BlendState:
     def note_drift(self, drift: list[Float[np.ndarray, "2 tokens"]]) -> None:
         if self.selected is None:
             self.drift += drift
+
+    def note_probed(self, num_rows: int, attention: Float[np.ndarray, " context"]) -> None:
+        self.num_probed_rows += num_rows
+        self.probed_attention = self.probed_attention + attention[self.start : self.stop]
 
     def set_selection(self, positions: Int[np.ndarray, " selected"], scores: np.ndarray) -> None:
         """Keep the selection, and drop the drift and the outlines, which served only to make it."""

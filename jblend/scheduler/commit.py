@@ -6,7 +6,7 @@ from jblend.messages.plan import Compute, Plan, PlanResult
 from jblend.scheduler import groups
 from jblend.scheduler.selection import Selection, apply_selection
 from jblend.scheduler.sequence import Sequence
-from jblend.scheduler.state import State
+from jblend.scheduler.state import State, UnfinishedBuild
 
 
 def prepare(state: State, plan: Plan) -> None:
@@ -28,7 +28,10 @@ def commit(
     for compute in plan.computes:
         _commit_compute(state, compute, result, now)
     for probe in plan.probes:
-        state.open[probe.sequence_id].timings.add("probe", result.seconds["probe"])
+        sequence = state.open[probe.sequence_id]
+        sequence.timings.add("probe", result.seconds["probe"])
+        if not probe.is_last:
+            sequence.blend.note_probed(len(probe.positions), result.attention[sequence.id])
         state.counts["probed_tokens"] += len(probe.positions)
     for id, selection in selections.items():
         apply_selection(state.open[id], selection)
@@ -87,10 +90,15 @@ def _commit_chunks(state: State, plan: Plan, result: PlanResult) -> None:
         if request.encode_only and len(blend.pinned) == len(request.keys):
             sequence.finish("length")
     for build in plan.builds:
-        if not build.is_digest:
+        if not build.is_last:
+            outputs = tuple(result.unfinished_outputs)
+            state.unfinished_build = UnfinishedBuild(build.sequence_id, build.key, build.pages, outputs)
+        elif not build.is_digest:
             state.open[build.sequence_id].blend.note_encoded(build.chunk)
             counts["encoded_tokens"] += len(build.chunk.ids)
             counts["chunk_misses"] += 1
+    if state.unfinished_build and state.unfinished_build.key in state.cache:  # it has ended, or a store had the entry
+        state.unfinished_build = None
     for id, kind in {(build.sequence_id, "digest" if build.is_digest else "encode") for build in plan.builds}:
         state.open[id].timings.add(kind, result.seconds[kind])
 
@@ -163,7 +171,7 @@ def _publish_full_pages(state: State, sequence: Sequence) -> None:
     num_tokens = sequence.num_shareable_tokens
     if len(sequence.kv.pending):
         num_tokens = min(num_tokens, int(sequence.kv.pending[0]))
-    sequence.kv.publish(state.pool.prefix_index, num_tokens // limits.page_size * limits.groups)
+    sequence.kv.publish(state.pool.prefix_index, num_tokens // limits.page_size * limits.num_layer_groups)
 
 
 def _count_iteration(state: State, plan: Plan) -> None:

@@ -6,6 +6,7 @@ This fills only `BlendState.loaded`. The planner reads that, and the commit move
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
+from typing import Any
 
 from jblend.messages.plan import Plan, PlanResult
 from jblend.scheduler.sequence import Sequence
@@ -78,18 +79,25 @@ class Loader:
         wait([load.future for load in self._loads.values()], seconds, FIRST_COMPLETED)
 
     def save(self, state: State, plan: Plan, result: PlanResult) -> None:
-        """Write what a plan has built through to the tiers: each chunk's KV, with its ranking if there is one."""
+        """Write through to the tiers what a plan has built, and what it finds cached for a request that only encodes.
+
+        The store may lack the latter, after an eviction or a write that failed.
+        """
+        chunks = [(build.sequence_id, build.chunk) for build in plan.builds if build.is_last]
+        for id, key in plan.pinned:
+            request = state.open[id].request
+            if request.encode_only and key in state.cache and self.tiers.folder:
+                chunks += [(id, chunk) for chunk in request.chunks if chunk.key == key]
         saves = {}
-        for build in plan.builds:
-            chunk = build.chunk
-            blend = state.open[build.sequence_id].blend
-            kv = result.built.get(chunk.key, blend.find(state.cache, chunk.key))
-            ranking = None
+        for id, chunk in chunks:
+            sequence = state.open[id]
+            kv = result.built.get(chunk.key, sequence.blend.find(state.cache, chunk.key))
+            ranking: Any = None
             if chunk.digest_key:
-                ranking = result.built.get(chunk.digest_key, blend.find(state.cache, chunk.digest_key))
+                ranking = result.built.get(chunk.digest_key, sequence.blend.find(state.cache, chunk.digest_key))
             if kv is not None:
                 digest_key = None if ranking is None else chunk.digest_key
-                saves[chunk.key] = Save(chunk.key, chunk.ids, kv, digest_key, ranking)  # type: ignore[arg-type]
+                saves[chunk.key] = Save(chunk.key, chunk.ids, kv, digest_key, ranking, sequence.request.created_at)
         for save in saves.values():
             self.tiers.save(save)
 
@@ -101,6 +109,7 @@ class Loader:
 
     def _forget_removed(self, state: State) -> None:
         """Drop the chunks that other processes have removed from the store. Another thread looks for them."""
+        self.forget(state, self.tiers.take_removed_saves())
         if self._removed_keys is None:
             self._removed_keys = self.tiers.removed(state.cache.held)
         elif self._removed_keys.done():
@@ -124,5 +133,5 @@ def _missing_parts(state: State, sequence: Sequence) -> Iterator[tuple[bytes, Pa
             yield chunk.key, Part("kv", chunk.key, chunk.ids)
             needs_outline = can_use_outlines and index >= blend.num_placed_for_selection
             outline_key = blend.outline_key(chunk)
-            if needs_outline and has_outline(len(chunk.ids), chunk.digest) and is_missing(outline_key):
+            if needs_outline and has_outline(len(chunk.ids), chunk.digest_size) and is_missing(outline_key):
                 yield outline_key, Part("outline", chunk.key, chunk.ids, chunk.digest_key, request.probed_layers)

@@ -1,5 +1,6 @@
 """Plan, prepare, run, commit: the same loop over a real back end and clock, or simulated ones."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 from jblend.config.limits import Limits
 from jblend.errors import EngineDeadError, JblendError
 from jblend.host.clock import Clock
+from jblend.host.forks import require_same_process
 from jblend.host.interrupts import uninterrupted
 from jblend.messages.plan import Backend, PageTable, Plan, PlanResult
 from jblend.messages.request import Request
@@ -17,7 +19,8 @@ from jblend.scheduler.selection import apply_selection, can_select, needs_eviden
 from jblend.scheduler.sequence import Sequence
 from jblend.scheduler.state import State
 from jblend.scheduler.trace import Trace
-from jblend.text.tokenizer import TextStream, Tokenizer
+from jblend.text.stream import TextStream
+from jblend.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from jblend.scheduler.loading import Loader
@@ -53,17 +56,18 @@ class Loop:
         self.observers: list[Callable[[Plan, PlanResult], None]] = []  # called after the back end has run a plan
         self._tokenizer = tokenizer
         self._eos = eos
+        self._process_id = os.getpid()
         self._next_id = 0
         self._busy = False  # in a step, or releasing cancelled sequences
         self._to_cancel: list[Sequence] = []
         self._plan_in_flight: Plan | None = None
 
-    def sequence(self, request: Request, arrival: float) -> Sequence:
+    def make_sequence(self, request: Request, arrival: float) -> Sequence:
         """Make a request's sequence, ready to submit. A selector that needs nothing from the model runs here."""
         self._raise_if_failed()
         id = self._next_id
         self._next_id += 1 + request.branches if request.branches > 1 else 1  # its children take the next ids
-        stream = TextStream(self._tokenizer, request.sampling.stop, request.prompt.ids[-1])
+        stream = TextStream(self._tokenizer, request.sampling.stop, request.prompt.ids)
         sequence = Sequence(id, request, arrival, self.state.limits, stream, self._eos)
         if not needs_evidence(sequence) and not request.encode_only:
             apply_selection(sequence, run_selector(sequence, PlanResult(), self.clock))
@@ -113,7 +117,7 @@ class Loop:
         self._plan_in_flight = None
         return [self.state.open[id] for id in plan.sequence_ids] if plan else []
 
-    def finish(self, requests: list[Request], arrival: float) -> list[Sequence]:
+    def run_to_completion(self, requests: list[Request], arrival: float) -> list[Sequence]:
         """Submit requests, and step until all have ended, with or without an error."""
         with self.submitted(requests, arrival) as sequences:
             for sequence in sequences:
@@ -124,7 +128,7 @@ class Loop:
     @contextmanager
     def submitted(self, requests: list[Request], arrival: float) -> Iterator[list[Sequence]]:
         """Submit requests, and cancel those that are left when the block ends, however it ends."""
-        sequences = [self.sequence(request, arrival) for request in requests]
+        sequences = [self.make_sequence(request, arrival) for request in requests]
         try:
             for sequence in sequences:
                 self.submit(sequence)
@@ -133,9 +137,9 @@ class Loop:
             self.cancel(sequences)
 
     @contextmanager
-    def finish_and_retain(self, request: Request) -> Iterator[tuple[Sequence, PageTable]]:
+    def run_and_retain(self, request: Request) -> Iterator[tuple[Sequence, PageTable]]:
         """Run an `inspected` request to its end, and keep its pages from everyone else until the block ends."""
-        sequence = self.sequence(request, self.clock.now())
+        sequence = self.make_sequence(request, self.clock.now())
         try:
             self.submit(sequence)
             while not sequence.finish_reason:
@@ -181,9 +185,10 @@ class Loop:
     def _select_and_commit(self, plan: Plan, result: PlanResult, started: float) -> None:
         """Run the selectors whose evidence is now complete, and then commit with Ctrl-C held back."""
         state = self.state
+        still_probing = {probe.sequence_id for probe in plan.probes if not probe.is_last}
         selections = {
             id: run_selector(state.open[id], result, self.clock)
-            for id in {*result.attention, *result.drift}
+            for id in {*result.attention, *result.drift} - still_probing
             if can_select(state.open[id], result)
         }
         page_tables = self.trace.tables(state, plan)
@@ -231,5 +236,6 @@ class Loop:
         return EngineDeadError(self.failure)
 
     def _raise_if_failed(self) -> None:
+        require_same_process(self._process_id)
         if self.failure:
             raise EngineDeadError(self.failure)

@@ -31,7 +31,7 @@ class _Planner:
         self._limits = state.limits
         self._num_arrived = num_arrived
         self._reservation = PageReservation(state.pool)
-        self._work = Work(state.limits, state.cache, is_alone=len(state.running) + num_arrived == 1)
+        self._work = Work(state, is_alone=len(state.running) + num_arrived == 1)
         self._admitted: list[Admission] = []
         self._grown: dict[int, PageTable] = {}
         self._copies: list[tuple[int, int]] = []
@@ -81,7 +81,7 @@ class _Planner:
             and sequence.next_position >= sequence.kv.num_slots
         ]
         without_pages = [sequence for sequence in out_of_slots if not self._try_append_pages(sequence)]
-        num_needed = self._limits.groups  # a page for each group of layers
+        num_needed = self._limits.num_layer_groups  # a page for each group of layers
         num_to_be_freed = 0
         for sequence in without_pages:
             if sequence.priority > running[-1].priority:  # it has just been preempted, as have all after it
@@ -99,7 +99,7 @@ class _Planner:
         A child's last page may be part full. It copies that on write, unless it will be the only owner left.
         """
         table = sequence.kv.pages
-        num_layer_groups = self._limits.groups
+        num_layer_groups = self._limits.num_layer_groups
         part_full = table[-num_layer_groups:].tolist() if sequence.kv.num_slots % self._limits.page_size else []
         if part_full and self._state.pool.ref_counts[part_full[0]] - self._num_copies_of[part_full[0]] <= 1:
             self._grown[sequence.id] = table
@@ -153,12 +153,15 @@ class _Planner:
 
         If that work cannot be split, and only decodes have crowded it out, it goes first in the next plan.
         """
+        cost_before = self._work.cost
         if not self._work.advance(sequence, phase, pages, pending):
             self._deferred[sequence.id] = "token_budget"
             is_indivisible = not sequence.blend.all_placed or self._work.is_ready_to_probe(phase, pending)
             if self._only_decodes_so_far and is_indivisible:
                 self._starved = sequence.id
-        self._only_decodes_so_far = False
+        # One that only waits, as for a later request's build, must not keep that request from its turn.
+        if self._work.cost > cost_before or sequence.id in self._deferred:
+            self._only_decodes_so_far = False
 
     def _schedule_waiting(self) -> int:
         """Admit waiting requests until one is deferred. Return how many were considered."""
@@ -198,9 +201,11 @@ class _Planner:
         max_hit = 0
         if limits.prefix_cache:
             max_hit = min(sequence.num_shareable_tokens, sequence.next_output_position, limits.slots_in(num_pages) - 1)
-        max_pages = max_hit // limits.page_size * limits.groups
+        max_pages = max_hit // limits.page_size * limits.num_layer_groups
         match = self._state.pool.prefix_index.match(sequence.kv.hashes, max_pages, self._reservation.evicted)
-        matched = match.pages[: len(match.pages) // limits.groups * limits.groups]  # every group of layers, or none
+        matched = match.pages[
+            : len(match.pages) // limits.num_layer_groups * limits.num_layer_groups
+        ]  # every group of layers, or none
 
         # Children grow back a step at a time, and starting without room for that would only waste the prompt's work.
         num_replay_pages = sum(

@@ -19,7 +19,7 @@ class PageHashes:
     def __init__(self, tokens: np.ndarray, limits: Limits, salt: str, adapter: Adapter | None) -> None:
         self._tokens = tokens
         self._page_size = limits.page_size
-        self._num_layer_groups = limits.groups
+        self._num_layer_groups = limits.num_layer_groups
         self._keys = [tagged_hash(salt=salt.encode(), adapter=adapter.key if adapter else b"")]
 
     def token_bytes(self, index: int) -> bytes:

@@ -67,7 +67,7 @@ def _evidence(sequence: Sequence, result: PlanResult) -> Evidence:
     blend = sequence.blend
     attention = None
     if sequence.id in result.attention:
-        attention = result.attention[sequence.id][blend.start : blend.stop]
+        attention = blend.probed_attention + result.attention[sequence.id][blend.start : blend.stop]
     elif request.probed_layers:  # there is no question to probe with
         attention = np.zeros(blend.stop - blend.start)
     drift_by_chunk = blend.drift + result.drift.get(sequence.id, [])

@@ -17,10 +17,9 @@ from jblend.scheduler.outputs import Outputs, Scoring, Timings
 from jblend.scheduler.phase import TRANSITIONS, Phase
 from jblend.scheduler.prefix import PageHashes
 from jblend.scheduler.tokens import Tokens
-from jblend.text.tokenizer import TextStream
+from jblend.text.stream import TextStream
 
 NAN_MESSAGE = "the model's output is NaN; check its weights, and in float16 try another dtype"
-NO_EOS: frozenset[int] = frozenset()
 
 
 class Sequence:
@@ -63,7 +62,8 @@ class Sequence:
         self.error: str | None = None
         self.cause: BaseException | None = None  # of the error
 
-        self.tokens = Tokens(prompt.ids, sampling, stream, NO_EOS if sampling.ignore_eos else eos)
+        stop_ids = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else eos)
+        self.tokens = Tokens(prompt.ids, sampling, stream, stop_ids)
         self.kv = KVState(PageHashes(self.tokens.ids, limits, prompt.cache_salt, request.adapter))
         self.blend = BlendState(request)
         self.outputs = Outputs()

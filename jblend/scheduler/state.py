@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
 from operator import attrgetter
+from typing import Any, NamedTuple
 
 from jblend.config.limits import Limits
 from jblend.messages.plan import PageTable
@@ -13,6 +14,15 @@ from jblend.store.memory import ChunkCache
 
 BY_PRIORITY = attrgetter("priority")
 STAT_BY_FINISH_REASON = {"stop": "completed", "length": "completed", "cancelled": "cancelled", "error": "failed"}
+
+
+class UnfinishedBuild(NamedTuple):
+    """A build that spans iterations, and how far it has come."""
+
+    sequence_id: int
+    key: bytes
+    pages: PageTable
+    outputs: tuple[Any, ...]  # the back end's, for each call that has run
 
 
 class State:
@@ -31,6 +41,7 @@ class State:
         self.running: list[Sequence] = []
         self.parent_ids: set[int] = set()  # of the open requests that have children
         self.retained: dict[int, PageTable] = {}  # the pages of ended requests that are being inspected
+        self.unfinished_build: UnfinishedBuild | None = None  # it has the scratch pages to itself
         self.starved: int | None = None  # `Plan.starved` of the last plan
         self.counts: Counter[str] = Counter()  # for `Stats`
 
@@ -79,6 +90,8 @@ class State:
         self.move(sequence, None)
         self.pool.release(self.pool_pages(sequence.kv.pages))
         self.note_peaks(peak_pages_cached=len(self.pool.cached))
+        if self.unfinished_build and self.unfinished_build.sequence_id == sequence.id:
+            self.unfinished_build = None  # some of its work was in the sequence's pages
         sequence.kv.clear()
         sequence.blend.unpin_all(self.cache)
         sequence.blend.clear_placements()
@@ -100,8 +113,8 @@ class State:
         for layer_group, (window, sinks) in enumerate(limits.windows):
             first_visible = max(sequence.next_position - window + 1, 0) if window else 0
             # The table has an entry for each group of layers, side by side, for every `page_size` positions.
-            stop = first_visible // limits.page_size * limits.groups
-            entries = slice(limits.pages_for(sinks) + layer_group, stop, limits.groups)
+            stop = first_visible // limits.page_size * limits.num_layer_groups
+            entries = slice(limits.pages_for(sinks) + layer_group, stop, limits.num_layer_groups)
             passed = sequence.kv.pages[entries]
             if len(passed) and passed[-1] < scratch_page:
                 self.pool.release(self.pool_pages(passed))

@@ -118,7 +118,7 @@ def stats(state: State, backend: Counter[str]) -> Stats:
     batched_tokens = counts.pop("batched_tokens", 0)
     bucket_tokens = counts.pop("bucket_tokens", 0)
     empty_slots = sum(max(sequence.kv.num_slots - sequence.num_kv_tokens, 0) for sequence in state.running)
-    fragmented_tokens = empty_slots * state.limits.groups
+    fragmented_tokens = empty_slots * state.limits.num_layer_groups
     return Stats(
         **counts,
         mean_batch=_ratio(batched_sequences, batches),

@@ -6,7 +6,7 @@ from jblend.host.interrupts import uninterrupted
 from jblend.messages.plan import read_only
 from jblend.messages.request import Sampling
 from jblend.text.prompt import TokenIds
-from jblend.text.tokenizer import TextStream
+from jblend.text.stream import TextStream
 
 
 class Tokens:
@@ -26,7 +26,7 @@ class Tokens:
         self.last_position = len(prompt) - 1  # of the newest token, sampled or scored; its row yields the next output
         self.max_position = len(ids) - 1
         self.logprobs: list[float] = []  # one for each sampled token
-        self.eos = eos
+        self.eos = eos  # the model's, and the request's `stop_token_ids`
         self.has_stop_strings = bool(sampling.stop)
         self._stream = stream
         self._num_detokenized = len(prompt)

@@ -112,7 +112,7 @@ class Trace:
 
 def _describe_plan(plan: Plan) -> Record:
     work = [
-        _work("digest" if build.is_digest else "encode", build.sequence_id, len(build.chunk.ids))
+        _work("digest" if build.is_digest else "encode", build.sequence_id, min(build.cost, len(build.chunk.ids)))
         for build in plan.builds
     ]
     work += [_work("place", placement.sequence_id, len(placement.chunk.ids)) for placement in plan.placements]

@@ -1,17 +1,18 @@
 """Fill one iteration's token budget, a sequence at a time. No sequence changes."""
 
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from jblend.config.limits import Limits
 from jblend.messages.plan import Build, Compute, Decodes, PageTable, Placement, Probe, read_only
 from jblend.messages.request import Chunk
 from jblend.profiles import ENDING_TOKENS
 from jblend.scheduler.kv_state import EMPTY
 from jblend.scheduler.phase import Phase
 from jblend.scheduler.sequence import Sequence
-from jblend.store.memory import CacheEntry, ChunkCache
+from jblend.scheduler.state import State
+from jblend.store.memory import CacheEntry
 
 Indivisible = TypeVar("Indivisible", Build, Placement, Probe)
 
@@ -28,13 +29,17 @@ class ReadyChunk(NamedTuple):
 class Work:
     """The back end's work in a plan that is being made.
 
-    A prefill is split to fit. A build, a placement or a probe cannot be, so one over the budget needs an empty plan.
+    A prefill is split to fit. A build or a probe is split only if it is over the whole budget, and a build only
+    between its calls. A placement never is. What cannot be split, and does not fit, needs an empty plan.
     A sequence's `phase`, `pages` and `pending` are passed beside it, since this very plan may admit it or add a page.
     """
 
-    def __init__(self, limits: Limits, cache: ChunkCache, is_alone: bool) -> None:
+    def __init__(self, state: State, is_alone: bool) -> None:
+        limits = state.limits
         self._limits = limits
-        self._cache = cache
+        self._cache = state.cache
+        self._unfinished_build = state.unfinished_build
+        self._scratch_is_taken = False  # by a build of this plan that spans iterations
         self._is_alone = is_alone  # just one request is running or has arrived
         self.budget = limits.max_batched_tokens
         self.cost = 0
@@ -84,6 +89,11 @@ class Work:
     # The methods below that return a bool return False if the budget refused something.
 
     def _add_for_phase(self, sequence: Sequence, phase: Phase, pages: PageTable, pending: np.ndarray) -> bool:
+        """Add a sequence's next work.
+
+        A blend builds its missing chunks, places them, probes, and then computes the positions that were selected.
+        A chunk that this plan builds is placed in a later one.
+        """
         if phase is Phase.WAITING_FOR_BEAMS:
             return True
         if phase is Phase.PREFILLING:
@@ -91,7 +101,9 @@ class Work:
 
         unbuilt_keys = self._pin_or_build_chunks(sequence, pages)
         if unbuilt_keys or phase is Phase.ENCODING:
-            return unbuilt_keys <= self._keys_being_built
+            unfinished = self._unfinished_build
+            waits_for_scratch = unfinished is not None and unfinished.sequence_id != sequence.id
+            return waits_for_scratch or unbuilt_keys.issubset(self._keys_being_built)
         ready_chunks, first_missing = self._ready_chunks(sequence)
         for ready in ready_chunks:
             if not self._add_indivisible(self.placements, _placement(sequence, ready, pages, pending)):
@@ -109,7 +121,11 @@ class Work:
             return self._add_compute(sequence, pages, pending)
         if first_missing:
             return True
-        return self._add_indivisible(self.probes, _probe(sequence, pages, pending))
+        probe = _probe(sequence, pages, pending)
+        if len(probe.all_positions) > self._limits.max_batched_tokens:
+            stop = min(probe.rows.start + (self.budget_left or self._limits.max_batched_tokens), probe.rows.stop)
+            probe = replace(probe, rows=slice(probe.rows.start, stop))
+        return self._add_indivisible(self.probes, probe)
 
     def _add_indivisible(self, added: list[Indivisible], work: Indivisible) -> bool:
         if self.cost and work.cost > self.budget_left:
@@ -153,8 +169,8 @@ class Work:
         blend = sequence.blend
         unplaced = sequence.request.chunks[blend.num_placed :]
         # A build takes the pages past the placed chunks for scratch, so it must not come between outlines and a probe.
+        # An outline is a chunk's KV with only what a probe reads.
         may_build = blend.selected is not None or blend.num_placed_for_selection == blend.num_placed
-        scratch = None
         unbuilt_keys = set()
         for chunk in unplaced:
             keys = blend.keys_for(chunk)
@@ -164,17 +180,35 @@ class Work:
             elif may_build:
                 for key in reversed(missing_keys):  # the ranking first, so that it is stored with the KV
                     unbuilt_keys.add(key)
-                    if key in self._keys_being_built:
-                        continue
-                    if scratch is None:
-                        scratch = self._scratch_pages(pages, unplaced[0])
-                    if not self._add_indivisible(self.builds, Build(sequence.id, key, chunk, scratch)):
+                    if key not in self._keys_being_built and not self._add_build(sequence, chunk, key, pages):
                         break
-                    self._keys_being_built.add(key)
             for key in keys:
                 if key not in blend.pinned and (key not in missing_keys or key in self._keys_being_built):
                     self.pinned[sequence.id, key] = None
         return unbuilt_keys
+
+    def _add_build(self, sequence: Sequence, chunk: Chunk, key: bytes, pages: PageTable) -> bool:
+        """Add a build, or its next calls. Return False if the budget or the scratch pages had no room for any."""
+        unfinished = self._unfinished_build
+        if self._scratch_is_taken or (unfinished and (unfinished.sequence_id, unfinished.key) != (sequence.id, key)):
+            return False
+        is_digest = key != chunk.key
+        calls = self._limits.build_calls(len(chunk.ids), is_digest)
+        cost = len(chunk.ids) * (2 if is_digest else 1)  # the digest pass reads the chunk twice
+        first_unplaced = sequence.request.chunks[sequence.blend.num_placed]
+        scratch = unfinished.pages if unfinished else self._scratch_pages(pages, first_unplaced)
+        build = Build(sequence.id, key, chunk, scratch, calls, cost)
+        if cost > self._limits.max_batched_tokens:
+            build = _next_part(build, unfinished.outputs if unfinished else (), self.budget_left)
+        if not build.is_last and self.builds:  # the back end runs digests before encodes, so none may share its plan
+            return False
+        if not self._add_indivisible(self.builds, build):
+            return False
+        # If this plan fails and runs again, what the earlier calls wrote must still be there.
+        self._scratch_is_taken = bool(build.earlier_outputs) or not build.is_last
+        if build.is_last:
+            self._keys_being_built.add(key)
+        return True
 
     def _scratch_pages(self, pages: PageTable, first_unplaced: Chunk) -> PageTable:
         """Return the pages that a build may overwrite: the pool's scratch pages, and the sequence's blank ones."""
@@ -206,6 +240,20 @@ class Work:
         return ready, None
 
 
+def _next_part(whole: Build, earlier_outputs: tuple[object, ...], budget: int) -> Build:
+    """Return a build's next call, with as many more of the same pass as fit in the budget."""
+    first, *later = whole.calls[len(earlier_outputs) :]
+    calls = [first]
+    cost = len(first.rows)
+    for call in later:
+        if call.piece != first.piece or cost + len(call.rows) > budget:
+            break
+        calls.append(call)
+        cost += len(call.rows)
+    is_last = calls[-1] == whole.calls[-1]
+    return replace(whole, calls=tuple(calls), cost=cost, earlier_outputs=earlier_outputs, is_last=is_last)
+
+
 def _placement(sequence: Sequence, ready: ReadyChunk, pages: PageTable, pending: np.ndarray) -> Placement:
     request = sequence.request
     chunk = ready.chunk
@@ -231,7 +279,7 @@ def _drift_positions(sequence: Sequence, chunk: Chunk, pending: np.ndarray) -> n
 
 
 def _probe(sequence: Sequence, pages: PageTable, pending: np.ndarray) -> Probe:
-    """Describe the probe. What is pending of the prefix rides along and stays pending, which saves a step."""
+    """Describe the rest of the probe. What is pending of the prefix rides along and stays pending, to save a step."""
     request = sequence.request
     question_length = len(request.prompt.question)
     offset, length = request.prompt.question_span or (0, question_length)
@@ -239,7 +287,8 @@ def _probe(sequence: Sequence, pages: PageTable, pending: np.ndarray) -> Probe:
     return Probe(
         sequence_id=sequence.id,
         tokens=sequence.tokens.ids,
-        positions=read_only(np.concatenate([pending, question_positions])),
+        all_positions=read_only(np.concatenate([pending, question_positions])),
+        rows=slice(sequence.blend.num_probed_rows, len(pending) + len(question_positions)),
         num_measured_rows=length,
         layers=request.probed_layers,
         pages=pages,

@@ -17,6 +17,7 @@ from jblend.engine import Engine
 from jblend.errors import JblendError
 from jblend.selectors.named import selector_by_name
 from jblend.server.async_engine import IDLE_POLL_SECONDS, AsyncEngine
+from jblend.server.connection import Connection
 from jblend.server.middleware import CLIENT_TIMEOUT_SECONDS
 from jblend.server.options import ServerOptions
 from jblend.server.preprocessor import Preprocessor
@@ -81,8 +82,7 @@ def _warm_up_and_serve(engine: Engine, async_engine: AsyncEngine, options: Serve
 @contextmanager
 def _http_thread(app: ASGIApp, listener: socket.socket, timed_out: Callable[[], bool]) -> Iterator[None]:
     """Run uvicorn in a thread during the block. Then wait for clients to read their answers, until `timed_out()`."""
-    # h11, since httptools would drop the body of a request that offers HTTP/2, as Java's client does.
-    config = uvicorn.Config(app, http="h11", ws="none", lifespan="off", log_level="warning", access_log=False)
+    config = uvicorn.Config(app, http=Connection, ws="none", lifespan="off", log_level="warning", access_log=False)
     server = uvicorn.Server(config)
     with _reporting_socket_errors(*listener.getsockname()[:2]):
         listener.listen(config.backlog)

@@ -9,11 +9,11 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, SkipValidation, model_validator
 
 from jblend import errors
-from jblend.config.settings import Settings, byte_count
+from jblend.config.settings import MAX_INT, Settings, byte_count
 from jblend.errors import JblendError
 from jblend.host import files
 from jblend.host.schema import Schema
-from jblend.selectors.named import selector_by_name
+from jblend.selectors.named import BUILT_IN_SELECTORS, selector_by_name
 
 MAX_DOCUMENTS = 4096  # in one request: validating more would hold up other clients
 MAX_DEFAULT_ADAPTER_SLOTS = 8  # the engine's `max_adapters` may ask for more
@@ -25,6 +25,7 @@ class ServerOptions(Schema):
 
     name: str  # what requests give as `model`
     selector: str = "default"
+    selectors: list[str] | None = None  # read it through `allowed_selectors`
     ratio: float = Field(0.15, ge=0, le=1)
     separator: str | None = None  # a text that marks off documents inside a prompt
     warmup: list[str] | None = None  # read it through `warmup_selectors`
@@ -32,7 +33,7 @@ class ServerOptions(Schema):
     max_body_bytes: BodyBytes = 4 * 2**20
     max_documents: int = Field(256, ge=1, le=MAX_DOCUMENTS)
     max_prompt_tokens: int | None = Field(None, ge=1)
-    max_answer_tokens: int | None = Field(None, ge=1)
+    max_answer_tokens: int | None = Field(None, ge=1, le=MAX_INT)
     drain_seconds: float = Field(30, ge=0)
     adapters: SkipValidation[dict[str, str]] = Field(default_factory=dict)  # paths, which need not be valid Unicode
     engine: dict[str, Any] = Field(default_factory=dict)  # `engine_settings` checks these
@@ -44,7 +45,7 @@ class ServerOptions(Schema):
                 raise errors.invalid_value(field, "more than white space", text)
         if not all(name and path for name, path in self.adapters.items()):
             raise JblendError("an adapter needs a name and a path")
-        for selector in (self.selector, *self.warmup_selectors):
+        for selector in (*self.allowed_selectors, *self.warmup_selectors):
             selector_by_name(selector, self.ratio)  # raises if there is none of that name
         if self.name in self.adapters:
             raise JblendError(f"the model and an adapter are both called {self.name!r}")
@@ -53,7 +54,13 @@ class ServerOptions(Schema):
     @property
     def warmup_selectors(self) -> list[str]:
         """The names of the selectors to compile for, before the first request."""
-        return [self.selector] if self.warmup is None else self.warmup
+        return [self.selector, *(self.selectors or ())] if self.warmup is None else self.warmup
+
+    @property
+    def allowed_selectors(self) -> list[str]:
+        """The names of the selectors that a request may ask for."""
+        others = BUILT_IN_SELECTORS if self.selectors is None else self.selectors
+        return list(dict.fromkeys(name.lower() for name in (self.selector, *others)))
 
     def engine_settings(self) -> Settings:
         """Check the `[engine]` table. By default each adapter gets a slot, up to a limit."""

@@ -4,6 +4,7 @@ import logging
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from threading import Event
 
 from jblend import errors
 from jblend.engine import InputProcessor
@@ -11,7 +12,7 @@ from jblend.errors import JblendError
 from jblend.messages.request import Request, Sampling
 from jblend.selectors import FullPrefill, Selector
 from jblend.selectors.named import selector_by_name
-from jblend.server.api_error import APIError
+from jblend.server.api_error import CLIENT_CLOSED_REQUEST, APIError
 from jblend.server.options import ServerOptions
 from jblend.server.protocol import ChatBody, CompletionBody, Document, DocumentsBody, GenerationBody, Message
 from jblend.store.documents import Document as IndexedDocument
@@ -23,11 +24,15 @@ MAX_LOGPROBS = 2**20  # in one response. Each takes a few hundred bytes while it
 # A body and `Sampling` have these under the same names, with the same meanings.
 SAMPLING_FIELDS = {
     "temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos", "n",
+    "stop_token_ids",
 }  # fmt: skip
 
 
 class Preprocessor:
-    """Tokenizes requests, and checks them against the server's limits. It is safe to use while the engine steps."""
+    """Tokenizes requests, and checks them against the server's limits. It is safe to use while the engine steps.
+
+    Its methods run in threads, which cannot be cancelled. So they look at `abandoned`, which says that nobody waits.
+    """
 
     def __init__(self, processor: InputProcessor, options: ServerOptions) -> None:
         if processor.tokenizer is None:
@@ -49,7 +54,7 @@ class Preprocessor:
             raise APIError(404, message, code="model_not_found", param="model")
         return processor
 
-    def chat_requests(self, body: ChatBody) -> list[Request]:
+    def chat_requests(self, body: ChatBody, abandoned: Event) -> list[Request]:
         """Make the one request of a chat. Separators in the last message mark off documents before its question."""
         processor = self.processor_for(body.model)
         *earlier_messages, last_message = body.messages
@@ -65,7 +70,7 @@ class Preprocessor:
         answer_start = self._replace_separators(body.answer_start)
         salt = body.cache_salt
 
-        with self._document_texts(processor, body, len(inline_documents)) as listed_documents:
+        with self._document_texts(processor, body, len(inline_documents), abandoned) as listed_documents:
             documents = [*listed_documents, *inline_documents]
             self._check_characters(question, answer_start, *documents, *(turn["content"] for turn in history))
             prompt = Prompt(
@@ -78,7 +83,7 @@ class Preprocessor:
                 _check_logprob_count([request])
             return [request]
 
-    def completion_requests(self, body: CompletionBody) -> list[Request]:
+    def completion_requests(self, body: CompletionBody, abandoned: Event) -> list[Request]:
         """Make a request for each prompt of a completion. Each gets all of `body.documents`."""
         processor = self.processor_for(body.model)
         default_tokens = min(DEFAULT_COMPLETION_TOKENS, self._max_answer_tokens)
@@ -87,7 +92,7 @@ class Preprocessor:
         # The first and the last part of a text prompt are no documents.
         inline_counts = [len(self._split_at_separators(text)[1:-1]) for text in body.prompts if isinstance(text, str)]
 
-        with self._document_texts(processor, body, max(inline_counts, default=0)) as documents:
+        with self._document_texts(processor, body, max(inline_counts, default=0), abandoned) as documents:
             self._check_characters(*documents)
             chunks = [self.tokenizer.chunk(document) for document in documents]
             requests = []
@@ -102,13 +107,13 @@ class Preprocessor:
                 _check_logprob_count(requests)
             return requests
 
-    def document_requests(self, body: DocumentsBody) -> list[Request]:
+    def document_requests(self, body: DocumentsBody, abandoned: Event) -> list[Request]:
         """Make a request for each chunk of the documents, which only encodes it into the chunk cache."""
         processor = self.processor_for(body.model)
         selector = self._selector(body)
         if isinstance(selector, FullPrefill):
             raise JblendError("full prefill caches no documents; name the selector that will blend them")
-        with self._document_texts(processor, body, inline_count=0) as documents:
+        with self._document_texts(processor, body, 0, abandoned) as documents:
             requests = processor.document_requests(documents, selector, body.cache_salt)
             for request in requests:
                 self._check_tokens("a document", request.prompt)
@@ -173,15 +178,21 @@ class Preprocessor:
 
     def _selector(self, body: DocumentsBody) -> Selector:
         """Return the selector and ratio that the body asks for, or else the server's."""
-        ratio = self._options.ratio if body.ratio is None else body.ratio
-        return selector_by_name(body.selector or self._options.selector, ratio)
+        name = body.selector or self._options.selector
+        allowed = self._options.allowed_selectors
+        if name.lower() not in allowed:
+            raise APIError(400, f"this server has no selector {name!r}, only {', '.join(allowed)}", param="selector")
+        return selector_by_name(name, self._options.ratio if body.ratio is None else body.ratio)
 
     @contextmanager
-    def _document_texts(self, processor: InputProcessor, body: DocumentsBody, inline_count: int) -> Iterator[list[str]]:
+    def _document_texts(
+        self, processor: InputProcessor, body: DocumentsBody, inline_count: int, abandoned: Event
+    ) -> Iterator[list[str]]:
         """Yield the texts of `body.documents`. An indexed document gives one for each of its chunks.
 
-        Indexed documents get their chunk keys recorded after the block, so a refused request writes nothing to the
-        store. The `inline_count` documents between separators count toward `max_documents` too.
+        Its text counts toward `max_body_bytes` as it is looked up, so an id buys no more work than sending that would.
+        Its chunk keys are recorded after the block, so a refused request writes nothing to the store.
+        The `inline_count` documents between separators count toward `max_documents` too.
         """
         count = len(body.documents) + inline_count
         if count > self._options.max_documents:
@@ -189,17 +200,24 @@ class Preprocessor:
             raise APIError(400, message, param="documents")
         texts: list[str] = []
         indexed_documents = []
+        indexed_characters = 0
         for index, document in enumerate(body.documents):
+            if abandoned.is_set():
+                raise APIError(CLIENT_CLOSED_REQUEST, "the client has left")
             with errors.prefixed(f"document {index}"):
                 if isinstance(document, str) or document.text is not None:
                     text = document if isinstance(document, str) else titled(document.title or "", document.text or "")
                     texts.append(self._replace_separators(errors.require_text("it", text)))
-                else:
-                    indexed_documents.append(_find_indexed(processor, document))
-                    texts += indexed_documents[-1].chunks
+                    continue
+                indexed_documents.append(_find_indexed(processor, document))
+            texts += indexed_documents[-1].chunks
+            indexed_characters += sum(map(len, indexed_documents[-1].chunks))
+            if indexed_characters > self._options.max_body_bytes:
+                limit = f"this server's limit of {self._options.max_body_bytes:,} characters"
+                message = f"the documents that are named by id are over {limit}; name passages, as ID#N"
+                raise APIError(400, message, code="context_length_exceeded", param="documents")
         yield texts
-        for indexed in indexed_documents:
-            processor.link_indexed(indexed, body.cache_salt)
+        processor.link_indexed(indexed_documents, body.cache_salt)
 
     def _check_characters(self, *texts: str) -> None:
         """Refuse texts that cannot fit, before tokenizing, which takes a second for every few megabytes."""

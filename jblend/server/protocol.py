@@ -110,6 +110,7 @@ class GenerationBody(DocumentsBody):
     frequency_penalty: Penalty = 0
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: StopString | Annotated[list[StopString], Field(max_length=32)] | None = None
+    stop_token_ids: FailFastList[Annotated[int, Field(ge=0)]] = Field(default_factory=list, max_length=256)
     ignore_eos: bool = False
     n: int = Field(1, ge=1, le=1024, description="At most the engine's max_sequences.")
     stream: bool = False

@@ -15,7 +15,8 @@ from jblend.messages.completion import Usage
 from jblend.server.api_error import APIError
 from jblend.server.protocol import ChatBody, CompletionBody, GenerationBody
 from jblend.server.request_state import Delta, RequestState
-from jblend.text.tokenizer import Tokenizer
+from jblend.text.stream import where_answer_starts
+from jblend.text.tokenizer import REPLACEMENT_CHARACTER, Tokenizer
 
 Json = dict[str, Any]
 MIN_LOGPROB = -9999.0  # JSON has no minus infinity
@@ -143,7 +144,7 @@ class CompletionResponseWriter(ResponseWriter):
         echo = ""
         if self._body.echo and delta.choice_index not in self._started_choices:
             self._started_choices.add(delta.choice_index)
-            echo = self._echoed_prompt(delta.choice_index // self._body.n)
+            echo = self._echoed_prompt(delta)
         return {
             "index": delta.choice_index,
             "text": echo + delta.text,
@@ -151,16 +152,23 @@ class CompletionResponseWriter(ResponseWriter):
             "finish_reason": delta.finish_reason,
         }
 
-    def _echoed_prompt(self, prompt_index: int) -> str:
+    def _echoed_prompt(self, first_delta: Delta) -> str:
         """Return the text that the model saw, without a BOS that the client did not write."""
+        tokenizer = self._tokenizer
+        prompt_index = first_delta.choice_index // self._body.n
         ids = self._state.engine_requests[prompt_index].prompt.ids
         client_prompt = self._body.prompts[prompt_index]
-        bos = self._tokenizer.bos
-        if isinstance(client_prompt, str) and not client_prompt.startswith(
-            self._tokenizer.decode(bos, keep_special=True)
-        ):
-            ids = ids[len(bos) :]
-        return self._tokenizer.decode(ids, keep_special=True)
+        bos_text = tokenizer.decode(tokenizer.bos, keep_special=True)
+        if isinstance(client_prompt, str) and not client_prompt.startswith(bos_text):
+            ids = ids[len(tokenizer.bos) :]
+        text = tokenizer.decode(ids, keep_special=True)
+        if not text.endswith(REPLACEMENT_CHARACTER) or isinstance(client_prompt, str):
+            return text
+        # The ids end inside a character. If the answer finishes it, or still may, it is part of the answer's text.
+        if not first_delta.text and not first_delta.finish_reason:
+            return text.rstrip(REPLACEMENT_CHARACTER)
+        whole = tokenizer.decode([*ids, *(token.id for token in first_delta.tokens)], keep_special=True)
+        return text[: where_answer_starts(text, whole)]
 
     def _logprobs(self, delta: Delta, echo_length: int) -> Json:
         tokens = delta.prompt_tokens + delta.tokens

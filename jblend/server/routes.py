@@ -3,7 +3,9 @@
 import asyncio
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.metadata import version
+from threading import Event
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Response
@@ -43,14 +45,18 @@ def build_app(
     started_at = int(time.time())
 
     async def submit(
-        make_requests: Callable[[Body], list[Request]], body: Body, num_choices: int, stream: bool
+        make_requests: Callable[[Body, Event], list[Request]], body: Body, num_choices: int, stream: bool
     ) -> RequestState:
         """Admit a request, tokenize it in a thread, and add it to the engine. It is aborted when this task ends."""
         state = async_engine.admit(num_choices, stream)
         task = asyncio.current_task()
         assert task is not None
         task.add_done_callback(lambda _: async_engine.abort(state))
-        async_engine.add_request(state, await asyncio.to_thread(make_requests, body))
+        abandoned = Event()
+        task.add_done_callback(lambda _: abandoned.set())
+        received_at = time.time()  # before any id is looked up
+        requests = await asyncio.to_thread(make_requests, body, abandoned)
+        async_engine.add_request(state, [replace(request, created_at=received_at) for request in requests])
         return state
 
     def model_card(name: str) -> Json:

@@ -30,15 +30,13 @@ class SimulatedBackend:
     Its answers are hashes of what a request read, so a replay that differs in any way gives another answer.
     """
 
-    def __init__(
-        self, config: ModelConfig, limits: Limits, machine: Machine, clock: SimulatedClock, instruction_length: int
-    ) -> None:
+    def __init__(self, config: ModelConfig, limits: Limits, machine: Machine, clock: SimulatedClock) -> None:
         self._config = config
         self._limits = limits
         self._machine = machine
         self._clock = clock
         self._calls = Bucketing(limits)
-        self._cost_counter = CostCounter(config, machine, self._calls, instruction_length)
+        self._cost_counter = CostCounter(config, machine, self._calls)
         self.ledger = Ledger(limits)
 
     def __str__(self) -> str:
@@ -57,7 +55,11 @@ class SimulatedBackend:
         for source, target in plan.copies:
             self.ledger.copy(source, target)
         for build in plan.builds:
-            result.built[build.key] = self._build(build)
+            self.ledger.build(build)
+            if build.is_last:
+                result.built[build.key] = self._entry(build)
+            else:
+                result.unfinished_outputs.extend([*build.earlier_outputs, *build.calls])
         for placement in plan.placements:
             if not isinstance(placement.kv, SimulatedEntry) or placement.kv.key != placement.chunk.key:
                 raise WrongRead(f"request {placement.sequence_id} placed the KV of another chunk")
@@ -67,9 +69,8 @@ class SimulatedBackend:
                 result.drift.setdefault(placement.sequence_id, []).append(rng.random((2, len(placement.chunk.ids))))
         for compute in (*as_computes(plan.decodes), *plan.computes):
             self._compute(compute, result)
-        result.decoded.extend(
-            map(result.tokens.pop, plan.decodes.sequence_ids)
-        )  # decodes report in a list of their own
+        # Decodes report in a list of their own.
+        result.decoded.extend(map(result.tokens.pop, plan.decodes.sequence_ids))
         for probe in plan.probes:
             result.attention[probe.sequence_id] = self._attention(probe)
 
@@ -81,9 +82,8 @@ class SimulatedBackend:
     def warmup(self, wanted: Warmup) -> None:
         """Do nothing, since there is nothing to compile."""
 
-    def _build(self, build: Build) -> SimulatedEntry:
-        """Return a cache entry of the real one's size. The pages that the build worked in are spoiled."""
-        self.ledger.erase(build.pages)
+    def _entry(self, build: Build) -> SimulatedEntry:
+        """Return a cache entry of the real one's size."""
         tokens = len(build.chunk.ids)
         if build.is_digest:
             return SimulatedEntry(build.key, 4 * tokens * self._config.layers)  # four bytes for each token and layer
@@ -120,6 +120,8 @@ class SimulatedBackend:
     def _attention(self, probe: Probe) -> Float[np.ndarray, " context"]:
         """Return noise that leans to late positions, as a real question's attention does. They cost more to redo."""
         hashes = self.ledger.compute(probe)
+        if not probe.is_last:  # so that how a question is split changes nothing
+            return np.zeros(len(probe.tokens))
         length = int(probe.positions[-1]) + 1
         return np.random.default_rng(hashes[-1]).random(length) * np.linspace(1, 1.5, length)
 

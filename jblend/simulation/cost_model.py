@@ -85,11 +85,10 @@ class Machine:
 class CostCounter:
     """Lists the calls that the real back end would make for a plan, with their costs. It uses none of the rates."""
 
-    def __init__(self, config: ModelConfig, machine: Machine, calls: Bucketing, instruction_length: int) -> None:
+    def __init__(self, config: ModelConfig, machine: Machine, calls: Bucketing) -> None:
         self._config = config
         self._itemsize = machine.itemsize
         self._calls = calls
-        self._instruction_length = instruction_length  # of what the digest pass puts between a chunk and its repetition
         tile_rows = CPU_TILE_ROWS if machine.memory is None else GPU_TILE_ROWS
         self._max_tile_tokens = max(tile_rows * config.kv_heads // config.heads, 1)
 
@@ -134,12 +133,10 @@ class CostCounter:
         calls = self._calls
         layers = self._config.layers  # both passes stop once they have the last layer's KV
         if build.is_digest:
-            pieces = calls.digest_pieces(chunk.ids, self._instruction_length)
-            lengths = [2 * len(piece) + self._instruction_length for piece in pieces]
-            runs = [np.array(rows) for length in lengths for rows in calls.passes.pieces(length)]
+            runs = [np.array(call.rows) for call in build.calls]
             return [self._forward_cost([run], calls.passes, layers - 1, probed_layers=layers) for run in runs]
-        runs = [np.array(rows) + chunk.preamble_length for rows in calls.encodes.pieces(len(chunk.ids))]
-        placing_preamble = self._placement_costs([chunk.preamble_length])
+        runs = [np.array(call.rows) + chunk.preamble_length for call in build.calls]
+        placing_preamble = [] if build.earlier_outputs else self._placement_costs([chunk.preamble_length])
         return placing_preamble + [self._forward_cost([run], calls.encodes, layers - 1) for run in runs]
 
     def _placement_costs(self, chunk_lengths: Iterable[int]) -> list[CallCost]:

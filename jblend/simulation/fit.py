@@ -114,7 +114,7 @@ def _make_round(engine: Engine, workload: Workload) -> Callable[[], None]:
 def _recording_phases(engine: Engine, machine: Machine) -> Iterator[list[TimedPhase]]:
     """Yield a list that gains each phase that the engine runs inside the block, except in iterations that compile."""
     processor = engine.input_processor
-    cost_counter = CostCounter(processor.config, machine, Bucketing(processor.limits), len(processor.instruction))
+    cost_counter = CostCounter(processor.config, machine, Bucketing(processor.limits))
     phases: list[TimedPhase] = []
     earlier_compiles = engine.stats.compiles
 

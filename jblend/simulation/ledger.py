@@ -5,7 +5,7 @@ from jaxtyping import Int, UInt64
 
 from jblend.config.limits import Limits
 from jblend.config.model import Window
-from jblend.messages.plan import Compute, PageTable, Placement, Probe
+from jblend.messages.plan import Build, Compute, PageTable, Placement, Probe
 
 # A slot's owner is the id of the one request that may read it, or one of these.
 ANYBODY = -1  # it holds what full prefill would, so any request with the same tokens may read it
@@ -36,8 +36,14 @@ class Ledger:
         # They are odd, so that two tokens at one position never hash alike.
         self._position_factors = np.random.default_rng(0).integers(2**63, size=limits.context, dtype=np.uint64) * 2 + 1
 
-    def erase(self, pages: PageTable) -> None:
+    def build(self, build: Build) -> None:
+        """Spoil the pages that a build works in. One that goes on from an earlier plan must find them untouched."""
+        pages = build.pages
+        signature = hash((build.sequence_id, build.key)) % 2**63
+        if build.earlier_outputs and (self._hashes[pages] != signature).any():
+            raise WrongRead(f"the build of request {build.sequence_id} went on in pages that were overwritten")
         self._owners[pages] = NOBODY
+        self._hashes[pages] = signature
 
     def copy(self, source: int, target: int) -> None:
         for record in (self._hashes, self._owners, self._placed, self._drift_passed):
@@ -96,8 +102,9 @@ class Ledger:
             page = pages[position // self._limits.page_size]
             raise WrongRead(f"request {work.sequence_id} read position {position} in page {page}: {contents}")
 
-        if isinstance(work, Probe):  # its rows stop short of the last layer, so they leave nothing to read
-            self._write(pages, positions, 0, NOBODY, placed=False)
+        if isinstance(work, Probe):
+            if work.is_last:  # its rows stop short of the last layer, so they leave nothing for others to read
+                self._write(pages, work.all_positions, 0, NOBODY, placed=False)
         else:  # rows before the first placed slot have seen no cached KV
             exact = positions[positions < placed.argmax()] if placed.any() else positions
             self._write(pages, exact, context_hashes[exact], ANYBODY, placed=False)
@@ -108,7 +115,7 @@ class Ledger:
         return sums[positions + 1] - sums[np.minimum(window_starts, length)] + sums[min(window.sinks, length)]
 
     def _tables_by_group(self, pages: PageTable) -> Int[np.ndarray, "groups columns"]:
-        return pages.reshape(-1, self._limits.groups).T
+        return pages.reshape(-1, self._limits.num_layer_groups).T
 
     def _slots(self, pages: PageTable, positions: Positions) -> tuple[np.ndarray, np.ndarray]:
         """Return each position's page, and its offset in that page."""

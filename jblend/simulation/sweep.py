@@ -41,7 +41,7 @@ def simulated_engine(config: ModelConfig, machine: Machine, settings: Settings) 
         config, limits, tokenizer=None, model_key=b"", preamble=preamble, instruction=instruction, profile=profile
     )
     clock = SimulatedClock()
-    backend = SimulatedBackend(config, limits, machine, clock, len(instruction))
+    backend = SimulatedBackend(config, limits, machine, clock)
     return Engine.from_backend(backend, processor, clock, settings.trace)
 
 

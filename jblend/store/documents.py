@@ -6,16 +6,22 @@ Records outlive eviction, so a prompt that names a document can always encode it
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+import time
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from itertools import count
+from typing import NamedTuple, cast
 
 from jblend import errors
 from jblend.errors import JblendError
 from jblend.store.folder import Folder
+from jblend.store.memory import ChunkCache
 
 RECORD_NAME = re.compile(r"documents/[0-9a-f]{2}/[0-9a-f]{64}\.json")
-CHUNK_ID = re.compile(r"(?P<document_id>.*)#(?P<number>[1-9][0-9]{0,8})", re.DOTALL)
+CHUNK_ID = re.compile(r"(?P<document_id>.*)#0*(?P<number>[1-9][0-9]{0,8})", re.DOTALL)
+MAX_CACHED_CHARACTERS = 2**26  # of the records that a process keeps parsed
 
 
 class DamagedRecord(JblendError):
@@ -31,18 +37,35 @@ class Document:
     chunks: tuple[str, ...]
     keys: frozenset[bytes]  # under every model and setting, and of its earlier texts too
 
-    @property
-    def passages(self) -> list[tuple[str, str]]:
-        """Each chunk as (the id that names just that chunk, its text)."""
+    def passages(self, record_names: Container[str]) -> Iterator[tuple[str, str]]:
+        """Yield each chunk as (the id that names just that chunk, its text), given the names of all the records.
+
+        That is ID#N. Where another document has that very id, N gets leading zeros.
+        """
         if len(self.chunks) == 1:
-            return [(self.id, self.chunks[0])]
-        return [(f"{self.id}#{number}", text) for number, text in enumerate(self.chunks, 1)]
+            yield self.id, self.chunks[0]
+            return
+        for number, text in enumerate(self.chunks, 1):
+            ids = (f"{self.id}#{'0' * zeros}{number}" for zeros in count())
+            yield next(id for id in ids if record_name(id) not in record_names), text
+
+
+def id_hash(id: str) -> bytes:
+    return hashlib.sha256(id.encode()).digest()
 
 
 def record_name(id: str) -> str:
     """Return the name of the file that holds a document's record."""
-    id_hash = hashlib.sha256(id.encode()).hexdigest()
-    return f"documents/{id_hash[:2]}/{id_hash}.json"
+    digits = id_hash(id).hex()
+    return f"documents/{digits[:2]}/{digits}.json"
+
+
+class _ParsedRecord(NamedTuple):
+    """An entry of the cache of records."""
+
+    file_version: str
+    document: Document
+    nbytes: int
 
 
 class Documents:
@@ -50,6 +73,8 @@ class Documents:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
+        self._parsed = ChunkCache(MAX_CACHED_CHARACTERS)
+        self._parsed_lock = threading.Lock()
 
     def get(self, id: str) -> Document | None:
         return self.read_record(record_name(id))
@@ -62,11 +87,11 @@ class Documents:
 
     def resolve(self, name: str) -> tuple[Document, slice]:
         """Return a document, and which of its chunks are meant: an id means all, and ID#N means the Nth."""
-        document = self.get(name)
+        document = self._get_cached(name)
         if document:
             return document, slice(None)
         chunk_id = CHUNK_ID.fullmatch(name)
-        document = self.get(chunk_id["document_id"]) if chunk_id else None
+        document = self._get_cached(chunk_id["document_id"]) if chunk_id else None
         if chunk_id is None or document is None:
             raise errors.UnknownDocument(
                 f"the store {self._folder} has no document {name[:200]!r}; `jblend store ls` lists the ids"
@@ -84,12 +109,16 @@ class Documents:
             earlier_keys = earlier.keys if earlier else frozenset()
             self._write_record(Document(id, source, tuple(chunks), earlier_keys.union(keys)))
 
-    def link(self, id: str, keys: Iterable[bytes]) -> None:
+    def link(self, id: str, keys: Collection[bytes]) -> None:
         """Add keys to a document's record, so that removing the document finds that KV too."""
+        started = time.time()
         with self._folder.catalog.locked():
             document = self.get(id)
             if document:
                 self._write_record(replace(document, keys=document.keys.union(keys)))
+            if document is None or self._folder.removed_since(id_hash(id), started):  # `rm` did not know these keys
+                self._folder.file_system.remove(record_name(id))
+                self._folder.note_removed(keys)
 
     def record_names(self) -> Iterator[str]:
         listing = self._folder.file_system.list_files("documents")
@@ -114,6 +143,26 @@ class Documents:
             if table["checksum"] == _checksum(document) and record_name(document.id) == name:
                 return document
         raise DamagedRecord(f"{path} is damaged; index its document again, or `jblend store verify --fix`")
+
+    def _get_cached(self, id: str) -> Document | None:
+        """Do `get`, but parse a record again only if its file has changed. One passage of a book then costs little."""
+        try:
+            file_version = self._folder.file_system.version(record_name(id))
+        except FileNotFoundError:
+            file_version = None
+        key = id_hash(id)
+        with self._parsed_lock:
+            if key in self._parsed:
+                cached = cast(_ParsedRecord, self._parsed[key])
+                if cached.file_version == file_version:
+                    return cached.document
+            self._parsed.discard([key])
+        document = self.get(id) if file_version else None
+        if document and file_version:
+            size = sum(map(len, document.chunks)) + 100 * len(document.keys)
+            with self._parsed_lock:
+                self._parsed.add(key, _ParsedRecord(file_version, document, size))
+        return document
 
     def _write_record(self, document: Document) -> None:
         table = {"version": 1} | asdict(document) | {"keys": _hex_keys(document), "checksum": _checksum(document)}

@@ -1,8 +1,10 @@
 """Read and write the files under a local path or an fsspec URL."""
 
+import errno
 import os
 import re
 import secrets
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -16,6 +18,8 @@ from jblend.errors import JblendError
 # A file is written under a partial name, and then renamed, so that no reader sees half of it.
 PARTIAL_NAME = re.compile(r"(?P<final_name>.*)\.[0-9a-f]{16}\.partial")
 URL_SECRETS = re.compile(r"(?<=://)[^/]*@|\?.*")  # the user with any password, and the query
+# These have buckets and no folders, and a file appears whole or not at all.
+OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "abfss", "az")
 
 
 class FileInfo(NamedTuple):
@@ -37,8 +41,11 @@ class FileSystem:
     def __init__(self, url: str) -> None:
         is_url = "://" in url
         self._display_name = URL_SECRETS.sub("", url) if is_url else url
+        self.is_object_store = is_url and url.partition("://")[0] in OBJECT_STORES
+        # With a cached listing, a file that another process has written since would read as absent.
+        options = {"use_listings_cache": False} if self.is_object_store else {}
         try:
-            self._fsspec, root = fsspec.core.url_to_fs(url) if is_url else (LocalFileSystem(), url)
+            self._fsspec, root = fsspec.core.url_to_fs(url, **options) if is_url else (LocalFileSystem(), url)
         except Exception as error:  # each protocol has errors of its own
             raise JblendError(f"cannot open the store {self}: {error}") from None
         self.is_local = isinstance(self._fsspec, LocalFileSystem)
@@ -60,21 +67,62 @@ class FileSystem:
             self._fsspec.invalidate_cache()
             return self._fsspec.size(self.path(name))
 
+    def version(self, name: str) -> str:
+        """Return a text that changes whenever the file does."""
+        with _as_os_errors():
+            self._fsspec.invalidate_cache()
+            return self._fsspec.ukey(self.path(name))
+
     def write_atomically(self, name: str, data: bytes) -> None:
         """Write a file so that readers see either the old one or the new one."""
+        if self.is_object_store:
+            with _as_os_errors():
+                self._fsspec.pipe_file(self.path(name), data)
+            return
         partial_name = new_partial_name(name)
         self.write_partial(partial_name, data)
         self.rename(partial_name, name)
 
     def write_partial(self, partial_name: str, data: bytes) -> None:
         """Write a file that is still to be renamed, and sync it to the disk."""
+        path = self.path(partial_name)
         with _as_os_errors(), self._removing_on_error(partial_name):
-            self._fsspec.makedirs(os.path.dirname(self.path(partial_name)), exist_ok=True)
-            with self._fsspec.open(self.path(partial_name), "wb") as file:
+            self._fsspec.makedirs(os.path.dirname(path), exist_ok=True)
+            with self._fsspec.open(path, "wb") as file:
                 file.write(data)
                 if self.is_local:
                     file.flush()
                     os.fsync(file.fileno())
+            self.share(partial_name)
+
+    def share(self, name: str) -> None:
+        """Open a local file, and the folders above it, to the group and to others if those can write to the root.
+
+        So several users can share a store, whatever their umasks are.
+        """
+        root_mode = os.stat(self.root).st_mode if self.is_local else 0
+        bits = (stat.S_IRWXG if root_mode & stat.S_IWGRP else 0) | (stat.S_IRWXO if root_mode & stat.S_IWOTH else 0)
+        while bits and name:
+            with suppress(PermissionError):  # it is another user's, who has shared it
+                mode = os.stat(self.path(name)).st_mode
+                os.chmod(self.path(name), mode | (bits if stat.S_ISDIR(mode) else bits & 0o666))
+            name = os.path.dirname(name)
+
+    def require_creatable(self) -> None:
+        """Raise unless a store could be made here. A bucket is never created, since its name may be mistyped."""
+        if self.is_local:
+            ancestor = self.root
+            while not os.path.lexists(ancestor):
+                ancestor = os.path.dirname(ancestor)
+            if not os.access(ancestor, os.W_OK | os.X_OK):
+                raise OSError(errno.EACCES, f"{ancestor} cannot be written to")
+        elif self.is_object_store:
+            bucket = self.root.partition("/")[0]
+            try:
+                with suppress(PermissionError), _as_os_errors():  # a key may be limited to part of a bucket
+                    self._fsspec.info(bucket)
+            except FileNotFoundError:
+                raise OSError(errno.ENOENT, f"there is no bucket {bucket!r}; create it first") from None
 
     def rename(self, partial_name: str, final_name: str) -> None:
         move = os.replace if self.is_local else self._fsspec.mv

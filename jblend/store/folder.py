@@ -1,10 +1,9 @@
 """Open a store's folder, and read and write its settings and its chunk files. docs/store.md has the layout."""
 
-import errno
 import json
-import os
 import re
-from collections.abc import Container, Iterator
+import time
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -19,6 +18,7 @@ from jblend.store.catalog import Catalog
 from jblend.store.filesystem import FileInfo, FileSystem, new_partial_name
 
 SETTINGS_FILE = "jblend-store.json"
+TOMBSTONES = "removed"  # the folder that says when each thing was removed
 CHUNK_NAME = re.compile(r"chunks/[0-9a-f]{2}/(?P<key>[0-9a-f]{64})\.safetensors")
 
 
@@ -42,6 +42,10 @@ def chunk_name(key: bytes) -> str:
     return f"chunks/{key.hex()[:2]}/{key.hex()}.safetensors"
 
 
+def _tombstone_name(key: bytes) -> str:
+    return f"{TOMBSTONES}/{key.hex()[:2]}/{key.hex()}.json"
+
+
 class Folder:
     """A store, on a disk or at a URL. Opening one reads one small file; a new one is created by its first write.
 
@@ -63,7 +67,7 @@ class Folder:
         with files.reporting_errors("open the store", folder):
             settings = folder._read_settings_file()
             if settings is None:
-                folder._require_creatable()
+                folder.file_system.require_creatable()
                 return folder
             if dtype is not None and dtype != settings.dtype:
                 stored_as = settings.dtype or "the model's own dtype"
@@ -128,13 +132,34 @@ class Folder:
         settings = self.create()
         evicted = self.catalog.reserve(partial_name, len(data), settings.limit, in_use)
         try:
-            self.file_system.write_partial(partial_name, data)
-            self.catalog.publish(partial_name, final_name, len(data))
+            if self.file_system.is_local:
+                self.file_system.write_partial(partial_name, data)
+                with self.catalog.locked():  # so that no eviction comes between the two
+                    self.file_system.rename(partial_name, final_name)
+                    self.catalog.publish(partial_name, final_name, len(data))
+            else:
+                self.file_system.write_atomically(final_name, data)
+                self.catalog.publish(partial_name, final_name, len(data))
         except OSError:
             with suppress(OSError):
                 self.catalog.delete_files([partial_name])
             raise
         return evicted
+
+    def note_removed(self, keys: Iterable[bytes]) -> None:
+        """Record the time at which these chunks, or documents by the hash of their id, are removed."""
+        tombstone = json.dumps({"version": 1, "time": time.time()}).encode()
+        for key in keys:
+            self.file_system.write_atomically(_tombstone_name(key), tombstone)
+
+    def removed_since(self, key: bytes, moment: float) -> bool:
+        """Say whether this was removed after `moment`, so that work which began then must not bring it back.
+
+        A writer asks after it has written, and `rm` deletes after `note_removed`, so one of the two sees the other.
+        """
+        with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+            return json.loads(self.file_system.read(_tombstone_name(key)))["time"] > moment
+        return False
 
     def chunks(self) -> Iterator[tuple[bytes, FileInfo]]:
         """Yield the key and the file of each stored chunk."""
@@ -152,12 +177,3 @@ class Folder:
             table = files.parse_object(data.decode("utf-8-sig", files.MARK_BAD_BYTES))
             files.require_version(table.pop("version", None))
             return errors.build(StoreSettings, "the settings", table)
-
-    def _require_creatable(self) -> None:
-        """Refuse a new local store whose nearest existing ancestor cannot be written to."""
-        if self.file_system.is_local:
-            ancestor = self.file_system.root
-            while not os.path.lexists(ancestor):
-                ancestor = os.path.dirname(ancestor)
-            if not os.access(ancestor, os.W_OK | os.X_OK):
-                raise OSError(errno.EACCES, f"{ancestor} cannot be written to")

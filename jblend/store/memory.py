@@ -58,6 +58,12 @@ class ChunkCache:
             self._discard_when_unpinned.remove(key)
             self.discard([key])
 
+    def add(self, key: bytes, entry: CacheEntry) -> None:
+        """Add `entry` as the most recently used, unless the cache has the key, and keep the limit."""
+        self.pin(key, entry)
+        self.unpin(key)
+        self.trim()
+
     def held(self) -> list[bytes]:
         """Return the keys of all entries. Any thread may call this."""
         return list(self._entries)

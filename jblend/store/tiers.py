@@ -1,6 +1,7 @@
 """Load and save chunks in the cache tiers below the device: host memory, then a store's folder."""
 
 import logging
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -12,6 +13,7 @@ from weakref import WeakSet
 
 from jblend.errors import JblendError
 from jblend.host import files
+from jblend.host.forks import require_same_process
 from jblend.store import entry, parts
 from jblend.store.documents import Documents
 from jblend.store.entry import Arrays
@@ -56,6 +58,7 @@ class Save(NamedTuple):
     kv: CacheEntry
     digest_key: bytes | None
     ranks: Ranks | None
+    requested_at: float  # in seconds since the epoch; a chunk that was removed after this is not written back
 
 
 class PendingWrite(NamedTuple):
@@ -94,6 +97,8 @@ class Tiers:
         self._selection_reads: list[Future[CacheEntry | None]] = []  # of ranks and outlines; whole chunks wait for them
         self._damaged_keys: set[bytes] = set()
         self._pending_writes: dict[bytes, PendingWrite] = {}
+        self._removed_saves: set[bytes] = set()  # keys that were not written, since `rm` had come in between
+        self._process_id = os.getpid()
         self._unwritten_bytes = 0
         self._write_error: str | None = None  # the latest that has not been raised
         self._captured_saves: list[Save] | None = None  # a list only during a dry run
@@ -167,6 +172,7 @@ class Tiers:
 
     def wait(self) -> None:
         """Wait until all writes and chores have ended or stalled."""
+        require_same_process(self._process_id)
         if not self._writers.wait():
             self._report_write_error("it has stalled")
         self._chores.wait()
@@ -209,6 +215,13 @@ class Tiers:
             return None
         self._last_removal_poll = monotonic()
         return self._chores.submit(lambda: self._find_removed(device_keys))
+
+    def take_removed_saves(self) -> set[bytes]:
+        """Return, once, the keys of chunks that were removed while a request was encoding them."""
+        with self._lock:
+            keys = self._removed_saves
+            self._removed_saves = set()
+        return keys
 
     def forget(self, keys: Iterable[bytes]) -> None:
         """Drop these entries from the host cache."""
@@ -271,18 +284,7 @@ class Tiers:
         """On a writer's thread: wait for any earlier write of this chunk, then download it into both tiers."""
         try:
             wait(earlier_writes)
-            kv = self.transfers.download(save.kv, len(save.ids))
-            self._cache_on_host(save.key, kv)
-            if save.digest_key and save.ranks is not None:
-                self._cache_on_host(save.digest_key, {"ranks": save.ranks})
-            if self.folder and (save.key in self._damaged_keys or not self.folder.holds(save.key, save.digest_key)):
-                names_in_use = {chunk_name(key) for key in self.in_use}
-                data = self.serialize(save, kv)
-                evicted = self.folder.put(save.key, data, names_in_use)
-                self.count("store_evictions", evicted)
-                self.count("store_written_bytes", len(data))
-                self.count("store_writes")
-                self._damaged_keys.discard(save.key)
+            self._write(save)
         except Exception as error:  # nobody waits on this thread, so whatever goes wrong is reported from here
             self._report_write_error(getattr(error, "strerror", None) or error)
         finally:
@@ -291,6 +293,33 @@ class Tiers:
                 if self._pending_writes[save.key].save is save:
                     del self._pending_writes[save.key]
 
+    def _write(self, save: Save) -> None:
+        folder = self.folder
+        if folder and folder.removed_since(save.key, save.requested_at):
+            self._note_removed(save)
+            return
+        folder_lacks_it = folder and (save.key in self._damaged_keys or not folder.holds(save.key, save.digest_key))
+        if not folder_lacks_it and not self._host_cache.limit:
+            return
+        kv = self.transfers.download(save.kv, len(save.ids))
+        self._cache_on_host(save.key, kv)
+        if save.digest_key and save.ranks is not None:
+            self._cache_on_host(save.digest_key, {"ranks": save.ranks})
+        if folder and folder_lacks_it:
+            data = self.serialize(save, kv)
+            evicted = folder.put(save.key, data, in_use={chunk_name(key) for key in self.in_use})
+            self.count("store_evictions", evicted)
+            self.count("store_written_bytes", len(data))
+            self.count("store_writes")
+            self._damaged_keys.discard(save.key)
+            if folder.removed_since(save.key, save.requested_at):
+                folder.catalog.delete_files([chunk_name(save.key)])
+                self._note_removed(save)
+
+    def _note_removed(self, save: Save) -> None:
+        with self._lock:
+            self._removed_saves.add(save.key)
+
     def _report_write_error(self, cause: object) -> None:
         self._write_error = f"cannot write to the store {self.folder}: {cause}"
         self.count("store_write_errors")
@@ -298,9 +327,7 @@ class Tiers:
 
     def _cache_on_host(self, key: bytes, arrays: Arrays) -> None:
         with self._lock:
-            self._host_cache.pin(key, HostEntry(arrays))
-            self._host_cache.unpin(key)
-            self._host_cache.trim()
+            self._host_cache.add(key, HostEntry(arrays))
 
     def _find_removed(self, device_keys: Callable[[], Iterable[bytes]]) -> set[bytes]:
         """If the store has had a removal since the last look, return the cached keys that it has no file for."""

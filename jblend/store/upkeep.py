@@ -10,13 +10,14 @@ from typing import NamedTuple
 from jblend.errors import JblendError
 from jblend.store import entry
 from jblend.store.catalog import ABANDONED_SECONDS
-from jblend.store.documents import DamagedRecord, Document, Documents, record_name
+from jblend.store.documents import DamagedRecord, Document, Documents, id_hash, record_name
 from jblend.store.filesystem import PARTIAL_NAME
-from jblend.store.folder import Folder, chunk_name
+from jblend.store.folder import TOMBSTONES, Folder, chunk_name
 
 log = logging.getLogger(__name__)
 
 KEY_BYTES = 32
+TOMBSTONE_SECONDS = 86_400  # no request waits as long
 
 
 class StoreStats(NamedTuple):
@@ -55,6 +56,13 @@ def readable_documents(folder: Folder) -> Iterator[Document]:
                 yield document
         except JblendError as error:
             log.warning("%s", error)
+
+
+def passages(folder: Folder) -> Iterator[tuple[str, str]]:
+    """Yield the id and the text of every chunk of the documents that can be read."""
+    record_names = set(Documents(folder).record_names())
+    for document in readable_documents(folder):
+        yield from document.passages(record_names)
 
 
 def verify(folder: Folder) -> Iterator[Fault | None]:
@@ -109,9 +117,11 @@ def remove(folder: Folder, names: Sequence[str]) -> set[bytes]:
 
     # The chunks go before the records, so that after a kill the same command finishes the job.
     removed_keys = document_keys | named_keys
-    folder.catalog.delete_files(map(chunk_name, removed_keys))
-    for id in ids:
-        folder.file_system.remove(record_name(id))
+    folder.note_removed([*removed_keys, *map(id_hash, ids)])
+    folder.catalog.delete_files([chunk_name(key) for key in removed_keys])
+    with folder.catalog.locked():
+        for id in ids:
+            folder.file_system.remove(record_name(id))
     folder.update_settings(removal=secrets.token_hex(8))
     return removed_keys
 
@@ -124,6 +134,8 @@ def collect_garbage(folder: Folder, unlisted: bool) -> None:
     listing = [*folder.file_system.list_files("chunks"), *folder.file_system.list_files("documents")]
     old_names = [file.name for file in listing if time.time() - file.modified >= ABANDONED_SECONDS]
     garbage = [name for name in old_names if PARTIAL_NAME.fullmatch(name)]
+    tombstones = folder.file_system.list_files(TOMBSTONES)
+    garbage += [file.name for file in tombstones if time.time() - file.modified >= TOMBSTONE_SECONDS]
     if unlisted:
         # An indexer writes a record before its chunks, so the chunks must be listed before the records are read.
         orphan_keys = {key for key, _ in folder.chunks()}

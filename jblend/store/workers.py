@@ -3,21 +3,26 @@
 The standard library's pool would then hang the process at its exit. This one delays the exit only until work stalls.
 """
 
+import concurrent.futures.thread  # noqa: F401  # so that its exit hook is registered before ours
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from time import monotonic
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 Result = TypeVar("Result")
 MAX_WAIT_SECONDS = 3600  # in one call, since a huge timeout overflows
+_ALL_POOLS: "WeakSet[ThreadPool]" = WeakSet()
 
 
 class ThreadPool:
     """Starts jobs in order on daemon threads. Threads exist only while there are jobs, so nothing needs closing."""
 
     def __init__(self, max_threads: int, stall_seconds: float) -> None:
+        """Work counts as stalled once no job has ended for `stall_seconds`. Each kind of work has a pool of its own."""
         self._max_threads = max_threads
         self._stall_seconds = stall_seconds
         self._queue: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
@@ -25,6 +30,7 @@ class ThreadPool:
         self._live_threads = 0
         self._last_progress = 0.0  # when a thread last started, or ended a job
         self._delaying_exit = False
+        _ALL_POOLS.add(self)
 
     def submit(self, job: Callable[[], Result]) -> Future[Result]:
         future: Future[Result] = Future()
@@ -75,3 +81,13 @@ class ThreadPool:
                 except Exception as error:
                     future.set_exception(error)
             del future, job  # they may hold device memory, which must be free before waiters wake
+
+
+def _finish_all_jobs() -> None:
+    for pool in list(_ALL_POOLS):
+        pool.wait()
+
+
+# At exit Python first stops its own thread pools, and s3fs cannot write without one. Only this hook runs before that.
+threading._register_atexit(_finish_all_jobs)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_ALL_POOLS.clear)  # a child has none of their threads

@@ -75,3 +75,18 @@ def test_lines_read_the_same_however_they_were_saved(tmp_path, encoding, end):
         (1, {"a": "é\u2028😀"}),
         (3, {}),
     ]
+
+
+def test_whole_numbers_may_be_floats_and_the_encoding_may_be_named(jblend, folder, tmp_path):
+    line = '{"id": 1.0, "question": "é", "documents": ["x"], "max_tokens": 2.0, "ignore_eos": true}'
+    (tmp_path / "a.jsonl").write_bytes(line.encode("cp1252"))
+    status, out, _ = jblend("generate", tmp_path / "a.jsonl", "--model", folder, *TINY, "--encoding", "cp1252")
+    assert status == 0 and '"id": 1,' in out and len(json.loads(out)["token_ids"]) == 2
+
+
+def test_ask_warns_of_an_empty_file_and_opens_the_answer(jblend, folder, tmp_path):
+    (tmp_path / "empty.txt").write_text(" \n")
+    words = "ask", tmp_path / "empty.txt", "-q", "?", "--model", folder, *TINY, "--json", "--max-tokens=1"
+    (_, plain, errors), (_, opened, _) = jblend(*words), jblend(*words, "--answer-start", "abc")
+    assert "empty.txt is empty" in errors
+    assert json.loads(opened)["usage"]["prompt_tokens"] == json.loads(plain)["usage"]["prompt_tokens"] + 3

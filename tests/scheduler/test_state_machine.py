@@ -96,7 +96,7 @@ class World:
             self.open.append((self.engine.submit(*work, arrival=self.engine.now + dice.uniform(-0.01, 0.01)), work))
         except JblendError:
             slots = len(prompt.ids) - 1 + (work[1].max_tokens + 2 * limits.page_size * (branches > 1)) * branches
-            assert not prompt.ids or slots > limits.pages // limits.groups * limits.page_size
+            assert not prompt.ids or slots > limits.pages // limits.num_layer_groups * limits.page_size
             self.seen["refused"] += 1
             return False
         fits = len(prompt.ids) + work[1].max_tokens - 1 <= limits.slots_in(limits.pages)  # scoring frees no pages
@@ -112,7 +112,9 @@ class World:
     def answer_and_score(self, work, forced):
         """One request that goes back over its prompt's KV equals three of their own."""
         engine, (prompt, _, selector) = self.engine, work
-        (ended,) = engine._loop.finish([engine.input_processor.make_request(*work, (forced, None))], engine.now)
+        (ended,) = engine._loop.run_to_completion(
+            [engine.input_processor.make_request(*work, (forced, None))], engine.now
+        )
         assert essence(completion(ended)) == essence(self.roomy.generate(*work))
         for ids, parts in zip((forced, ended.tokens.answer), ended.scoring.distributions, strict=True):
             assert (np.concatenate(parts) == self.roomy.score(prompt, ids, selector)).all()

@@ -68,7 +68,9 @@ def check_plan(state, plan):
     assert sum(state.open[id].num_sequence_slots for id in tables) <= limits.max_sequences
     assert len({state.open[id].request.adapter for id in tables} - {None}) <= limits.max_adapters
     owners = Counter(page for pages in tables.values() for page in pages.tolist() if page < limits.pages)
-    under = lambda work, positions: work.pages.reshape(-1, limits.groups)[positions // limits.page_size].ravel()
+    under = lambda work, positions: work.pages.reshape(-1, limits.num_layer_groups)[
+        positions // limits.page_size
+    ].ravel()
     written = [under(each, each.positions) for each in (*computes, *plan.probes)]
     written += [each.pages[each.pages < limits.pages] for each in plan.builds]
     written += [under(each, each.chunk.start) for each in plan.placements]

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from jblend import JblendError, Prompt, selectors
 from jblend.engine.indexing import sources
+from jblend.engine.indexing.columns import Columns
 from jblend.engine.indexing.splitting import split
-from jblend.engine.indexing.tables import Columns
 from jblend.store import upkeep
 from jblend.store.folder import Folder
 from tests import tiny
@@ -71,7 +71,7 @@ def test_files_as_people_save_them_give_the_same_documents(encoding, end, tmp_pa
         ("a.csv", "key,words\n1,x", "no column 'text', only 'key', 'words'", 0),
         ("a.csv", "text,Text\nx,y", "two columns", 0),
         ("a.csv", "id,text\n1,x, y\n2,z", "line 2: it has 3 fields", 1),
-        ("a.csv", 'id,text\n1,x\n2,"y\n3,z', "line 3 and those after it", 1),
+        ("a.csv", 'id,text\n1,x\n2,"y\n3,z', "line 3: its quotes are not valid", 2),
         ("a.csv", CSV.encode("cp1252"), "line 2: it is not Unicode", 1),
         ("a.jsonl", '{"text": 5}\n{"text": "x"}', "line 1: 'text' must be a string", 1),
         ("a.jsonl", '{"text": "x"}\n{"text', "line 2: it is not valid JSON", 1),

@@ -18,7 +18,7 @@ GPU_PAGE_SIZE = 64
 
 def correctness(backend: str, setup: Setup) -> Iterator[Row]:
     """Run `jblend check` with the kernels named `backend`, and compare a batch with its requests run alone."""
-    reason = setup.why_not(backend)
+    reason = setup.skip_reason(backend)
     if reason:
         yield {"skipped": reason}
         return

@@ -53,7 +53,7 @@ class Setup:
         card, _ = choice.this_card()
         return Kernels.of(backend, dtype, head_dim or self.config.head_dim, card, interpret=self.tiny)
 
-    def why_not(self, backend: str, timed: bool = True) -> str | None:
+    def skip_reason(self, backend: str, timed: bool = True) -> str | None:
         """Return why a part must skip this back end, or None. A `timed` part also skips one that failed its checks."""
         if timed and self.conforms.get(backend) is False:
             return "it failed its checks"
@@ -109,7 +109,7 @@ TINY_TRIALS = (_Trial(Case(((20, 100), (1, 70)), kv_heads=1), conformance.OPS, m
 
 def check_conformance(backend: str, setup: Setup) -> Iterator[Row]:
     """Compare a back end with float64, and repeat each result: on a card a race shows as a changed bit."""
-    reason = setup.why_not(backend, timed=False)
+    reason = setup.skip_reason(backend, timed=False)
     if reason:
         yield {"skipped": reason}
         return
@@ -136,7 +136,7 @@ def _check_op(kernels: Kernels, op: str, case: Case, repeats: int, gap_bytes: in
 
 def sweep(backend: str, setup: Setup) -> Iterator[Row]:
     """Time tile sizes, one kernel at a time. The winners are checked again, and go into the table for this card."""
-    reason = setup.why_not(backend)
+    reason = setup.skip_reason(backend)
     if reason:
         yield {"skipped": reason}
         return
@@ -201,7 +201,7 @@ def time_kernels(setup: Setup) -> Iterator[Row]:
             yield row
 
     for backend, (name, workload) in itertools.product(BACKENDS, workloads.items()):
-        if setup.why_not(backend):
+        if setup.skip_reason(backend):
             continue
         row = {"workload": name, "by": backend}
         seconds = _time_into_row(partial(benchmark.time_kernel, setup.kernels(backend), workload, arrays[name]), row)

@@ -18,9 +18,17 @@ import numpy as np
 
 from jblend import errors
 from jblend.engine.handle import Handle, raise_first_error
-from jblend.engine.indexing.sources import Paths, SourceDocument, SourceFile, find_files, read_documents
+from jblend.engine.indexing.columns import Columns
+from jblend.engine.indexing.sources import (
+    MAX_NAMED,
+    Paths,
+    SourceDocument,
+    SourceFile,
+    find_files,
+    name_some,
+    read_documents,
+)
 from jblend.engine.indexing.splitting import split
-from jblend.engine.indexing.tables import Columns
 from jblend.engine.input_processor import InputProcessor
 from jblend.errors import JblendError
 from jblend.host import files
@@ -28,7 +36,7 @@ from jblend.messages.request import Request
 from jblend.scheduler.loop import Loop
 from jblend.scheduler.sequence import Sequence
 from jblend.selectors import QCFuse
-from jblend.store.documents import Documents
+from jblend.store.documents import CHUNK_ID, Documents
 from jblend.store.folder import Folder
 
 log = logging.getLogger(__name__)
@@ -53,8 +61,10 @@ class Options:
     text_column: str | None = None
     id_column: str | None = None
     cache_salt: str = ""
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
+        files.require_encoding(self.encoding)
         errors.require_bool("digests", self.digests)
         errors.require_bool("dry_run", self.dry_run)
         errors.parse_shard(self.shard)
@@ -124,6 +134,7 @@ class Indexer:
         self._selector = QCFuse() if options.digests else None  # its requests make digests too
         self._counts: Counter[str] = Counter()  # by the fields of `Indexed`
         self._fraction_read = 0.0
+        self._ids_like_chunks: dict[str, tuple[str, int]] = {}  # by what stands before the "#": the first id, and its N
 
     def run(self, paths: Paths) -> Indexed:
         self._processor.tokenize_document("")  # refuses a model without a tokenizer
@@ -135,6 +146,7 @@ class Indexer:
             size, seconds = self._estimate_bytes_and_seconds(requests)
             return Indexed(**self._counts, bytes=size, seconds=seconds)
         self._encode(requests)
+        self._warn_of_clashes()
         added = self._tiers.counts - counts_before
         seconds = perf_counter() - started
         return Indexed(
@@ -145,21 +157,39 @@ class Indexer:
         """Yield the documents of this shard, each id once."""
         shard, shard_count = errors.parse_shard(self._options.shard)  # it counts from 1
         text_hash_by_id: dict[bytes, bytes] = {}
-        empty_documents = 0
+        empty_count = 0
+        first_empty: list[str] = []
         for document in self._read_all(sources):
             if not document.text:
-                empty_documents += 1
+                empty_count += 1
+                first_empty = [*first_empty, document.location][:MAX_NAMED]
                 continue
             id_hash = _hash(document.id)
             if int.from_bytes(id_hash[:8]) % shard_count != shard - 1:
                 continue
             if id_hash not in text_hash_by_id:
                 text_hash_by_id[id_hash] = _hash(document.text)
+                self._note_if_like_a_chunk(document.id)
                 yield document
             elif text_hash_by_id[id_hash] != _hash(document.text):
                 self._fail(f"{document.location}: an earlier document with another text has its id, {document.id!r}")
-        if empty_documents:
-            log.warning("files or rows passed over, as they have no text: %d", empty_documents)
+        if empty_count:
+            log.warning("files or rows passed over, as they have no text: %s", name_some(first_empty, empty_count))
+
+    def _note_if_like_a_chunk(self, id: str) -> None:
+        match = CHUNK_ID.fullmatch(id)
+        if match:
+            self._ids_like_chunks.setdefault(match["document_id"], (id, int(match["number"])))
+
+    def _warn_of_clashes(self) -> None:
+        """Name the documents whose id, such as "faq#2", would otherwise mean a chunk of another."""
+        for other_id, (id, number) in self._ids_like_chunks.items():
+            with files.reporting_errors("read the store", self._folder):
+                other = self._records.get_unless_damaged(other_id)
+            if other and len(other.chunks) >= max(number, 2):
+                log.warning(
+                    "%r is a document, so `passages` names chunk %d of %r with a leading 0", id, number, other_id
+                )
 
     def _read_all(self, sources: list[SourceFile]) -> Iterator[SourceDocument]:
         """Yield the documents that can be read, and keep `_fraction_read` up to date, taking characters for bytes."""
@@ -168,7 +198,7 @@ class Indexer:
         finished_bytes = 0
         for source in sources:
             characters = 0
-            for document in read_documents(source, columns):
+            for document in read_documents(source, columns, self._options.encoding):
                 if isinstance(document, JblendError):
                     self._fail(str(document))
                     continue
@@ -240,7 +270,7 @@ class Indexer:
             while True:
                 for request in islice(requests, max_in_flight - len(in_flight)):
                     self._drop_from_memory(request)
-                    in_flight.append(loop.sequence(request, loop.clock.now()))
+                    in_flight.append(loop.make_sequence(request, loop.clock.now()))
                     loop.submit(in_flight[-1])
                 if not in_flight:
                     break
@@ -284,7 +314,7 @@ class Indexer:
         for _ in range(2):  # the first run compiles
             self._drop_from_memory(request)
             with self._tiers.capturing_saves() as saves:
-                (sequence,) = self._loop.finish([request], self._loop.clock.now())
+                (sequence,) = self._loop.run_to_completion([request], self._loop.clock.now())
             handle = Handle(sequence)
             raise_first_error([handle])
         self._drop_from_memory(request)

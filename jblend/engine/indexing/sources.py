@@ -1,6 +1,7 @@
 """Find and read the documents in files and folders. A bad file or row is reported, and costs no other."""
 
 import logging
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jblend import errors
-from jblend.engine.indexing.tables import Columns, read_rows
+from jblend.engine.indexing.columns import Columns
+from jblend.engine.indexing.tables import read_json_rows, read_rows
 from jblend.errors import JblendError
 from jblend.host import files
 from jblend.text.prompt import titled
@@ -21,7 +23,7 @@ JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv")
 FOLDER_SUFFIXES = (".txt", ".text", ".rst", *MARKDOWN_SUFFIXES, *JSON_LINES_SUFFIXES, *CSV_SUFFIXES)
 MAX_ID_CHARACTERS = 1000
-MAX_JSON_BYTES = 2**30
+MAX_NAMED = 20  # in a warning that lists files or rows
 
 
 class SourceFile(NamedTuple):
@@ -62,47 +64,47 @@ def find_files(paths: Paths, store_root: str | None) -> list[SourceFile]:
     return list(by_absolute_path.values())
 
 
-def read_documents(source: SourceFile, columns: Columns) -> Iterator[SourceDocument | JblendError]:
+def read_documents(
+    source: SourceFile, columns: Columns, encoding: str | None = None
+) -> Iterator[SourceDocument | JblendError]:
     """Yield a file's documents. An error is yielded in place of the row, or the rest of the file, that it spoils."""
-    suffix = source.path.suffix.lower()
+    suffix = files.format_suffix(source.path)
     try:
         if suffix in CSV_SUFFIXES:
-            yield from _row_documents(source, read_rows(source.path, columns), columns)
+            yield from _row_documents(source, read_rows(source.path, columns, encoding), columns)
         elif suffix in JSON_LINES_SUFFIXES:
-            yield from _row_documents(source, files.read_lines(source.path), columns)
+            yield from _row_documents(source, files.read_lines(source.path, encoding), columns)
         elif suffix == ".json":
-            yield from _row_documents(source, _json_rows(source.path), columns)
+            yield from _row_documents(source, read_json_rows(source.path, encoding), columns)
         else:
-            text = _normalize_whitespace(files.read_text(source.path))
+            text = _normalize_whitespace(files.read_text(source.path, encoding=encoding))
             yield SourceDocument(source.name, text, str(source.path), markdown=suffix in MARKDOWN_SUFFIXES)
     except JblendError as error:
         yield error
+
+
+def name_some(names: list[str], total: int) -> str:
+    """List the first few of `total` files or rows, for a warning."""
+    return "; ".join(names[:MAX_NAMED]) + (f"; and {total - MAX_NAMED:,} more" if total > MAX_NAMED else "")
 
 
 def _walk(root: Path, store_root: str | None) -> Iterator[SourceFile]:
     def refuse(error: OSError) -> None:
         raise JblendError(f"cannot read {error.filename}: {error.strerror}")
 
-    skipped = 0
+    skipped = []
     for folder, subfolders, names in os.walk(root, onerror=refuse):
         visible = sorted(name for name in subfolders if not name.startswith("."))
         subfolders[:] = [name for name in visible if os.path.abspath(f"{folder}/{name}") != store_root]
         for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
-            if path.suffix.lower() in FOLDER_SUFFIXES and not path.is_fifo():
+            if files.format_suffix(path) in FOLDER_SUFFIXES and not path.is_fifo():
                 size = os.path.getsize(path) if path.exists() else 0  # a broken link is reported when it is read
                 yield SourceFile(path, _as_unicode(path.relative_to(root).as_posix()), size)
             else:
-                skipped += 1
+                skipped.append(_as_unicode(path.relative_to(root).as_posix()))
     if skipped:
-        log.warning("%s: files passed over, as not %s: %d", root, ", ".join(FOLDER_SUFFIXES), skipped)
-
-
-def _json_rows(path: Path) -> Iterator[tuple[None, dict[str, Any] | JblendError]]:
-    """Yield the objects of a .json file, which may stand alone or in lists. They have no line numbers."""
-    for _, value in files.read_values(path, MAX_JSON_BYTES):
-        rows = value if isinstance(value, list) else [value]
-        for row in rows:
-            yield None, (row if isinstance(row, dict) else JblendError("it is not a JSON object"))
+        listed = name_some(skipped, len(skipped))
+        log.warning("%s: files passed over, as not %s: %s", root, ", ".join(FOLDER_SUFFIXES), listed)
 
 
 def _row_documents(
@@ -131,20 +133,22 @@ def _id_and_text(row: Mapping[str, Any], columns: Columns) -> tuple[str, str]:
     title = _cell_text(row, names.title, allow_int=True)
     if len(id) > MAX_ID_CHARACTERS:
         raise JblendError(f"its id is over the limit of {MAX_ID_CHARACTERS:,} characters")
-    return id, titled(title, text)
+    has_quoted_title = text.startswith(f'"{title}"\n')  # as FlashRAG's contents do
+    return id, text if has_quoted_title else titled(title, text)
 
 
 def _cell_text(row: Mapping[str, Any], column: str | None, allow_int: bool) -> str:
-    if column is None or row[column] is None:
+    value = None if column is None else files.whole_float_as_int(row[column])
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # a data frame's gap
         return ""
-    if allow_int and type(row[column]) is int:
-        return str(row[column])
-    return _normalize_whitespace(errors.require_text(repr(column), row[column]))
+    if allow_int and type(value) is int:
+        return str(value)
+    return _normalize_whitespace(errors.require_text(repr(column), value))
 
 
 def _normalize_whitespace(text: str) -> str:
     """Even out line ends, trailing spaces and runs of blank lines, so that who saved a file does not change a chunk."""
-    lines = re.split(r"\r*\n|\r", text.strip("\ufeff\x1a"))
+    lines = files.unix_line_ends(text.strip("\ufeff\x1a")).split("\n")
     return re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip(" \t") for line in lines)).strip()
 
 

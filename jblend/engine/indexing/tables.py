@@ -1,119 +1,116 @@
-"""Read the rows of a CSV or TSV file, and find the columns that hold a document."""
+"""Read the rows of a table: a CSV or TSV file, or a .json file as pandas writes one."""
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from jblend import errors
+from jblend.engine.indexing.columns import Columns
+from jblend.engine.indexing.quoting import RowReader
 from jblend.errors import JblendError
 from jblend.host import files
 
-# In order of preference, and as `_normalize_name` spells them.
-USUAL_TEXT_COLUMNS = ("text", "content", "contents", "pagecontent", "body", "document", "passage", "context")
-USUAL_ID_COLUMNS = ("id", "docid", "documentid")
-EXCEL_SEPARATOR_LINE = re.compile(r"(?i)sep=.\s*")
+EXCEL_SEPARATOR_LINE = re.compile(r"(?i)\ufeff?sep=.\s*")
+# MS MARCO's files have no header. Its passages are an id and a text, and its documents have a URL and a title too.
+HEADERLESS_FORMS = {
+    re.compile(r"[^\s\d]*\d\S*\t[^\t]*"): ["id", "text"],
+    re.compile(r"\S+\thttps?://[^\t]*\t[^\t]*\t[^\t]*"): ["id", "url", "title", "text"],
+}
+MAX_HEADER_CELL = 100  # in characters
+MAX_JSON_BYTES = 2**30
 
 
-class ColumnNames(NamedTuple):
-    """The columns that hold a document, as its file spells them."""
-
-    text: str
-    id: str | None
-    title: str | None
-
-
-@dataclass(frozen=True)
-class Columns:
-    """The columns that the user asked for. None means the first of the usual names."""
-
-    text: str | None = None
-    id: str | None = None
-
-    def pick(self, header: Iterable[str]) -> ColumnNames:
-        """Find the columns in a header, or in a JSON object's keys. Case, spaces and punctuation do not count."""
-        names = list(header)
-        text = _find_column(names, self.text, USUAL_TEXT_COLUMNS)
-        if text is None:
-            raise _no_such_column(names, self.text)
-        title = _find_column(names, None, ["title"])
-        id = _find_column(names, self.id, USUAL_ID_COLUMNS)
-        if id is None and self.id is not None:
-            raise _no_such_column(names, self.id)
-        return ColumnNames(text, id, None if title == text else title)
-
-
-def read_rows(path: Path, columns: Columns) -> Iterator[tuple[int, dict[str, str] | JblendError]]:
+def read_rows(path: Path, columns: Columns, encoding: str | None) -> Iterator[tuple[int, dict[str, str] | JblendError]]:
     """Yield each row's line number, with its cells by column or with the error that spoils it."""
-    csv.field_size_limit(max(csv.field_size_limit(), files.LARGEST_TEXT))
-    with files.open_text(path) as file, errors.prefixed(path):
-        lines = iter(lambda: file.readline(files.LARGEST_TEXT), "")
-        header_number, header_line = _first_line_with_content(lines)
-        if not header_line:
-            return
-        if files.BAD_BYTES in header_line or files.SIGN_OF_BINARY.search(header_line):
-            raise JblendError("it is not Unicode text; save the file as UTF-8")
-
+    lines = files.read_raw_lines(path, encoding)
+    first_number, first_line = _first_line_with_content(lines)
+    if not first_line:
+        return
+    with errors.prefixed(f"{path}, line {first_number}"):
+        if files.SIGN_OF_BINARY.search(first_line):
+            raise JblendError(files.NOT_UNICODE)
+        files.require_sound_line(first_line)
         # The delimiter is the one that gives the most columns. The suffix breaks a tie.
-        candidates = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-        delimiter = max(candidates, key=lambda candidate: len(_split_header(header_line, candidate)))
-        header = _split_header(header_line, delimiter)
-        with errors.prefixed("taking its first line for the header"):
-            columns.pick(header)
-
-        reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-        line = header_number + 1
+        candidates = "\t,;|" if files.format_suffix(path) == ".tsv" else ",;\t|"
+        delimiter = max(candidates, key=lambda candidate: len(_split_header(first_line, candidate)))
+        header = _split_header(first_line, delimiter)
+        has_header = True
         try:
-            for cells in reader:
-                repeats_header = [cell.strip(" \ufeff") for cell in cells] == header  # as in files that were joined
-                if "".join(cells).strip(files.BLANKS) and not repeats_header:
-                    yield line, _name_cells(header, cells)
-                line = header_number + reader.line_num + 1  # a quoted cell can span lines
-        except csv.Error as error:
-            raise JblendError(f"line {line} and those after it are not valid CSV: {error}; see to its quotes") from None
+            columns.pick(header)
+        except JblendError as error:
+            known = [names for form, names in HEADERLESS_FORMS.items() if form.fullmatch(first_line[:10_000])]
+            if not known or columns != Columns():
+                raise JblendError(f"taking its first line for the header: {error}") from None
+            header = known[0]
+            delimiter = "\t"
+            has_header = False
+            lines = chain([(first_number, first_line)], lines)
+
+    reader = RowReader(lines, delimiter, len(header), has_header, str(path))
+    for number, cells in reader:
+        if isinstance(cells, JblendError):
+            yield number, cells
+        elif has_header and _is_header(cells, header, columns):  # as in files that were joined
+            header = [cell.strip(' \ufeff"') for cell in cells]
+            reader.width = len(header)
+        elif "".join(cells).strip(files.BLANKS):
+            yield number, _name_cells(header, cells)
 
 
-def _find_column(names: list[str], requested: str | None, usual: Sequence[str]) -> str | None:
-    """Return the column that was requested, or, if none was, the first of the `usual` ones that is there."""
-    if requested is not None and names.count(requested) == 1:
-        return requested
-    candidates = usual if requested is None else [_normalize_name(requested)]
-    for candidate in candidates:
-        matches = [name for name in names if _normalize_name(name) == candidate]
-        if len(matches) > 1:
-            raise JblendError(f"it has two columns named {matches[0]!r}")
-        if matches:
-            return matches[0]
-    return None
+def read_json_rows(path: Path, encoding: str | None) -> Iterator[tuple[None, dict[str, Any] | JblendError]]:
+    """Yield the objects of a .json file. They have no line numbers."""
+    for _, value in files.read_values(path, MAX_JSON_BYTES, encoding):
+        for row in _rows_of(value):
+            yield None, (row if isinstance(row, dict) else JblendError("it is not a JSON object"))
 
 
-def _no_such_column(names: list[str], requested: str | None) -> JblendError:
-    hint = "" if requested else "; name the one with the text (--text-column)"
-    listed = ", ".join(map(repr, names))
-    return JblendError(f"it has no column {requested or 'text'!r}, only {listed[:200]}{hint}")
+def _rows_of(value: Any) -> list[Any]:
+    """Return the rows of a list, of one object, or of a data frame with pandas' `orient` of table, split or columns."""
+    if isinstance(value, list):
+        return value
+    if not isinstance(value, dict) or not value:
+        return [value]
+    if isinstance(value.get("data"), list) and "schema" in value:
+        return value["data"]
+    if isinstance(value.get("data"), list) and isinstance(value.get("columns"), list):
+        names = list(map(str, value["columns"]))
+        return [dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in value["data"]]
+    if all(isinstance(column, dict) for column in value.values()):
+        labels = dict.fromkeys(label for column in value.values() for label in column)
+        return [{name: column.get(label) for name, column in value.items()} for label in labels]
+    return [value]
 
 
-def _normalize_name(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).lower()
-
-
-def _first_line_with_content(lines: Iterator[str]) -> tuple[int, str]:
+def _first_line_with_content(lines: Iterator[tuple[int, str]]) -> tuple[int, str]:
     """Consume lines up to the header, and return its number and its text, which is empty if there is none."""
-    for number, line in enumerate(lines, 1):
-        if line.strip(files.BLANKS) and not EXCEL_SEPARATOR_LINE.fullmatch(line):
-            return number, line
+    for number, line in lines:
+        if line.strip(files.BLANKS + ",;") and not EXCEL_SEPARATOR_LINE.fullmatch(line):
+            return number, line.removeprefix("\ufeff")
     return 0, ""
 
 
 def _split_header(line: str, delimiter: str) -> list[str]:
-    return [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    with suppress(csv.Error):  # it is too long to be a header
+        return [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    return []
+
+
+def _is_header(cells: list[str], header: list[str], columns: Columns) -> bool:
+    """Say whether a row has the header's names in any order, or else names a text column and an id or a title."""
+    if max(map(len, cells), default=0) > MAX_HEADER_CELL:
+        return False
+    names = [cell.strip(' \ufeff"') for cell in cells]
+    with suppress(JblendError):
+        picked = columns.pick(names)
+        return sorted(names) == sorted(header) or picked.id is not None or picked.title is not None
+    return False
 
 
 def _name_cells(header: list[str], cells: list[str]) -> dict[str, str] | JblendError:
-    if any(files.BAD_BYTES in cell for cell in cells):
-        return JblendError("it is not Unicode text; save the file as UTF-8")
     min_cells = len(header) if header[-1] else len(header) - 1  # a header may end with a delimiter
     if len(cells) < min_cells or "".join(cells[len(header) :]).strip():
         return JblendError(

@@ -16,3 +16,5 @@ class Example:
     answers: tuple[str, ...]
     gold: frozenset[int]  # the indices of the documents that the answer needs
     default_chunks: int | None = None  # how many to fill up to with distractors, unless the task says
+    benchmark: str = ""  # whose rules give the official score; see official.py
+    classes: tuple[str, ...] = ()  # all the labels of a classification task

@@ -1,7 +1,8 @@
-"""Read examples from files in the forms of SQuAD, HotpotQA, LongBench, CacheBlend and QCFuse."""
+"""Read examples from files in the forms that benchmarks publish. docs/evaluation.md lists them."""
 
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +13,21 @@ from jblend.host import files
 from jblend.text.prompt import titled
 
 MAX_FILE_BYTES = 2**30
-LONGBENCH_HEADING = re.compile(r"^Passage \d+:\s*", re.MULTILINE)
+LONGBENCH_HEADING = re.compile(r"^[ \t]*(?:Passage \d+:\s*|文章\d+\n)", re.MULTILINE)
 Record = dict[str, Any]  # one object of a file: an article of SQuAD, or one question of the other forms
 
 
-def read_examples(path: Path, form: str | None, whole_article: bool) -> list[Example]:
+def read_examples(path: Path, form: str | None, whole_article: bool, encoding: str | None = None) -> list[Example]:
     """Read a JSON or JSON Lines file. Without `form`, the first record's fields decide which it has."""
     examples: list[Example] = []
-    for source, (where, record) in enumerate(_read_records(path)):
+    for source, (where, record) in enumerate(_read_records(path, encoding)):
         with errors.prefixed(f"{path}, {where}"):
             form = form or _detect_form(_require_object("it", record))
             if form == "squad":
                 examples += _parse_squad(source, record, whole_article)
-            else:
-                examples.append(QUESTION_PARSERS[form](source, record))
+            elif not (form == "musique" and _require_object("it", record).get("answerable") is False):
+                example = QUESTION_PARSERS[form](source, record)
+                examples.append(replace(example, benchmark=example.benchmark or form))
     if whole_article and form != "squad":
         raise JblendError(f"whole_article needs a file in SQuAD's form, which {path} is not")
     if not examples:
@@ -33,9 +35,9 @@ def read_examples(path: Path, form: str | None, whole_article: bool) -> list[Exa
     return examples
 
 
-def _read_records(path: Path) -> Iterator[tuple[str, Any]]:
+def _read_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
     """Yield where each record is, for messages, and the record. Records are lines, a list, or a list under "data"."""
-    for line_number, value in files.read_values(path, MAX_FILE_BYTES):
+    for line_number, value in files.read_values(path, MAX_FILE_BYTES, encoding):
         if isinstance(value, dict) and isinstance(value.get("data"), list):
             value = value["data"]
         if isinstance(value, list):
@@ -46,17 +48,20 @@ def _read_records(path: Path) -> Iterator[tuple[str, Any]]:
 
 def _detect_form(record: Record) -> str:
     if "paragraphs" in record:
-        return "squad"
+        return "musique" if "question" in record else "squad"
     if "ctxs" in record:
-        return "cacheblend"
+        passages = record["ctxs"] if isinstance(record["ctxs"], list) else []
+        marks_gold = any(isinstance(passage, dict) and "isgold" in passage for passage in passages)
+        return "lost_in_the_middle" if marks_gold else "cacheblend"
     if "input" in record and "context" in record:
         return "longbench" if isinstance(record["context"], str) else "qcfuse"
     if "question" in record and isinstance(record.get("context"), list | dict):
-        return "hotpotqa"
+        return "2wikimultihopqa" if "evidences" in record else "hotpotqa"
     field_names = ", ".join(name[:30] for name in list(record)[:10])
     raise JblendError(
-        f"its fields ({field_names}) fit no form: SQuAD has paragraphs; HotpotQA, question and context; "
-        "CacheBlend, question and ctxs; LongBench and QCFuse, input and context"
+        f"its fields ({field_names}) fit no form: SQuAD has paragraphs; MuSiQue, question and paragraphs; HotpotQA "
+        "and 2WikiMultihopQA, question and context; CacheBlend and lost-in-the-middle, question and ctxs; LongBench "
+        "and QCFuse, input and context"
     )
 
 
@@ -86,7 +91,11 @@ def _parse_squad(source: int, article: Record, whole_article: bool) -> Iterator[
 
 def _parse_hotpotqa(source: int, record: Record) -> Example:
     context = _get_title_pairs(record, "context", "sentences")
-    documents = [_with_title(title, "".join(_as_strings("the sentences", sentences))) for title, sentences in context]
+    passages = [(title, _as_strings("the sentences", sentences)) for title, sentences in context]
+    # HotpotQA's sentences bring their own spaces. Those of 2WikiMultihopQA, which has the same fields, do not.
+    has_spaces = any(sentence != sentence.strip() for _, sentences in passages for sentence in sentences)
+    separator = "" if has_spaces and "evidences" not in record else " "
+    documents = [_with_title(title, separator.join(sentences)) for title, sentences in passages]
     gold_titles = []
     if "supporting_facts" in record:
         gold_titles = [title for title, _ in _get_title_pairs(record, "supporting_facts", "sent_id")]
@@ -94,17 +103,30 @@ def _parse_hotpotqa(source: int, record: Record) -> Example:
     return _make_example(source, record, documents, question_field="question", answers_field="answer", gold=gold)
 
 
-def _parse_cacheblend(source: int, record: Record) -> Example:
-    documents = []
-    for passage in _get_list(record, "ctxs"):
-        title = _require_object("a passage", passage).get("title")
-        documents.append(_with_title(title, _get_text(passage, "text")))
-    return _make_example(source, record, documents, question_field="question", answers_field="answers")
+def _parse_musique(source: int, record: Record) -> Example:
+    paragraphs = [_require_object("a paragraph", paragraph) for paragraph in _get_list(record, "paragraphs")]
+    documents = [_with_title(each.get("title"), _get_text(each, "paragraph_text")) for each in paragraphs]
+    gold = frozenset(index for index, paragraph in enumerate(paragraphs) if paragraph.get("is_supporting"))
+    example = _make_example(source, record, documents, question_field="question", answers_field="answer", gold=gold)
+    return replace(
+        example, answers=(*example.answers, *_as_strings("answer_aliases", record.get("answer_aliases", [])))
+    )
+
+
+def _parse_ctxs(source: int, record: Record) -> Example:
+    """Read CacheBlend's form, or that of lost-in-the-middle, which also marks its gold passage."""
+    passages = [_require_object("a passage", passage) for passage in _get_list(record, "ctxs")]
+    documents = [_with_title(passage.get("title"), _get_text(passage, "text")) for passage in passages]
+    gold = frozenset(index for index, passage in enumerate(passages) if passage.get("isgold"))
+    return _make_example(source, record, documents, question_field="question", answers_field="answers", gold=gold)
 
 
 def _parse_longbench(source: int, record: Record) -> Example:
     documents = LONGBENCH_HEADING.split(_get_text(record, "context"))
-    return _make_example(source, record, documents, question_field="input", answers_field="answers")
+    example = _make_example(source, record, documents, question_field="input", answers_field="answers")
+    dataset = str(record.get("dataset")).removesuffix("_e")  # LongBench-E has the same tasks, at even lengths
+    classes = tuple(_as_strings("all_classes", record.get("all_classes") or []))
+    return replace(example, benchmark=f"longbench/{dataset}", classes=classes)
 
 
 def _parse_qcfuse(source: int, record: Record) -> Example:
@@ -115,8 +137,11 @@ def _parse_qcfuse(source: int, record: Record) -> Example:
 # The forms in which a record is one question.
 QUESTION_PARSERS: dict[str, Callable[[int, Record], Example]] = {
     "hotpotqa": _parse_hotpotqa,
+    "2wikimultihopqa": _parse_hotpotqa,
+    "musique": _parse_musique,
     "longbench": _parse_longbench,
-    "cacheblend": _parse_cacheblend,
+    "cacheblend": _parse_ctxs,
+    "lost_in_the_middle": _parse_ctxs,
     "qcfuse": _parse_qcfuse,
 }
 FORMS = ("squad", *QUESTION_PARSERS)
@@ -136,7 +161,8 @@ def _make_example(
     answers = _as_strings(answers_field, record.get(answers_field, []))
     if not gold:
         lowered = [document.lower() for document in documents]
-        holders = ([index for index, text in enumerate(lowered) if answer.lower() in text] for answer in answers)
+        wanted = [answer.lower() for answer in answers if answer.strip()]  # any document holds a blank one
+        holders = ([index for index, text in enumerate(lowered) if answer in text] for answer in wanted)
         gold = frozenset(indices[0] for indices in holders if indices)
     id = _get_id(record, default=str(source))
     return Example(id, source, _get_text(record, question_field), tuple(documents), tuple(answers), gold)

@@ -14,7 +14,8 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from jblend import errors
 from jblend.engine import InputProcessor
 from jblend.errors import JblendError
-from jblend.evaluation.metrics import ANSWER_METRICS
+from jblend.evaluation.metrics import LEAD_METRICS, OFFICIAL
+from jblend.evaluation.official import LEAD_WITH_OFFICIAL
 from jblend.evaluation.tasks.example import DEFAULT_CHUNKS, Example
 from jblend.evaluation.tasks.generators import GENERATORS, generate_example
 from jblend.evaluation.tasks.readers import FORMS, read_examples
@@ -24,7 +25,7 @@ from jblend.text.prompt import Prompt, TokenIds, TokenPrompt
 
 DEFAULT_GENERATED_EXAMPLES = 100
 ORDERS = ("given", "shuffled", "gold_first", "gold_last")
-CHOICES = {"form": FORMS, "generator": tuple(GENERATORS), "order": ORDERS, "metric": ANSWER_METRICS}
+CHOICES = {"form": FORMS, "generator": tuple(GENERATORS), "order": ORDERS, "metric": LEAD_METRICS}
 
 
 class LabelledChunk(NamedTuple):
@@ -40,6 +41,7 @@ class Task(Schema):
     # Where the examples come from.
     file: str | None = None
     form: str | None = None
+    encoding: str | None = None
     part: tuple[float, ...] = (0.0, 1.0)
     whole_article: bool = False
     generator: str | None = None
@@ -57,7 +59,7 @@ class Task(Schema):
     # How it is answered and reported.
     stop: tuple[str, ...] = ('"',)
     max_tokens: int = Field(default=24, ge=1)
-    metric: str = Field(default="", validate_default=True)
+    metric: str = ""  # read it through `lead_metric`
     name: str = Field(default="", validate_default=True)
 
     @field_validator(*CHOICES)
@@ -81,11 +83,6 @@ class Task(Schema):
     def _check_stop(cls, stop: Any) -> Any:
         return Sampling(stop=stop).stop
 
-    @field_validator("metric")
-    @classmethod
-    def _default_metric(cls, metric: str, info: ValidationInfo) -> str:
-        return metric or ("string_match" if info.data.get("generator") else "word_f1")
-
     @field_validator("name")
     @classmethod
     def _default_name(cls, name: str, info: ValidationInfo) -> str:
@@ -95,9 +92,11 @@ class Task(Schema):
     def _check_together(self) -> Self:
         if (self.file is None) == (self.generator is None):
             raise JblendError("give either a file or a generator")
+        if self.generator and self.metric == OFFICIAL:
+            raise JblendError("a generator has no official score, since it is no benchmark")
         if "{question}" not in self.question:
             raise errors.invalid_value("question", "a text that holds {question}", self.question)
-        inapplicable = ("form", "part", "whole_article") if self.generator else ("facts", "sentences")
+        inapplicable = ("form", "encoding", "part", "whole_article") if self.generator else ("facts", "sentences")
         for name in inapplicable:
             if getattr(self, name) != Task.model_fields[name].default:
                 raise JblendError(f"{name} has no meaning for a {'generator' if self.generator else 'file'}")
@@ -107,12 +106,19 @@ class Task(Schema):
     def sampling(self) -> Sampling:
         return Sampling(self.max_tokens, stop=self.stop)
 
+    @property
+    def lead_metric(self) -> str:
+        """The score that the report leads with."""
+        if self.generator:
+            return self.metric or "string_match"
+        return self.metric or (OFFICIAL if self.file_examples[0].benchmark in LEAD_WITH_OFFICIAL else "word_f1")
+
     @cached_property
     def file_examples(self) -> list[Example]:
         """All examples in the file's `part`. It cuts between sources, so two parts of a file share no article."""
         if self.file is None:
             return []
-        examples = read_examples(Path(self.file), self.form, self.whole_article)
+        examples = read_examples(Path(self.file), self.form, self.whole_article, self.encoding)
         source_count = examples[-1].source + 1
         start, stop = (round(share * source_count) for share in self.part)
         examples = [example for example in examples if start <= example.source < stop]
@@ -140,8 +146,9 @@ class Task(Schema):
         for example in self.file_examples:
             contents = (example.id, example.question, example.documents, example.answers, sorted(example.gold))
             data_hash.update(ascii(contents).encode())
-        recorded = [name for name in Task.model_fields if name not in ("name", "file", "form", "examples")]
-        return {name: getattr(self, name) for name in recorded} | {"data": data_hash.hexdigest()[:16]}
+        recorded = [name for name in Task.model_fields if name not in ("name", "file", "form", "encoding", "examples")]
+        derived = {"metric": self.lead_metric, "data": data_hash.hexdigest()[:16]}
+        return {name: getattr(self, name) for name in recorded} | derived
 
     def prompt(self, index: int, processor: InputProcessor) -> TokenPrompt:
         """Tokenize one of the `chosen` examples, and give its chunks the task's size, number and order."""
