@@ -4,12 +4,15 @@ VENV ?= .venv
 GPU ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 PYTHON_312 = "$$(scripts/find_python.sh "$(CURDIR)/.venv-python")"
 PYTHON ?= $(if $(GPU),$(PYTHON_312),python3)
-PIP = $(VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
+PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 # For `make kernels`: a version of jax, or "newest" for the newest that pyproject.toml allows and that has its plugin.
 JAX ?= 0.11.2
 KERNELS = .venv-jax-$(JAX)
 # Installing compiles these.
 NATIVE = $(wildcard pallas_kernels/cpu/*.cc pallas_kernels/cpu/*.h) pallas_kernels/cpu/CMakeLists.txt
+
+# The tests start many processes, each of which would otherwise compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint sanitize kernels
 

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Tiny models spend their time compiling, and these flags more than halve it. XLA aborts on one that it does not know,
@@ -58,6 +59,12 @@ def compilation_cache(tmp_path_factory, pytestconfig):
     for name, value in (("jax_compilation_cache_dir", folder), ("jax_compilation_cache_max_size", 2**30)):
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def subprocesses_without_torch():
+    folders = [str(Path(__file__).with_name("without_torch")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 @pytest.hookimpl(tryfirst=True)

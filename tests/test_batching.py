@@ -93,7 +93,7 @@ def test_a_device_error_in_any_call_is_named_and_the_step_can_be_repeated(engine
     for when in range(15):
         calls, prompt = iter(range(10**6)), tiny.prompt(500 + when, (12, 9))
         handle = engine.submit(prompt, FOUR, QCFuse(0.3))
-        with pytest.raises(JblendError, match=r"phase: RESOURCE_EXHAUSTED: out of memory$") as raised:
+        with pytest.raises(JblendError, match=r"phase: RESOURCE_EXHAUSTED: out of memory; try fewer pages") as raised:
             engine.run()
         phases.add(str(raised.value).split()[5])
         engine.run()

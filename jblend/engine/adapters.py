@@ -27,7 +27,6 @@ UNSUPPORTED_OPTIONS = (
     "monteclora_config",
 )  # fmt: skip
 SUPPORTED_INITS = (None, True, False, "gaussian", "eva", "orthogonal")  # the others change the model's own weights
-PEFT_DEFAULT_TARGETS = ("q_proj", "v_proj")
 PEFT_DEFAULT = 8  # of both `r` and `lora_alpha`
 
 
@@ -151,7 +150,7 @@ def _is_targeted(peft_config: dict[str, Any], module: str, layer: int) -> bool:
         except re.error as error:
             raise JblendError(f"{field} is not a regular expression: {error}") from None
 
-    targets = peft_config.get("target_modules") or PEFT_DEFAULT_TARGETS
+    targets = peft_config.get("target_modules") or "all-linear"  # a config that names none disagrees with no tensor
     if matches("exclude_modules", peft_config.get("exclude_modules") or ()) or not matches("target_modules", targets):
         return False
     layers = peft_config.get("layers_to_transform")

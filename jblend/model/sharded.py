@@ -25,6 +25,7 @@ def sharded(returns: Any, **argument_specs: Any) -> Callable[[Op], Op]:
 
     def decorate(op: Op) -> Op:
         @wraps(op)
+        @jax.enable_x64(False)  # the kernels index with 32 bits, whatever the caller's program has set
         def sharded_op(model: Model, pool: Any, *args: Any, **kwargs: Any) -> Any:
             if model.parallel.mesh is None:
                 return op(model, pool, *args, **kwargs)

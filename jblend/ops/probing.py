@@ -85,7 +85,7 @@ def importance(
         run_lengths = jnp.bincount(batch.sequence_of_row, length=len(batch.page_tables) + 1)  # the last is padding's
         weights = 1 / run_lengths[batch.sequence_of_row]
     _checked_layers(model, layers)
-    weights = jnp.asarray(weights)
+    weights = jnp.asarray(weights, jnp.float32)
     by_head = jnp.broadcast_to(weights[None, :, None] if weights.ndim == 1 else weights, queries.shape[:3])
     return _importance(model, pool, batch, queries, layers, by_head)
 

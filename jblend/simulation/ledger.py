@@ -32,9 +32,13 @@ class Ledger:
         self._hashes = np.zeros(shape, np.uint64)
         self._owners = np.full(shape, NOBODY)
         self._placed = np.zeros(shape, bool)
+        self._probed = np.zeros(shape, bool)  # a probe wrote it, which stops short of the last layer
         self._drift_passed = np.zeros(shape, bool)  # the drift pass has rewritten the slot's first layers
         # They are odd, so that two tokens at one position never hash alike.
         self._position_factors = np.random.default_rng(0).integers(2**63, size=limits.context, dtype=np.uint64) * 2 + 1
+
+    def erase(self, pages: PageTable) -> None:
+        self._owners[pages] = NOBODY
 
     def build(self, build: Build) -> None:
         """Spoil the pages that a build works in. One that goes on from an earlier plan must find them untouched."""
@@ -42,11 +46,11 @@ class Ledger:
         signature = hash((build.sequence_id, build.key)) % 2**63
         if build.earlier_outputs and (self._hashes[pages] != signature).any():
             raise WrongRead(f"the build of request {build.sequence_id} went on in pages that were overwritten")
-        self._owners[pages] = NOBODY
+        self.erase(pages)
         self._hashes[pages] = signature
 
     def copy(self, source: int, target: int) -> None:
-        for record in (self._hashes, self._owners, self._placed, self._drift_passed):
+        for record in (self._hashes, self._owners, self._placed, self._probed, self._drift_passed):
             record[target] = record[source]
 
     def place(self, placement: Placement) -> None:
@@ -91,6 +95,8 @@ class Ledger:
         owners = _by_position(self._owners, pages, length)
         placed = _by_position(self._placed, pages, length)
         valid = (hashes == np.where(placed, token_hashes, context_hashes)) & ((owners == reader) | (owners == ANYBODY))
+        if not isinstance(work, Probe):
+            valid &= ~_by_position(self._probed, pages, length)
         window_starts = np.maximum(positions - (window.size or length) + 1, window.sinks)
         unseen = slice(window.sinks, window_starts[0])  # by every row, so those pages may have been freed
         valid[unseen] = True
@@ -103,8 +109,7 @@ class Ledger:
             raise WrongRead(f"request {work.sequence_id} read position {position} in page {page}: {contents}")
 
         if isinstance(work, Probe):
-            if work.is_last:  # its rows stop short of the last layer, so they leave nothing for others to read
-                self._write(pages, work.all_positions, 0, NOBODY, placed=False)
+            self._probed[self._slots(pages, positions)] = True
         else:  # rows before the first placed slot have seen no cached KV
             exact = positions[positions < placed.argmax()] if placed.any() else positions
             self._write(pages, exact, context_hashes[exact], ANYBODY, placed=False)
@@ -126,6 +131,7 @@ class Ledger:
         self._hashes[slots] = hashes
         self._owners[slots] = owner
         self._placed[slots] = placed
+        self._probed[slots] = False
         self._drift_passed[slots] = False
 
 

@@ -40,7 +40,9 @@ class Pretrained:
         except Exception as error:  # the libraries raise nothing narrower
             for name in JSON_FILES:  # their messages do not say which file is at fault
                 read_json(folder / name, optional=True)
-            raise JblendError(f"transformers cannot load the tokenizer in {folder}: {error!r}") from None
+            names = ", ".join(name for name in TOKENIZER_FILES if (folder / name).exists())
+            cause = f"{type(error).__name__}: {error}"
+            raise JblendError(f"what {folder} has in {names} is not a tokenizer to transformers: {cause}") from None
         self.bos = tuple(id for id in self._tokenizer("").input_ids[:1] if id == self._tokenizer.bos_token_id)
         self.eos: int | None = self._tokenizer.eos_token_id
         self._opening = self._tokenizer.bos_token if self.bos else ""

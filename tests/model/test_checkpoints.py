@@ -89,7 +89,8 @@ def test_placed_keys_equal_fresh_keys_at_any_position(tmp_path, name):
 def test_the_hash_of_the_weights_follows_their_contents_alone(tmp_path):
     hash_of = lambda folder: Checkpoint.open(folder).read_weights("float32")[1]
     original, tensors = hash_of(tiny.save(tmp_path / "a")), tiny.weights()
-    sharded = tiny.save(tmp_path / "b", {"stale": np.zeros(1)})
+    sharded = tiny.save(tmp_path / "b")
+    (sharded / "model.safetensors").rename(sharded / "stale.safetensors")
     for name, tensor in tensors.items():
         save_file({name: tensor}, sharded / name)
     (sharded / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {name: name for name in tensors}}))
@@ -99,6 +100,12 @@ def test_the_hash_of_the_weights_follows_their_contents_alone(tmp_path):
 
 def edited(**changes):
     return lambda folder: tiny.save(folder, **changes)
+
+
+def indexed(data):
+    return lambda folder: (
+        (folder / "model.safetensors").rename(folder / "model.safetensors.index.json").write_bytes(data)
+    )
 
 
 def written(name, data):
@@ -129,8 +136,8 @@ def written(name, data):
         (written("chat_template.jinja", b"\xff\xff"), "chat_template.jinja"),
         (written("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
         (written("model.safetensors", b"\x40" + bytes(20)), "cannot read the weights"),
-        (written("model.safetensors.index.json", b'{"weight_map": {"a": "../b"}}'), "outside the model's folder"),
-        (written("model.safetensors.index.json", b'{"weight_map": [1]}'), "weight_map"),
+        (indexed(b'{"weight_map": {"a": "../b"}}'), "outside the model's folder"),
+        (indexed(b'{"weight_map": [1]}'), "weight_map"),
         (lambda folder: (folder / "model.safetensors").unlink(), "model.safetensors is missing"),
         (lambda folder: (folder / "config.json").unlink(), "cannot read .*config.json"),
     ],
