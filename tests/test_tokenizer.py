@@ -304,3 +304,17 @@ def test_a_character_that_the_answer_finishes_is_the_answers(bytewise):
 )
 def test_a_stop_may_spell_a_special_token_or_span_one(bytewise, stop, text, tokens):
     assert streamed(bytewise, [1], bytewise.raw("ok<s>no", opens=True), [stop]) == (text, tokens)
+
+
+def test_a_stop_does_not_skip_the_broken_character_before_a_special_token(bytewise):
+    answer = [*bytewise.plain("aé")[:2], 0]
+    assert streamed(bytewise, [1], answer, ["a<s>"]) == ("a\ufffd", None)
+
+
+@pytest.mark.parametrize("marker", ["</think>", "<|tool|>", "###", "ENDTURN"])
+def test_a_marker_need_not_be_spelled_in_the_template_or_look_like_a_tag(tmp_path, marker):
+    template = "{% for m in messages %}###{{ '<|' + m.role + '|>' + m.content }}ENDTURN{% endfor %}<think>"
+    made = tokenizers.Tokenizer.from_file(str(tiny.save_tokenizer(tmp_path, template) / "tokenizer.json"))
+    made.add_tokens([marker])
+    made.save(str(tmp_path / "tokenizer.json"))
+    assert len(Tokenizer(tmp_path).plain(marker)) == len(marker)

@@ -20,7 +20,7 @@ Selector = Annotated[
 ]
 Store = Annotated[str | None, Option(help="A folder or an fsspec URL that keeps encoded documents between runs.")]
 Adapter = Annotated[str | None, Option(help="A LoRA adapter's hub name or folder.")]
-Encoding = Annotated[str | None, Option(help="Of files that are not UTF-8, -16 or -32, such as cp1252.")]
+Encoding = Annotated[str | None, Option(help="Of all the files, such as cp1252. By default UTF-8, -16 or -32.")]
 AnswerStart = Annotated[str, Option(help="Opens the assistant's turn.")]
 Settings = Annotated[
     list[str] | None, Option("--set", metavar="NAME=VALUE", help="A setting of the engine, such as pages=500.")

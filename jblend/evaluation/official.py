@@ -100,8 +100,5 @@ SCORERS: dict[str, Scorer] = {
     "longbench/lcc": _code_similarity,
     "longbench/repobench-p": _code_similarity,
 }
-# Tasks from these lead with the official score, unless they say otherwise.
-LEAD_WITH_OFFICIAL = (
-    "2wikimultihopqa", "musique", "lost_in_the_middle", "longbench/multifieldqa_zh", "longbench/dureader",
-    "longbench/vcsum", "longbench/lsht", "longbench/passage_retrieval_zh",
-)  # fmt: skip
+# Tasks from these lead with the official score, unless they say otherwise. HotpotQA is usually given LongBench's F1.
+LEAD_WITH_OFFICIAL = SCORERS.keys() - {"hotpotqa"}

@@ -16,10 +16,11 @@ from typing import NamedTuple, cast
 
 from jblend import errors
 from jblend.errors import JblendError
-from jblend.store.folder import Folder
+from jblend.store.folder import Folder, chunk_name
 from jblend.store.memory import ChunkCache
 
 RECORD_NAME = re.compile(r"documents/[0-9a-f]{2}/[0-9a-f]{64}\.json")
+RETIRED = ".retired"  # after the name of a removed record, whose id must not come to mean another's chunk
 CHUNK_ID = re.compile(r"(?P<document_id>.*)#0*(?P<number>[1-9][0-9]{0,8})", re.DOTALL)
 MAX_CACHED_CHARACTERS = 2**26  # of the records that a process keeps parsed
 
@@ -37,17 +38,17 @@ class Document:
     chunks: tuple[str, ...]
     keys: frozenset[bytes]  # under every model and setting, and of its earlier texts too
 
-    def passages(self, record_names: Container[str]) -> Iterator[tuple[str, str]]:
-        """Yield each chunk as (the id that names just that chunk, its text), given the names of all the records.
+    def passages(self, taken_names: Container[str]) -> Iterator[tuple[str, str]]:
+        """Yield each chunk as (the id that names just that chunk, its text), given `Documents.taken_names`.
 
-        That is ID#N. Where another document has that very id, N gets leading zeros.
+        That is ID#N. Where another document has or had that very id, N gets leading zeros.
         """
         if len(self.chunks) == 1:
             yield self.id, self.chunks[0]
             return
         for number, text in enumerate(self.chunks, 1):
             ids = (f"{self.id}#{'0' * zeros}{number}" for zeros in count())
-            yield next(id for id in ids if record_name(id) not in record_names), text
+            yield next(id for id in ids if record_name(id) not in taken_names), text
 
 
 def id_hash(id: str) -> bytes:
@@ -92,7 +93,7 @@ class Documents:
             return document, slice(None)
         chunk_id = CHUNK_ID.fullmatch(name)
         document = self._get_cached(chunk_id["document_id"]) if chunk_id else None
-        if chunk_id is None or document is None:
+        if chunk_id is None or document is None or self._is_retired(name):
             raise errors.UnknownDocument(
                 f"the store {self._folder} has no document {name[:200]!r}; `jblend store ls` lists the ids"
             )
@@ -119,6 +120,19 @@ class Documents:
             if document is None or self._folder.removed_since(id_hash(id), started):  # `rm` did not know these keys
                 self._folder.file_system.remove(record_name(id))
                 self._folder.note_removed(keys)
+                self._folder.catalog.delete_files([chunk_name(key) for key in keys])
+
+    def remove(self, id: str) -> None:
+        """Delete a document's record."""
+        file_system = self._folder.file_system
+        with self._folder.catalog.locked():
+            if CHUNK_ID.fullmatch(id):
+                file_system.write_atomically(record_name(id) + RETIRED, b'{"version": 1}')
+            file_system.remove(record_name(id))
+
+    def taken_names(self) -> set[str]:
+        """Return the record names of all the ids that name a document, or are retired."""
+        return {file.name.removesuffix(RETIRED) for file in self._folder.file_system.list_files("documents")}
 
     def record_names(self) -> Iterator[str]:
         listing = self._folder.file_system.list_files("documents")
@@ -143,6 +157,11 @@ class Documents:
             if table["checksum"] == _checksum(document) and record_name(document.id) == name:
                 return document
         raise DamagedRecord(f"{path} is damaged; index its document again, or `jblend store verify --fix`")
+
+    def _is_retired(self, id: str) -> bool:
+        with suppress(FileNotFoundError):
+            return self._folder.file_system.size(record_name(id) + RETIRED) > 0
+        return False
 
     def _get_cached(self, id: str) -> Document | None:
         """Do `get`, but parse a record again only if its file has changed. One passage of a book then costs little."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jblend.errors import JblendError
 from jblend.store import entry
 from jblend.store.catalog import ABANDONED_SECONDS
-from jblend.store.documents import DamagedRecord, Document, Documents, id_hash, record_name
+from jblend.store.documents import DamagedRecord, Document, Documents, id_hash
 from jblend.store.filesystem import PARTIAL_NAME
 from jblend.store.folder import TOMBSTONES, Folder, chunk_name
 
@@ -60,9 +60,9 @@ def readable_documents(folder: Folder) -> Iterator[Document]:
 
 def passages(folder: Folder) -> Iterator[tuple[str, str]]:
     """Yield the id and the text of every chunk of the documents that can be read."""
-    record_names = set(Documents(folder).record_names())
+    taken_names = Documents(folder).taken_names()
     for document in readable_documents(folder):
-        yield from document.passages(record_names)
+        yield from document.passages(taken_names)
 
 
 def verify(folder: Folder) -> Iterator[Fault | None]:
@@ -117,11 +117,16 @@ def remove(folder: Folder, names: Sequence[str]) -> set[bytes]:
 
     # The chunks go before the records, so that after a kill the same command finishes the job.
     removed_keys = document_keys | named_keys
-    folder.note_removed([*removed_keys, *map(id_hash, ids)])
-    folder.catalog.delete_files([chunk_name(key) for key in removed_keys])
-    with folder.catalog.locked():
-        for id in ids:
-            folder.file_system.remove(record_name(id))
+    chunk_names = [chunk_name(key) for key in removed_keys]
+    tombstones = [*removed_keys, *map(id_hash, ids)]
+    try:
+        folder.note_removed(tombstones)
+    except OSError:  # a full disk may be why they are being removed
+        folder.catalog.delete_files(chunk_names)
+        folder.note_removed(tombstones)
+    folder.catalog.delete_files(chunk_names)
+    for id in ids:
+        records.remove(id)
     folder.update_settings(removal=secrets.token_hex(8))
     return removed_keys
 

@@ -15,7 +15,11 @@ from jblend.errors import JblendError
 from jblend.text.pretrained import Pretrained
 
 PRIVATE_USE = range(0xF0000, 0x110000)  # code points, from which stand-ins are taken
-SAMPLE_CONVERSATIONS = (("system", "user", "assistant", "user"), ("user", "assistant", "user"))
+SAMPLE_CONVERSATIONS = (
+    ("system", "user", "assistant", "user"),
+    ("user", "assistant", "user"),
+    ("user", "assistant", "tool"),
+)
 
 
 class Markers:
@@ -31,12 +35,17 @@ class Markers:
     def __init__(self, pretrained: Pretrained) -> None:
         turns = _render_samples(pretrained, add_generation_prompt=False)
         # A template may put a marker together from parts, so its output counts as well as its source.
-        written = turns + _render_samples(pretrained, add_generation_prompt=True) + pretrained.template
+        output = turns + _render_samples(pretrained, add_generation_prompt=True)
+        written = output + pretrained.all_templates
         added = pretrained.backend.get_added_tokens_decoder()
+
+        def is_structure(text: str) -> bool:
+            if _looks_like_a_tag(text):  # where it writes `<think>`, the model writes `</think>`
+                return text in written or text.replace("/", "", 1) in written
+            return text in output and _stands_out(text)
+
         self.texts: dict[int, str] = {
-            id: token.content
-            for id, token in added.items()
-            if token.special or (_looks_like_markup(token.content) and token.content in written)
+            id: token.content for id, token in added.items() if token.special or is_structure(token.content)
         }
         self.inline = [text for id, text in self.texts.items() if not added[id].special and text not in turns]
         nonce = uuid.uuid4().hex
@@ -99,6 +108,12 @@ def _render_samples(pretrained: Pretrained, add_generation_prompt: bool) -> str:
     return text
 
 
-def _looks_like_markup(text: str) -> bool:
-    """Say whether an added token is more than a word or a run of spaces or signs, which any template may contain."""
+def _looks_like_a_tag(text: str) -> bool:
+    """Say whether a text has both letters and signs. Either alone may be in a template's source by chance."""
     return any(map(str.isalpha, text)) and not text.strip().isalnum()
+
+
+def _stands_out(text: str) -> bool:
+    """Say whether a text is several signs or capitals, as "###" is, and so no white space, number or ordinary word."""
+    core = text.strip()
+    return len(core) > 1 and (core.isupper() or not core.isalnum())

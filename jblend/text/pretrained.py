@@ -27,14 +27,14 @@ class Pretrained:
         backend: Its `tokenizers.Tokenizer`, set to add no token and to cut no text.
         bos: The ids that every text starts with: BOS if the tokenizer adds it, and otherwise none.
         eos: The id of EOS, if the tokenizer's config names one.
-        template: The chat template's source.
+        all_templates: The source of its chat templates, such as a second one for tools.
     """
 
     def __init__(self, folder: Path, hub_name: str | None = None) -> None:
         try:
             self._tokenizer = _auto_tokenizer(folder, hub_name)
             self.backend = self._tokenizer.backend_tokenizer
-            self.template: str = (
+            self._template: str = (
                 self._tokenizer.get_chat_template() if self._tokenizer.chat_template else PLAIN_TEMPLATE
             )
         except Exception as error:  # the libraries raise nothing narrower
@@ -43,6 +43,8 @@ class Pretrained:
             names = ", ".join(name for name in TOKENIZER_FILES if (folder / name).exists())
             cause = f"{type(error).__name__}: {error}"
             raise JblendError(f"what {folder} has in {names} is not a tokenizer to transformers: {cause}") from None
+        templates = self._tokenizer.chat_template
+        self.all_templates: str = "".join(templates.values()) if isinstance(templates, dict) else self._template
         self.bos = tuple(id for id in self._tokenizer("").input_ids[:1] if id == self._tokenizer.bos_token_id)
         self.eos: int | None = self._tokenizer.eos_token_id
         self._opening = self._tokenizer.bos_token if self.bos else ""
@@ -52,7 +54,7 @@ class Pretrained:
 
     def render(self, messages: Messages, now: datetime | None = None, add_generation_prompt: bool = True) -> str:
         """Apply the chat template. `now` stands in for the present, in templates that print the date."""
-        template = self.template if now is None else _stopped_clock(now) + self.template
+        template = self._template if now is None else _stopped_clock(now) + self._template
         try:
             return self._tokenizer.apply_chat_template(
                 list(messages),

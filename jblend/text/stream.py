@@ -23,6 +23,7 @@ class TextStream:
         self._context_ids = _context_of(prompt, tokenizer) if tokenizer else ()
         self._pending_ids: tuple[int, ...] = ()  # later tokens may still change the text of these
         self._pending_text = ""  # what they are so far, without any unfinished character
+        self._unfinished_text = ""  # what that character decodes to meanwhile
         self._held_text = ""  # it is final, but may be the start of a stop string
         self._specials: tuple[tuple[int, str], ...] = ()  # those that may be part of a stop, by offset in the answer
         self.text = ""
@@ -40,7 +41,8 @@ class TextStream:
             self._decode_pending(tokenizer, final=False)
         elif self._stops:
             offset = len(self.text) + len(self._held_text) + len(self._pending_text)
-            self._specials += ((offset, tokenizer.token_bytes(token).decode(errors="replace")),)
+            special = tokenizer.token_bytes(token).decode(errors="replace")
+            self._specials += ((offset, self._unfinished_text + special),)
         self._release(final=False)
 
     def close(self) -> None:
@@ -59,11 +61,12 @@ class TextStream:
         may_change = new_text.endswith(REPLACEMENT_CHARACTER) or self._pending_ids[-1] in tokenizer.fallback_ids
         if final or (new_text and not may_change):
             self._held_text += new_text
-            self._pending_text = ""
+            self._pending_text = self._unfinished_text = ""
             self._context_ids = self._pending_ids
             self._pending_ids = ()
         else:  # one token can finish a stop string and start a character
             self._pending_text = new_text.rstrip(REPLACEMENT_CHARACTER)
+            self._unfinished_text = new_text[len(self._pending_text) :]
 
     def _release(self, final: bool) -> None:
         """End at a stop string, or else move the held text that cannot be part of one to `text`."""

@@ -34,6 +34,12 @@ TEXTS = st.text(st.sampled_from('ab "",;\t\n'), min_size=1, max_size=8).map(lamb
         ("split.json", '{"columns": ["id", "text"], "index": [0], "data": [["a", "x"]]}', [("a", "x")]),
         ("table.json", '{"schema": {}, "data": [{"index": 0, "id": "a", "text": "x"}]}', [("a", "x")]),
         ("joined.csv", "id,text\n1,x\ntext,id\ny,2\nTitle,ID,Body\nT,3,z", [("1", "x"), ("2", "y"), ("3", "T\nz")]),
+        ("words.csv", "id,type,section,text\n2,document,title,Report\n3,a,b,x", [("2", "Report"), ("3", "x")]),
+        ("one.tsv", 'text\n"x\ny"', [("one.tsv:1", "x\ny")]),
+        ("table.tsv", 'id\ttext\n1\t"Prices:\napple\t3\npear\t4"', [("1", "Prices:\napple\t3\npear\t4")]),
+        ("commas.tsv", "0\tCall, text, or write.\n1\tx", [("0", "Call, text, or write."), ("1", "x")]),
+        ("pid.csv", "pid,doc_id,text\n7,a,x\n7,b,y", [("a", "x"), ("b", "y")]),
+        ("index.json", '{"d1": {"title": "T", "text": "x"}, "0": {"id": "b", "text": "y"}}', [("d1", "T\nx"), ("b", "y")]),
         ("stray.tsv", 'id\ttext\n1\t"x\n2\ty\n3\tz"\n4\tw', [("1", '"x'), ("2", "y"), ("3", 'z"'), ("4", "w")]),
     ],
 )  # fmt: skip

@@ -62,6 +62,28 @@ def test_each_passage_has_an_id_of_its_own_that_gives_its_text(indexed, caplog):
     assert sorted(passages) == ["faq#002", "faq#02", "faq#1", "faq#2"] and "'faq#2' is a document" in caplog.text
     for id, text in passages.items():
         assert engine.detokenize(engine.tokenize(Prompt(documents=[{"id": id}], question="")).chunks[0]).strip() == text
+    engine.remove_documents(["faq#2"])
+    assert dict(engine.passages()) == {id: text for id, text in passages.items() if id != "faq#2"}
+    with pytest.raises(JblendError, match="has no document 'faq#2'"):
+        engine.tokenize(Prompt(documents=[{"id": "faq#2"}], question=""))
+
+
+def test_kv_whose_key_reaches_the_record_after_a_removal_goes_too_and_a_full_disk_stops_no_removal(
+    tmp_path, monkeypatch
+):
+    folder, note_removed = Folder.open(str(tmp_path)), Folder.note_removed
+    (records := Documents(folder)).put("a", "source", ["text"], [sample(0)[0]])
+    folder.put(*sample(0)), folder.put(*sample(1))
+
+    def unless_full(self, keys):
+        if len(held(folder)) == 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        note_removed(self, keys)
+
+    monkeypatch.setattr(Folder, "note_removed", unless_full)
+    upkeep.remove(folder, ["a"])
+    records.link("a", [sample(1)[0]])
+    assert held(folder) == [] == list(records)
 
 
 def test_a_record_is_parsed_once_for_many_passages_and_again_when_it_changes(indexed, tmp_path, monkeypatch):

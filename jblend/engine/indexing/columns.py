@@ -11,7 +11,8 @@ from jblend.errors import JblendError
 USUAL_TEXT_COLUMNS = (
     "text", "content", "contents", "pagecontent", "body", "document", "passage", "context", "segment",
 )  # fmt: skip
-USUAL_ID_COLUMNS = ("id", "pid", "docid", "documentid")  # MS MARCO's passages have their own id and their document's
+USUAL_ID_COLUMNS = ("id", "docid", "documentid")
+PASSAGE_ID_COLUMNS = ("id", "pid", "docid", "documentid")  # MS MARCO's passages also have their document's id
 
 
 class ColumnNames(NamedTuple):
@@ -36,10 +37,18 @@ class Columns:
         if text is None:
             raise _no_such_column(names, self.text)
         title = _find_column(names, None, ["title"])
-        id = _find_column(names, self.id, USUAL_ID_COLUMNS)
+        id = _find_column(names, self.id, PASSAGE_ID_COLUMNS if text == "passage" else USUAL_ID_COLUMNS)
         if id is None and self.id is not None:
             raise _no_such_column(names, self.id)
         return ColumnNames(text, id, None if title == text else title)
+
+    def are_in(self, header: Iterable[str]) -> bool:
+        """Say whether `pick` would succeed."""
+        try:
+            self.pick(header)
+        except JblendError:
+            return False
+        return True
 
 
 def _find_column(names: list[str], requested: str | None, usual: Sequence[str]) -> str | None:

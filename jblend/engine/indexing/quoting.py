@@ -76,12 +76,11 @@ class RowReader:
         if quoted.cells is None:
             self._single_lines_before = max(self._single_lines_before, number + len(quoted.lines) - 1)
         elif not self._swallows_rows(quoted):
+            if not self._may_be_plain and len(quoted.lines) > 2 and all(self._look_like_rows(quoted.lines)):
+                self._warn_once(number, "a quoted cell spans lines that look like whole rows")
             return quoted.cells, len(quoted.lines)
-        elif plain_fits and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "%s, line %d: a quote is taken for text, since the next lines are whole rows", self._name, number
-            )
+        elif plain_fits:
+            self._warn_once(number, "a quote is taken for text, since the next lines are whole rows")
         if plain_fits:
             return plain, 1
         raise JblendError("its quotes are not valid CSV; put a cell with a quote in quotes, and double those inside")
@@ -90,8 +89,19 @@ class RowReader:
         """Say whether a cell of several lines is more likely to be whole rows between two stray quotes."""
         if self._is_surely_quoted and len(row.cells or ()) == self.width:
             return False
-        first_fits, *others_fit = (len(self._split_plainly(line)) == self.width for line in row.lines)
+        first_fits, *others_fit = self._look_like_rows(row.lines)
         return any(others_fit) and (first_fits or len(row.cells or ()) != self.width)
+
+    def _look_like_rows(self, lines: list[str]) -> list[bool]:
+        """Say of each line whether it has a row's width, and starts with a number if the first does."""
+        rows = list(map(self._split_plainly, lines))
+        is_numbered = rows[0][0].isdigit()
+        return [1 < len(row) == self.width and (not is_numbered or row[0].isdigit()) for row in rows]
+
+    def _warn_once(self, line_number: int, warning: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("%s, line %d: %s", self._name, line_number, warning)
 
     def _vote(self, has_header: bool) -> None:
         """Decide whether a TSV file quotes its cells. A writer that does leaves no quote outside such a cell."""

@@ -75,7 +75,7 @@ def read_documents(
         elif suffix in JSON_LINES_SUFFIXES:
             yield from _row_documents(source, files.read_lines(source.path, encoding), columns)
         elif suffix == ".json":
-            yield from _row_documents(source, read_json_rows(source.path, encoding), columns)
+            yield from _row_documents(source, read_json_rows(source.path, columns, encoding), columns)
         else:
             text = _normalize_whitespace(files.read_text(source.path, encoding=encoding))
             yield SourceDocument(source.name, text, str(source.path), markdown=suffix in MARKDOWN_SUFFIXES)

@@ -1,6 +1,7 @@
 """Read the rows of a table: a CSV or TSV file, or a .json file as pandas writes one."""
 
 import csv
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,12 +15,15 @@ from jblend.engine.indexing.quoting import RowReader
 from jblend.errors import JblendError
 from jblend.host import files
 
+log = logging.getLogger(__name__)
+
 EXCEL_SEPARATOR_LINE = re.compile(r"(?i)\ufeff?sep=.\s*")
 # MS MARCO's files have no header. Its passages are an id and a text, and its documents have a URL and a title too.
 HEADERLESS_FORMS = {
     re.compile(r"[^\s\d]*\d\S*\t[^\t]*"): ["id", "text"],
     re.compile(r"\S+\thttps?://[^\t]*\t[^\t]*\t[^\t]*"): ["id", "url", "title", "text"],
 }
+AROUND_A_NAME = ' \ufeff"'  # a BOM keeps the quotes after it from counting
 MAX_HEADER_CELL = 100  # in characters
 MAX_JSON_BYTES = 2**30
 
@@ -30,46 +34,41 @@ def read_rows(path: Path, columns: Columns, encoding: str | None) -> Iterator[tu
     first_number, first_line = _first_line_with_content(lines)
     if not first_line:
         return
-    with errors.prefixed(f"{path}, line {first_number}"):
-        if files.SIGN_OF_BINARY.search(first_line):
-            raise JblendError(files.NOT_UNICODE)
-        files.require_sound_line(first_line)
-        # The delimiter is the one that gives the most columns. The suffix breaks a tie.
-        candidates = "\t,;|" if files.format_suffix(path) == ".tsv" else ",;\t|"
-        delimiter = max(candidates, key=lambda candidate: len(_split_header(first_line, candidate)))
-        header = _split_header(first_line, delimiter)
-        has_header = True
-        try:
+    header = _known_columns(first_line) if columns == Columns() else None
+    has_header = header is None
+    if header is None:
+        with errors.prefixed(f"{path}, taking line {first_number} for the header"):
+            delimiter, header = _read_header(first_line, files.format_suffix(path))
             columns.pick(header)
-        except JblendError as error:
-            known = [names for form, names in HEADERLESS_FORMS.items() if form.fullmatch(first_line[:10_000])]
-            if not known or columns != Columns():
-                raise JblendError(f"taking its first line for the header: {error}") from None
-            header = known[0]
-            delimiter = "\t"
-            has_header = False
-            lines = chain([(first_number, first_line)], lines)
+    else:
+        delimiter = "\t"
+        lines = chain([(first_number, first_line)], lines)
 
     reader = RowReader(lines, delimiter, len(header), has_header, str(path))
     for number, cells in reader:
         if isinstance(cells, JblendError):
             yield number, cells
         elif has_header and _is_header(cells, header, columns):  # as in files that were joined
-            header = [cell.strip(' \ufeff"') for cell in cells]
+            names = [cell.strip(AROUND_A_NAME) for cell in cells]
+            if sorted(names) != sorted(header):
+                log.warning("%s, line %d is taken for a new header", path, number)
+            header = names
             reader.width = len(header)
         elif "".join(cells).strip(files.BLANKS):
             yield number, _name_cells(header, cells)
 
 
-def read_json_rows(path: Path, encoding: str | None) -> Iterator[tuple[None, dict[str, Any] | JblendError]]:
+def read_json_rows(
+    path: Path, columns: Columns, encoding: str | None
+) -> Iterator[tuple[None, dict[str, Any] | JblendError]]:
     """Yield the objects of a .json file. They have no line numbers."""
     for _, value in files.read_values(path, MAX_JSON_BYTES, encoding):
-        for row in _rows_of(value):
+        for row in _rows_of(value, columns):
             yield None, (row if isinstance(row, dict) else JblendError("it is not a JSON object"))
 
 
-def _rows_of(value: Any) -> list[Any]:
-    """Return the rows of a list, of one object, or of a data frame with pandas' `orient` of table, split or columns."""
+def _rows_of(value: Any, columns: Columns) -> list[Any]:
+    """Return the rows of a list, of one object, or of a data frame in any `orient` that names its columns."""
     if isinstance(value, list):
         return value
     if not isinstance(value, dict) or not value:
@@ -80,6 +79,10 @@ def _rows_of(value: Any) -> list[Any]:
         names = list(map(str, value["columns"]))
         return [dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in value["data"]]
     if all(isinstance(column, dict) for column in value.values()):
+        if not columns.are_in(value):  # the rows are by their index, which is their id unless they have one
+            return [
+                row if columns.are_in(row) and columns.pick(row).id else {"id": id} | row for id, row in value.items()
+            ]
         labels = dict.fromkeys(label for column in value.values() for label in column)
         return [{name: column.get(label) for name, column in value.items()} for label in labels]
     return [value]
@@ -93,6 +96,24 @@ def _first_line_with_content(lines: Iterator[tuple[int, str]]) -> tuple[int, str
     return 0, ""
 
 
+def _known_columns(first_line: str) -> list[str] | None:
+    """Return the columns of a TSV file that has no header, or None if this line may be one."""
+    line = first_line[:10_000].rstrip("\n")
+    if Columns().are_in(line.split("\t")):
+        return None
+    return next((names for form, names in HEADERLESS_FORMS.items() if form.fullmatch(line)), None)
+
+
+def _read_header(line: str, suffix: str) -> tuple[str, list[str]]:
+    """Return the delimiter that gives the most columns, and their names. The file's suffix breaks a tie."""
+    if files.SIGN_OF_BINARY.search(line):
+        raise JblendError(files.NOT_UNICODE)
+    files.require_sound_line(line)
+    candidates = "\t,;|" if suffix == ".tsv" else ",;\t|"
+    delimiter = max(candidates, key=lambda candidate: len(_split_header(line, candidate)))
+    return delimiter, _split_header(line, delimiter)
+
+
 def _split_header(line: str, delimiter: str) -> list[str]:
     with suppress(csv.Error):  # it is too long to be a header
         return [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
@@ -100,14 +121,13 @@ def _split_header(line: str, delimiter: str) -> list[str]:
 
 
 def _is_header(cells: list[str], header: list[str], columns: Columns) -> bool:
-    """Say whether a row has the header's names in any order, or else names a text column and an id or a title."""
+    """Say whether a row has the header's names in any order, or else has no digit, and names a text and an id."""
     if max(map(len, cells), default=0) > MAX_HEADER_CELL:
         return False
-    names = [cell.strip(' \ufeff"') for cell in cells]
-    with suppress(JblendError):
-        picked = columns.pick(names)
-        return sorted(names) == sorted(header) or picked.id is not None or picked.title is not None
-    return False
+    names = [cell.strip(AROUND_A_NAME) for cell in cells]
+    if sorted(names) == sorted(header):
+        return True
+    return not re.search(r"\d", "".join(names)) and columns.are_in(names) and columns.pick(names).id is not None
 
 
 def _name_cells(header: list[str], cells: list[str]) -> dict[str, str] | JblendError:
