@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from multiprocessing import get_context
 from pathlib import Path
@@ -25,13 +25,14 @@ from jblend.engine import Engine, Handle, in_order
 from jblend.messages.plan import Plan, PlanResult
 from jblend.messages.request import Sampling
 from jblend.model.checkpoint import Checkpoint
-from jblend.selectors import FullPrefill
+from jblend.selectors import FullPrefill, QCFuse, Selector
 from jblend.selectors.named import DEFAULT_SELECTOR
 from jblend.simulation.cost_model import Machine
 from jblend.simulation.fit import fit_engine
 from jblend.simulation.replay import index, replay
 from jblend.simulation.sweep import simulated_engine
 from jblend.simulation.traffic import Part, Traffic, Visit, at_rate
+from jblend.text.prompt import Prompt
 
 # A card with room for anything, for measurements that its speed does not enter.
 ANY_MACHINE = Machine(
@@ -200,6 +201,30 @@ def throughput(model: str) -> Iterator[str]:
     )
 
 
+def stall(model: str) -> Iterator[str]:
+    """Time the longest wait of a running answer for its next token, while a cold document of 2,048 tokens is served."""
+    engine = Engine.from_pretrained(model, prefix_cache=False)
+    random = np.random.default_rng(0)
+
+    def run(selector: Selector) -> speed.Timing:
+        running = engine.submit(Prompt.from_ids((), (), [1000]), Sampling(200, ignore_eos=True))
+        engine.step()
+        document = random.integers(1000, 9000, 2048)
+        cold = engine.submit(Prompt.from_ids((), [document], range(1000, 1028)), Sampling(1), selector)
+        (answer,) = running.partial_answers()
+        token_times = {answer.token_count: perf_counter()}
+        while not cold.finished:
+            engine.step()
+            token_times.setdefault(answer.token_count, perf_counter())
+        engine.cancel(running)
+        return {"wait": float(np.diff(list(token_times.values())).max())}
+
+    selectors = {"full prefill": FullPrefill(), "default": DEFAULT_SELECTOR, "QCFuse": QCFuse()}
+    timings = speed.time_in_turns({name: partial(run, selector) for name, selector in selectors.items()}, repeats=2)
+    for name, timing in timings.items():
+        yield f"{name}: {timing['wait']:.2f} s, {timing['wait'] / timings['full prefill']['wait']:.2f} times"
+
+
 def simulator(model: str) -> Iterator[str]:
     """Fit as `jblend bench --fit` does, then predict traffic of other shapes, at 60% of capacity and all at once."""
     engine = Engine.from_pretrained(model, prefix_cache=False)
@@ -224,4 +249,4 @@ def simulator(model: str) -> Iterator[str]:
             )
 
 
-PARTS = {part.__name__: part for part in (memory, scheduler, host, decode, throughput, simulator)}
+PARTS = {part.__name__: part for part in (memory, scheduler, host, decode, throughput, stall, simulator)}
