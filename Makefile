@@ -52,9 +52,10 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	@touch $@
 
 # The CUDA plugin and ptxas, without the gigabytes of libraries that only a card would use.
-# One command, so that pip passes over a jax whose plugin is not out yet.
+# One command, so that the resolver passes over a jax whose plugin is not out yet. uv takes a tenth of pip's time.
 $(KERNELS)/.installed: pyproject.toml $(NATIVE)
 	$(PYTHON_312) -m venv $(KERNELS)
-	$(KERNELS)/bin/pip install --quiet --no-compile --editable '.[test]' nvidia-cuda-nvcc'>=13,<14' \
+	$(KERNELS)/bin/pip install --quiet uv
+	$(KERNELS)/bin/uv pip install --quiet --python $(KERNELS) --editable '.[test]' nvidia-cuda-nvcc'>=13,<14' \
 		'jax[cuda13-local]$(if $(filter newest,$(JAX)),,==$(JAX))'
 	@touch $@
