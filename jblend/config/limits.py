@@ -9,6 +9,8 @@ from jblend.config.model import Window
 # In tokens. The digest pass holds a piece of a chunk twice, and its scratch pages are set aside for good.
 LONGEST_DIGEST_PIECE = 2048
 MAX_GPU_ENCODE_TOKENS = 512
+# Of a digest that spans iterations. Its rows meet twice a prefill's keys, and meet them twice: to attend, and to score.
+BUDGET_TOKENS_PER_DIGEST_ROW = 2
 
 
 class BuildCall(NamedTuple):
@@ -77,10 +79,13 @@ class Limits:
         if not is_digest:
             return tuple(BuildCall(range(tokens), rows) for rows in _cut(tokens, self.max_encode_tokens))
         longest_piece = min(LONGEST_DIGEST_PIECE, (self.model_context - self.instruction_tokens) // 2)
+        max_rows = self.max_batched_tokens
+        if 2 * tokens > self.max_batched_tokens:  # it spans iterations
+            max_rows = max(max_rows // BUDGET_TOKENS_PER_DIGEST_ROW, 1)
         return tuple(
             BuildCall(piece, rows)
             for piece in _cut(tokens, longest_piece)
-            for rows in _cut(2 * len(piece) + self.instruction_tokens, self.max_batched_tokens)
+            for rows in _cut(2 * len(piece) + self.instruction_tokens, max_rows)
         )
 
     def pages_for(self, tokens: int) -> int:

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from jblend.config.limits import BUDGET_TOKENS_PER_DIGEST_ROW
 from jblend.messages.plan import Build, Compute, Decodes, PageTable, Placement, Probe, read_only
 from jblend.messages.request import Chunk
 from jblend.profiles import ENDING_TOKENS
@@ -244,12 +245,13 @@ def _next_part(whole: Build, earlier_outputs: tuple[object, ...], budget: int) -
     """Return a build's next call, with as many more of the same pass as fit in the budget."""
     first, *later = whole.calls[len(earlier_outputs) :]
     calls = [first]
-    cost = len(first.rows)
+    row_cost = BUDGET_TOKENS_PER_DIGEST_ROW if whole.is_digest else 1
+    cost = len(first.rows) * row_cost
     for call in later:
-        if call.piece != first.piece or cost + len(call.rows) > budget:
+        if call.piece != first.piece or cost + len(call.rows) * row_cost > budget:
             break
         calls.append(call)
-        cost += len(call.rows)
+        cost += len(call.rows) * row_cost
     is_last = calls[-1] == whole.calls[-1]
     return replace(whole, calls=tuple(calls), cost=cost, earlier_outputs=earlier_outputs, is_last=is_last)
 
