@@ -1,5 +1,6 @@
 """Strict JAX settings, and the tiny model that most tests share."""
 
+import gc
 import os
 import signal
 import sys
@@ -7,6 +8,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# The idle threads of NumPy and torch spin, on a core that another worker needs.
+for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+    os.environ.setdefault(name, "1")
 # Tiny models spend their time compiling, and these flags more than halve it. XLA aborts on one that it does not know,
 # so they are tied to a version. `make kernels` and scripts/gpu_check.py run the optimized code.
 if version("jaxlib") == "0.10.2":
@@ -46,6 +50,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if path := config.getoption("--cpu-library"):
         library.path = lambda: path
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the millions of objects that the libraries and the tests' modules have made."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

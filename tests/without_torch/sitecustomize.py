@@ -1,5 +1,6 @@
 """The processes that tests start run without torch: users need none, and transformers is slow to import it."""
 
-import sys
+from importlib.machinery import PathFinder
 
-sys.modules["torch"] = None
+find_spec = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *given, **more: None if name == "torch" else find_spec(name, *given, **more)
