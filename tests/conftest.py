@@ -66,7 +66,8 @@ def compilation_cache(tmp_path_factory, pytestconfig):
     os.environ["XDG_CACHE_HOME"] = str(root / "cache")
     folder = str(pytestconfig.cache.mkdir(f"executables-{version('jaxlib')}"))
     # JAX locks the folder only if it has a size limit.
-    for name, value in (("jax_compilation_cache_dir", folder), ("jax_compilation_cache_max_size", 2**30)):
+    options = {"jax_compilation_cache_dir": folder, "jax_compilation_cache_max_size": 2**30}
+    for name, value in (options | {"jax_persistent_cache_min_compile_time_secs": 0.15}).items():
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
 

@@ -25,6 +25,7 @@ from jblend.store import entry
 from jblend.store.folder import Folder
 folder, random = Folder.open(sys.argv[1]), np.random.default_rng(int(sys.argv[2]))
 print("ready", flush=True)
+input()
 while True:
     key = hashlib.sha256(bytes([number := int(random.integers(60))])).digest()
     try:
@@ -118,10 +119,18 @@ def test_a_writer_that_dies_after_its_rename_is_still_counted(tmp_path, monkeypa
 def test_four_processes_that_are_killed_in_turn_keep_the_quota_and_damage_nothing(tmp_path, monkeypatch):
     folder, random = Folder.open(str(tmp_path), limit=3 * LIMIT), np.random.default_rng(0)
     folder.create()
-    start = lambda seed: subprocess.Popen([sys.executable, "-c", WORKER, tmp_path, str(seed)], cwd=ROOT, stdout=-1)
-    workers, fullest = list(map(start, range(4))), 0
+    start = lambda seed: subprocess.Popen(
+        [sys.executable, "-c", WORKER, tmp_path, str(seed)], cwd=ROOT, stdin=-1, stdout=-1
+    )
+    everyone, fullest = list(map(start, range(12))), 0  # all now, since starting beside busy ones is slow
+
+    def let_go(worker):
+        os.write(worker.stdin.fileno(), b"\n")
+        return worker
+
     try:
-        assert all(each.stdout.readline() for each in workers)
+        assert all(each.stdout.readline() for each in everyone)
+        workers = list(map(let_go, everyone[:4]))
         for turn in range(8):
             until = time.monotonic() + random.uniform(0.1, 0.3)
             while time.monotonic() < until:
@@ -131,10 +140,9 @@ def test_four_processes_that_are_killed_in_turn_keep_the_quota_and_damage_nothin
             with workers[turn % 4] as victim:
                 assert victim.poll() is None
                 victim.kill()
-            workers[turn % 4] = start(4 + turn)
-            assert workers[turn % 4].stdout.readline()
+            workers[turn % 4] = let_go(everyone[4 + turn])
     finally:
-        for each in workers:
+        for each in everyone:
             with each:
                 each.kill()
     assert LIMIT < fullest <= 3 * LIMIT and not any(upkeep.verify(folder))
