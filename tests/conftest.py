@@ -9,8 +9,8 @@ from pathlib import Path
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # The idle threads of NumPy and torch spin, on a core that another worker needs.
-for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
-    os.environ.setdefault(name, "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Tiny models spend their time compiling, and these flags more than halve it. XLA aborts on one that it does not know,
 # so they are tied to a version. `make kernels` and scripts/gpu_check.py run the optimized code.
 if version("jaxlib") == "0.10.2":
