@@ -209,7 +209,7 @@ def stall(model: str) -> Iterator[str]:
     def run(selector: Selector) -> speed.Timing:
         running = engine.submit(Prompt.from_ids((), (), [1000]), Sampling(200, ignore_eos=True))
         engine.step()
-        document = random.integers(1000, 9000, 2048)
+        document = random.integers(1000, 9000, 2048).tolist()
         cold = engine.submit(Prompt.from_ids((), [document], range(1000, 1028)), Sampling(1), selector)
         (answer,) = running.partial_answers()
         token_times = {answer.token_count: perf_counter()}
