@@ -1,4 +1,4 @@
-"""The forward pass: one decoder layer, and the loop over layers. Prefill, recompute, decode and probes all use it."""
+"""The forward pass over the paged pool, and its loop over layers. Prefill, recompute, decode and probes all use it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,19 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from jblend.model.batch import Batch, kv_slots, only_output_rows, page_tables_by_group
+from jblend.model.layer import AdapterMask, LayerBody, WithWeights, bind_weights
 from jblend.model.pool import Pool, set_probe_mask, write_kv
-from jblend.model.products import gated_matmul, matmul_with_adapters, native_for
 from jblend.model.rope import apply_rope, rope_tables
 from jblend.model.weights import Layer, Model
 from pallas_kernels.layout import Layout
 from pallas_kernels.visibility import NO_WINDOW, AttentionWindow
 
-# `with_weights(function, *arrays)` returns `function(the current Layer, *arrays)`. A layer is not simply handed its
-# weights, since on a CPU the choice between them is made at run time; see `_run_layers`.
-WithWeights = Callable[..., Array]
 # Takes (recorded, layer index, rotated queries, keys before RoPE, values), and returns the new `recorded`.
 RecordQKV = Callable[[Any, Array, Array, Array, Array], Any]
 # Takes (recorded, layer index, the output rows after that layer), and returns the new `recorded`.
@@ -39,7 +36,7 @@ class RowMetadata(NamedTuple):
     """What every layer needs to know of the rows that go through it."""
 
     layout: Layout  # the attention kernel's tiles
-    adapter_mask: Bool[Array, "tokens slots"] | None  # true at each row's LoRA slot; None if the model has no slots
+    adapter_mask: AdapterMask
 
 
 def forward(
@@ -83,7 +80,7 @@ def forward(
     last = model.config.layers - 1 if stop_layer is None else stop_layer
     state = _run_layers(model.layers[:last], model.unroll, run_layer, state)
     index = jnp.int32(last)
-    with_weights = _bind_weights(model.layers[last])
+    with_weights = bind_weights(model.layers[last])
     queries, state = decoder.project_qkv(index, with_weights, state)
     hidden = state.hidden[batch.output_rows]
     if stop_layer is None and len(hidden):
@@ -93,7 +90,7 @@ def forward(
 
 
 class DecoderLayer:
-    """The two halves of a decoder layer, for one batch. What all layers share is computed once, here."""
+    """The layer body around paged attention, for one batch. What all layers share is computed once, here."""
 
     def __init__(
         self, model: Model, pool: Pool, batch: Batch, use_probe_mask: bool, record_qkv: RecordQKV | None
@@ -101,7 +98,6 @@ class DecoderLayer:
         self._model = model
         self._use_probe_mask = use_probe_mask
         self._record_qkv = record_qkv
-        self._norm = partial(rms_norm, epsilon=model.config.norm_epsilon)
         self._rope = rope_tables(model.config, jnp.asarray(batch.positions))
         self.kv_slots = kv_slots(batch, pool)
         self._page_tables = page_tables_by_group(batch, pool)
@@ -110,13 +106,9 @@ class DecoderLayer:
     @jax.named_scope("project")
     def project_qkv(self, index: Array, with_weights: WithWeights, state: ForwardState) -> tuple[Array, ForwardState]:
         """Overwrite each row's KV in the pool. Return the rotated queries, and the state with `hidden` unchanged."""
-        config = self._model.config
-        x = self._norm(state.hidden, with_weights(lambda layer: layer.attention_norm))
-        qkv = self._linear(with_weights, "qkv", x, self.all_rows).reshape(len(x), -1, config.head_dim)
-        queries, keys, values = jnp.split(qkv, [config.heads, config.heads + config.kv_heads], 1)
-        if config.qk_norm:
-            queries = self._norm(queries, with_weights(lambda layer: layer.query_norm))
-            keys = self._norm(keys, with_weights(lambda layer: layer.key_norm))
+        queries, keys, values = LayerBody(self._model, with_weights, self.all_rows.adapter_mask).project_qkv(
+            state.hidden
+        )
         queries = apply_rope(queries, self._rope)
         pool = write_kv(state.pool, index[None], self.kv_slots, apply_rope(keys, self._rope)[None], values[None])
         recorded = state.recorded
@@ -140,37 +132,7 @@ class DecoderLayer:
             window = attention_window(self._model, group)
             mask = pool.probe_mask if self._use_probe_mask else None
             attended = self._model.kernels.attend(queries, pool.keys, pool.values, index_in_group, layout, window, mask)
-            hidden += self._linear(with_weights, "out", attended.reshape(len(hidden), -1), rows, all_reduce=True)
-        with jax.named_scope("mlp"):
-            x = self._norm(hidden, with_weights(lambda layer: layer.mlp_norm))
-            x = self._swiglu(with_weights, x, rows)
-            return hidden + self._linear(with_weights, "down", x, rows, all_reduce=True)
-
-    def _swiglu(self, with_weights: WithWeights, x: Array, rows: RowMetadata) -> Float[Array, "tokens intermediate"]:
-        """Return silu(gate) * up. A native kernel fuses it, unless a bias or an adapter comes before the activation."""
-        native = native_for(self._model.kernels, x)
-        if native and rows.adapter_mask is None and not self._model.config.mlp_bias:
-            return with_weights(lambda layer, x: gated_matmul(native, x, layer.gate_up.weight), x)
-        gate, up = jnp.split(self._linear(with_weights, "gate_up", x, rows), 2, 1)
-        return jax.nn.silu(gate) * up
-
-    def _linear(
-        self, with_weights: WithWeights, projection: str, x: Array, rows: RowMetadata, all_reduce: bool = False
-    ) -> Float[Array, "tokens outputs"]:
-        """Apply the `Linear` of this name. `all_reduce` is for those whose inputs are split over the devices."""
-        y = with_weights(partial(matmul_with_adapters, self._model.kernels, projection), x, rows.adapter_mask)
-        if all_reduce:
-            y = self._model.parallel.all_reduce(y)
-        if getattr(self._model.layers[0], projection).bias is None:
-            return y
-        return y + with_weights(lambda layer: getattr(layer, projection).bias)[None]
-
-
-def rms_norm(x: Float[Array, "*rows width"], weight: Float[Array, " width"], epsilon: float) -> Array:
-    """Normalize the last axis in float32, and scale it in the dtype of `x`."""
-    x32 = x.astype(jnp.float32)
-    weight = jnp.broadcast_to(weight, x.shape)
-    return (x32 * lax.rsqrt(jnp.mean(x32 * x32, -1, keepdims=True) + epsilon)).astype(x.dtype) * weight
+        return LayerBody(self._model, with_weights, rows.adapter_mask).add_attention_and_mlp(hidden, attended)
 
 
 def attention_layout(model: Model, pool: Pool, batch: Batch, layers_per_call: int = 1, group: int = 0) -> Layout:
@@ -214,7 +176,7 @@ def _run_layers(
     one body that switches between the layers' weights compiles five times faster and runs as fast.
     """
     if unroll or not layers:
-        traced_once = jax.jit(lambda index, layer, state: run_layer(index, _bind_weights(layer), state))
+        traced_once = jax.jit(lambda index, layer, state: run_layer(index, bind_weights(layer), state))
         for index, layer in enumerate(layers):
             state = traced_once(jnp.int32(index), layer, state)
         return state
@@ -226,7 +188,3 @@ def _run_layers(
         return run_layer(index, with_weights, state)
 
     return lax.fori_loop(jnp.int32(0), len(layers), loop_body, state)
-
-
-def _bind_weights(layer: Layer) -> WithWeights:
-    return lambda function, *arrays: function(layer, *arrays)

@@ -9,7 +9,8 @@ from jax import Array, P, lax
 from jaxtyping import Float, Int
 
 from jblend.model.batch import Batch
-from jblend.model.forward import forward, rms_norm
+from jblend.model.forward import forward
+from jblend.model.layer import rms_norm
 from jblend.model.pool import Pool
 from jblend.model.products import matmul
 from jblend.model.sharded import POOL, sharded
