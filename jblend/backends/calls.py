@@ -16,7 +16,7 @@ MAX_PROBES_PER_CALL = 8  # each returns a score for every position of the contex
 BLOCKS_AT_ONCE = 16  # of cached KV, in one call of `place`
 # A GPU's executables are slow to compile, so it has few buckets. Between the large ones, see `split_step`.
 GPU_STEP_BUCKETS = (64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896)  # and every multiple of 1,024
-GPU_ENCODE_BUCKETS = (64, 128, 192, 256, 384, 512)
+GPU_ENCODE_BUCKETS = (64, 128, 192, 256, 384)  # and `Limits.max_encode_tokens`
 GPU_PROBE_BUCKETS = (32, 64, 128, 256)
 MIN_CALL_COST_ROWS = 256  # every call reads the weights, and a GPU computes about this many rows in that time
 

@@ -38,8 +38,7 @@ class Buckets:
 
     def pieces(self, size: int) -> Iterator[range]:
         """Cut `range(size)` into ranges that fit in the largest bucket."""
-        largest = self.sizes[-1]
-        return (range(start, min(start + largest, size)) for start in range(0, size, largest))
+        return cut(size, self.sizes[-1])
 
     def fit(self, size: int) -> int:
         """Return the smallest bucket that holds `size`. There must be one."""
@@ -48,3 +47,8 @@ class Buckets:
     def up_to(self, size: int) -> tuple[int, ...]:
         """Return every bucket that work of at most `size` can be padded to."""
         return self.sizes[: bisect_left(self.sizes, size) + 1]
+
+
+def cut(size: int, longest: int) -> Iterator[range]:
+    """Cut `range(size)` into ranges of at most `longest`."""
+    return (range(start, min(start + longest, size)) for start in range(0, size, longest))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from jblend.config.buckets import cut
 from jblend.config.model import Window
 
 # In tokens. The digest pass holds a piece of a chunk twice, and its scratch pages are set aside for good.
@@ -77,15 +78,15 @@ class Limits:
     def build_calls(self, tokens: int, is_digest: bool) -> tuple[BuildCall, ...]:
         """Return the calls that encode a chunk, or digest it. No load changes them, so none changes the result."""
         if not is_digest:
-            return tuple(BuildCall(range(tokens), rows) for rows in _cut(tokens, self.max_encode_tokens))
+            return tuple(BuildCall(range(tokens), rows) for rows in cut(tokens, self.max_encode_tokens))
         longest_piece = min(LONGEST_DIGEST_PIECE, (self.model_context - self.instruction_tokens) // 2)
         max_rows = self.max_batched_tokens
         if 2 * tokens > self.max_batched_tokens:  # it spans iterations
             max_rows = max(max_rows // BUDGET_TOKENS_PER_DIGEST_ROW, 1)
         return tuple(
             BuildCall(piece, rows)
-            for piece in _cut(tokens, longest_piece)
-            for rows in _cut(2 * len(piece) + self.instruction_tokens, max_rows)
+            for piece in cut(tokens, longest_piece)
+            for rows in cut(2 * len(piece) + self.instruction_tokens, max_rows)
         )
 
     def pages_for(self, tokens: int) -> int:
@@ -112,10 +113,6 @@ class Limits:
             else:
                 at_end += unwindowed
         return max(self.pages_for(at_once), at_end)
-
-
-def _cut(size: int, longest: int) -> list[range]:
-    return [range(start, min(start + longest, size)) for start in range(0, size, longest)]
 
 
 def pages_per_group(tokens: int, page_size: int) -> int:

@@ -408,10 +408,7 @@ class Engine:
             selectors: Those that requests will use. By default, all built-in ones.
             max_tokens: The most prompt tokens that will be in flight at once. By default, any number.
         """
-        wanted = self.input_processor.warmup_for(selectors, max_tokens)
-        self._loop.state.unfinished_build = None  # it starts again, since the preamble is encoded in its scratch pages
-        with self._loop.using_the_backend():
-            self._loop.backend.warmup(wanted)
+        self._loop.warmup(self.input_processor.warmup_for(selectors, max_tokens))
 
     @property
     def now(self) -> float:

@@ -75,9 +75,7 @@ def compute_share(config: ModelConfig, request: Request, recomputed: Sequence[in
         return layers * (len(positions) * config.layer_weights + 2 * qk_cost(positions))
 
     cost = forward_cost(np.concatenate([prefix, np.array(recomputed, int), question]), config.layers)
-    if (
-        request.probed_layers and request.selector.ratio > 0
-    ):  # the probe, which stops after its deepest layer's projection
+    if request.probed_layers and request.selector.ratio > 0:  # the probe stops after its deepest layer's projection
         cost += forward_cost(question, max(request.probed_layers)) + len(question) * qkv_cost
         cost += len(request.probed_layers) * qk_cost(question)
     if request.measures_drift:  # CacheBlend's pass

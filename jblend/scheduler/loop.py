@@ -10,7 +10,7 @@ from jblend.errors import EngineDeadError, JblendError
 from jblend.host.clock import Clock
 from jblend.host.forks import require_same_process
 from jblend.host.interrupts import uninterrupted
-from jblend.messages.plan import Backend, PageTable, Plan, PlanResult
+from jblend.messages.plan import Backend, PageTable, Plan, PlanResult, Warmup
 from jblend.messages.request import Request
 from jblend.scheduler import planner
 from jblend.scheduler.commit import commit, prepare
@@ -110,6 +110,12 @@ class Loop:
             self._busy = False
             self._release_cancelled()
         return status
+
+    def warmup(self, wanted: Warmup) -> None:
+        """Have the back end compile ahead. An unfinished build starts again, since this uses the scratch pages."""
+        self.state.unfinished_build = None
+        with self.using_the_backend():
+            self.backend.warmup(wanted)
 
     def attempted(self) -> list[Sequence]:
         """After the back end has raised: return, once, the sequences that it was working for."""
