@@ -84,6 +84,13 @@ def test_the_gradient_equals_finite_differences(model, name):
     assert float(loss(moved(1)) - loss(moved(-1))) == pytest.approx(0.02, rel=0.01)
 
 
+def test_embed_gives_the_checkpoints_rows_and_nan_outside_the_vocabulary(model):
+    table = tiny.weights()["model.embed_tokens.weight"]
+    embeddings = ops.embed(model, np.array([3, 0, -1, len(table)]))
+    np.testing.assert_array_equal(embeddings[:2], table[[3, 0]])
+    assert np.isnan(embeddings[2:]).all()
+
+
 def test_selections_can_be_mapped_over(model):
     kv, stack = cached(model), np.stack([POSITIONS, POSITIONS - (POSITIONS < 77)])
     mapped = jax.vmap(lambda positions: ops.blend(model, IDS, kv, positions)[0])(stack)

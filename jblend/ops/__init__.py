@@ -8,7 +8,7 @@ In order: `encode` each document alone, `place` its KV in the prompt, `probe` wi
 from jblend.model.batch import Run, batch
 from jblend.model.loading import load
 from jblend.model.pool import new_pool
-from jblend.ops.blending import blend, prefill, to_transformers
+from jblend.ops.blending import blend, embed, prefill, to_transformers
 from jblend.ops.chunks import KV, encode
 from jblend.ops.placing import place
 from jblend.ops.probing import importance, probe
@@ -19,6 +19,7 @@ __all__ = [
     "Run",
     "batch",
     "blend",
+    "embed",
     "encode",
     "importance",
     "load",

@@ -22,6 +22,28 @@ Lora = Mapping[str, tuple[Array, Array]]
 
 
 @jax.jit
+def embed(model: Model, ids: Ids) -> Float[Array, "tokens hidden"]:
+    """Look up the input embeddings of tokens.
+
+    An id outside the vocabulary gives NaN, since a traced value cannot raise.
+
+    Args:
+        model: From `load`, on one device.
+        ids: The token ids.
+
+    Returns:
+        The embeddings, [tokens, hidden], in the model's dtype. `prefill` takes them in place of ids.
+
+    Example:
+        embeddings = jnp.concatenate([soft_tokens, ops.embed(model, chunk_ids)])
+        _, kv = ops.prefill(model, None, embeddings=embeddings)
+    """
+    ids = _checked_ints("ids", ids)
+    is_token = (ids >= 0) & (ids < model.config.vocabulary)
+    return jnp.where(is_token[:, None], model.embedding[ids].astype(model.dtype), jnp.nan)
+
+
+@jax.jit
 def prefill(
     model: Model,
     ids: Ids | None,
@@ -49,7 +71,7 @@ def prefill(
         _, chunk_kv = ops.prefill(model, chunk_ids, past=preamble_kv)
     """
     if embeddings is None:
-        embeddings = _embed(model, _checked_ints("ids", ids))
+        embeddings = embed(model, _checked_ints("ids", ids))
     if embeddings.ndim != 2 or embeddings.shape[1] != model.config.hidden or not len(embeddings):
         raise errors.invalid_value("the shape of embeddings", f"(tokens, {model.config.hidden})", embeddings.shape)
     start = 0 if past is None else past.keys.shape[1]
@@ -83,7 +105,7 @@ def blend(
     ids = _checked_ints("ids", ids)
     positions = _checked_ints("positions", positions)
     is_inside = (positions >= 0) & (positions < len(ids))
-    embeddings = _embed(model, jnp.where(is_inside, ids[positions], -1))
+    embeddings = embed(model, jnp.where(is_inside, ids[positions], -1))
     return _run(model, embeddings, positions, kv, len(ids), adapter)
 
 
@@ -136,11 +158,6 @@ def _run(
     banks = _as_banks(model, adapter) if adapter else None
     hidden, keys, values = dense_forward(model, embeddings, positions, keys, values, banks)
     return hidden, KV(keys, values)
-
-
-def _embed(model: Model, ids: Array) -> Float[Array, "tokens hidden"]:
-    is_token = (ids >= 0) & (ids < model.config.vocabulary)
-    return jnp.where(is_token[:, None], model.embedding[ids].astype(model.dtype), jnp.nan)
 
 
 def _checked_ints(name: str, numbers: Any) -> Array:
