@@ -53,6 +53,12 @@ def test_the_sweep_example_measures_each_method(folder, tmp_path, monkeypatch):
     assert [each["kl"] > 0 for each in rows[0]["results"]] == [False, True, True, True, True]
 
 
+def test_the_task_example_asks_its_rows(folder):
+    small = '"models": ', f'"engine": {ENGINE}, "preambles": ["none"], "models": '
+    (row,) = run_examples("docs/tasks.md", folder, small)["results"]
+    assert (row["task"], row["answers"], row["results"][0]["error"]) == ("rows", ["noon"], None)
+
+
 def test_the_example_by_hand_selects_what_the_reference_does(folder, reference):
     from jblend import Prompt
 

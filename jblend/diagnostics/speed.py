@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 FULL_PREFILL = "full prefill"  # the name of the case that others are compared with
 PHASES = ("encode", "place", "drift", "prefill", "probe", "select", "recompute")
 MAX_PROMPT_TOKENS = 2**20
+# This makes a question longer. Words of the documents would draw the question's attention to where they stand.
+QUESTION_FILLER = "Please read everything with care, keep your reply brief, and do not guess."
 
 # Measurements by name. Most cases give seconds: `first_token`, its phases, and `decode` for one later token.
 Timing = dict[str, float]
@@ -61,19 +63,22 @@ class Workload:
         rng = np.random.default_rng(0)
         if self.random_ids:
             text = rng.integers(256, size=self.prompt_tokens + 1).tolist()
-            sources = [TokenPrompt((), (), tuple(rng.integers(256, size=self.question_tokens).tolist()))]
+            filler = tuple(rng.integers(256, size=self.question_tokens).tolist())
+            sources = [TokenPrompt((), (), ())]
         else:
             sources = [
                 engine.tokenize(Prompt(system=sample.SYSTEM, documents=sample.documents(), question=question))
                 for question in sample.QUESTIONS
             ]
             text = [id for chunk in sources[0].chunks for id in chunk]
-        # The source's prefix and question are cut to length, or filled up with text. The question keeps its end.
+            filler = engine.input_processor.tokenize_document(QUESTION_FILLER)
+        padding = np.resize(filler[::-1], self.question_tokens)[::-1].tolist()
+        # The source's prefix and question are cut to length, or filled up. The question keeps its end.
         for number, source in enumerate(cycle(sources), 1):
             chunks = np.resize(np.roll(text, 0 if same_chunks else number), (self.chunks, self.chunk_tokens))
             prefix = np.resize([*source.prefix, *text], self.prefix_tokens)
-            question = np.resize([*text, *source.question][::-1], self.question_tokens)[::-1]
-            yield Prompt.from_ids(prefix.tolist(), rng.permutation(chunks).tolist(), question.tolist())
+            question = [*padding, *source.question][-self.question_tokens :]
+            yield Prompt.from_ids(prefix.tolist(), rng.permutation(chunks).tolist(), question)
 
 
 def engine_cases(

@@ -2,9 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from jblend import errors
 from jblend.config.settings import Settings
 from jblend.errors import JblendError
 from jblend.evaluation.methods import Method, make_methods
+from jblend.evaluation.tasks.answers import check_answers
 from jblend.evaluation.tasks.task import Task
 from jblend.host import files
 from jblend.host.schema import Schema
@@ -32,6 +33,12 @@ class Sweep:
     methods: list[Method]  # full prefill comes first
     settings: Settings
     timed: int  # how many examples at the start of each task have their first token timed
+
+    def resuming(self, rows: Iterable[Mapping[str, Any]]) -> "Sweep":
+        """Return the sweep that goes on from these rows; see `Task.resuming`."""
+        recorded = {row["task"]: row["settings"]["task"] for row in rows}
+        tasks = [task.resuming(recorded[task.name]) if task.name in recorded else task for task in self.tasks]
+        return replace(self, tasks=tasks)
 
 
 class SweepTable(Schema):
@@ -96,9 +103,7 @@ def _read_task(where: str, table: Any, folder: Path) -> Task:
         table = {**table, "file": str(files.beside(folder, table["file"]))}
     task = Task.parse(where, table)
     with errors.prefixed(where):
-        for example in task.chosen:
-            if not any(answer.strip() for answer in example.answers):
-                raise JblendError(f"the question {example.id} of {task.file} has no answer to compare with")
+        check_answers(task)
     return task
 
 

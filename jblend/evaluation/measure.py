@@ -12,6 +12,7 @@ from jblend.errors import EngineDeadError, JblendError
 from jblend.evaluation import metrics
 from jblend.evaluation.methods import Method
 from jblend.evaluation.official import official_score
+from jblend.evaluation.tasks.example import Example
 from jblend.evaluation.tasks.task import Task
 from jblend.messages.request import Request
 from jblend.text.prompt import TokenIds, TokenPrompt
@@ -49,7 +50,7 @@ class Evaluator:
         try:
             prompt = task.prompt(index, processor)
             row["prompt_tokens"] = len(prompt.ids)
-            gold_ids = _tokenize_gold(task, example.answers, processor)
+            gold_ids = _tokenize_gold(task, example, processor)
             (full,) = self._run_methods(self._methods[:1], task, prompt, (None, gold_ids), timed)
             if isinstance(full, Failure):
                 raise JblendError(full.error)
@@ -123,7 +124,7 @@ class Evaluator:
         gold_ids = request.continuations[1] or completion.token_ids  # an empty one stands for the answer itself
         had_to_encode = "encode" in completion.blend.times or "digest" in completion.blend.times
         config = self._engine.input_processor.config
-        values = metrics.answer_metrics(completion.text, [gold for gold in gold_answers if gold.strip()]) | {
+        values = metrics.answer_metrics(completion.text, gold_answers) | {
             "kl": metrics.kl(full.continuation_logprobs()[0], full_answer_logprobs),
             "same_answer": float(completion.text == full.text),
             "gold_logprob": float(gold_logprobs[np.arange(len(gold_ids)), gold_ids].sum(dtype=np.float64)),
@@ -136,13 +137,10 @@ class Evaluator:
         return method.key._asdict() | {"answer": completion.text} | values | {"error": None}
 
 
-def _tokenize_gold(task: Task, answers: Sequence[str], processor: InputProcessor) -> TokenIds:
+def _tokenize_gold(task: Task, example: Example, processor: InputProcessor) -> TokenIds:
     """Return the ids of the first answer as the model would write it next, or of all where all are asked for."""
     assert processor.tokenizer is not None
-    answers = [answer.strip() for answer in answers if answer.strip()]
-    text = ", ".join(answers) if task.lead_metric == "string_match" else answers[0]
-    needs_space = task.answer_start[-1:].isalnum() or task.answer_start.endswith(":")
-    return processor.tokenizer.plain(" " + text if needs_space else text)
+    return processor.tokenizer.plain(task.gold_replies(example)[0])
 
 
 def _failed_result(method: Method, error: str) -> dict[str, Any]:

@@ -41,8 +41,7 @@ def rouge_l(answer: str, gold: Sequence[str]) -> float:
 
 def string_match(answer: str, gold: Sequence[str]) -> float:
     """Return RULER's metric: the share of the gold answers that the answer holds, ignoring case."""
-    references = [reference.lower() for reference in gold if reference.strip()]  # any answer holds a blank one
-    return sum(reference in answer.lower() for reference in references) / max(len(references), 1)
+    return sum(reference.lower() in answer.lower() for reference in gold) / len(gold)
 
 
 def kl(full: Float[np.ndarray, "tokens vocabulary"], blend: Float[np.ndarray, "tokens vocabulary"]) -> float:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from difflib import SequenceMatcher
+from statistics import fmean
 
 from jblend.evaluation import words
 from jblend.evaluation.tasks.example import Example
@@ -10,14 +11,19 @@ from jblend.evaluation.tasks.example import Example
 Scorer = Callable[[str, str, Example], float]  # of an answer, one gold answer, and their example
 YES_OR_NO = (["yes"], ["no"], ["noanswer"])
 FIRST_LINE_ONLY = ("trec", "triviaqa", "samsum", "lsht")  # LongBench's few-shot tasks, where a model goes on
+# These score the mean over the gold answers, and not the best.
+NEED_ALL_ANSWERS = ("ruler/niah", "ruler/vt", "ruler/cwe", "ruler/fwe")
+# LongBench v2 looks for the second only in an answer that lacks the first.
+CHOICE_PATTERNS = (re.compile(r"The correct answer is \(([A-D])\)"), re.compile("The correct answer is ([A-D])"))
 
 
 def official_score(answer: str, example: Example) -> float:
-    """Return the best score over the gold answers, from 0 to 1. A benchmark that is not listed goes by F1."""
+    """Return the score against the gold answers, from 0 to 1. A benchmark that is not listed goes by F1."""
     if example.benchmark.removeprefix("longbench/") in FIRST_LINE_ONLY:
         answer = answer.lstrip("\n").split("\n")[0]
     scorer = SCORERS.get(example.benchmark, _english_f1)
-    return max(scorer(answer, gold, example) for gold in example.answers if gold.strip())
+    scores = [scorer(answer, gold, example) for gold in example.answers]
+    return fmean(scores) if example.benchmark in NEED_ALL_ANSWERS else max(scores)
 
 
 def _english_f1(answer: str, gold: str, example: Example) -> float:
@@ -80,6 +86,17 @@ def _code_similarity(answer: str, gold: str, example: Example) -> float:
     return round(100 * SequenceMatcher(None, next(lines, ""), gold).ratio()) / 100
 
 
+def _holds(answer: str, gold: str, example: Example) -> float:
+    """The gold answer may stand anywhere in the answer, in any case."""
+    return float(gold.lower() in answer.lower())
+
+
+def _chosen_letter(answer: str, gold: str, example: Example) -> float:
+    """The first letter that is given in the asked words counts. Markdown's stars are ignored."""
+    letters = [letter for pattern in CHOICE_PATTERNS for letter in pattern.findall(answer.replace("*", ""))]
+    return float(letters[:1] == [gold])
+
+
 SCORERS: dict[str, Scorer] = {
     "hotpotqa": _multi_hop_f1,
     "2wikimultihopqa": _multi_hop_f1,
@@ -99,6 +116,8 @@ SCORERS: dict[str, Scorer] = {
     "longbench/passage_count": _share_of_numbers,
     "longbench/lcc": _code_similarity,
     "longbench/repobench-p": _code_similarity,
+    "longbench_v2": _chosen_letter,
+    **dict.fromkeys((*NEED_ALL_ANSWERS, "ruler/qa"), _holds),
 }
 # Tasks from these lead with the official score, unless they say otherwise. HotpotQA is usually given LongBench's F1.
 LEAD_WITH_OFFICIAL = SCORERS.keys() - {"hotpotqa"}

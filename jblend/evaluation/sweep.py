@@ -17,6 +17,7 @@ from jblend.errors import JblendError
 from jblend.evaluation.configuration import PathOrDict, Sweep, read_sweep
 from jblend.evaluation.measure import Evaluator
 from jblend.evaluation.rows import VERSION, Row, RowKey, RowsFile, describe_change, open_rows, row_key
+from jblend.evaluation.tasks.answers import warn_of_cut_answers
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,7 @@ def evaluate(
     with open_rows(None if output is None else Path(output)) as file:
         rows = {row_key(row): row for row in file.earlier_rows}
         # Check what can be checked before any model takes its time to load.
+        sweep = sweep.resuming(rows.values())
         for key in rows:
             if key.model not in sweep.models or key.task not in [task.name for task in sweep.tasks]:
                 raise _other_settings(output, f"it has {key.model} on {key.task}, which this configuration has not")
@@ -123,6 +125,8 @@ def _load_engine(sweep: Sweep, model: str) -> Engine:
         with errors.prefixed(method.label):
             engine.input_processor.probed_layers(method.selector)
             engine.input_processor.needs_drift(method.selector)
+    for task in sweep.tasks:
+        warn_of_cut_answers(task, engine.input_processor.tokenizer)
     return engine
 
 

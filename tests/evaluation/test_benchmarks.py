@@ -1,6 +1,7 @@
 """Each benchmark's file is read, and scored, as its authors do. The scores were worked out from their scripts."""
 
 import json
+from hashlib import sha256
 
 import pytest
 
@@ -78,9 +79,14 @@ def test_the_official_score_is_that_of_the_authors_script(task, record, answer, 
     assert official_score(answer, task(record).file_examples[0]) == pytest.approx(score)
 
 
-def test_chinese_is_compared_by_words_and_a_blank_gold_answer_is_never_found():
+def test_chinese_is_compared_by_words():
     assert (metrics.word_f1("北京", ["我来到北京。"]), metrics.exact_match("北京", ["北京。"])) == (0.5, 1)
-    assert metrics.string_match("six", ["noon", "", " "]) == 0
+
+
+def test_a_blank_gold_answer_is_never_found_and_still_counts_in_the_hash_that_stored_rows_have(task):
+    (example,) = (read := task(longbench("hotpotqa", "", "noon", " "))).file_examples
+    assert example.answers == ("noon",) and example.gold == set()
+    assert read.settings()["data"] == sha256(b"('0', '?', ('Text.',), ('', 'noon', ' '), [])").hexdigest()[:16]
 
 
 def test_a_sweep_and_its_report_lead_with_the_official_score(task, folder, jblend, tmp_path):

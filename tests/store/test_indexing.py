@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from jblend import JblendError, Prompt, selectors
 from jblend.engine.indexing import sources
 from jblend.engine.indexing.columns import Columns
-from jblend.engine.indexing.splitting import split
 from jblend.store import upkeep
 from jblend.store.folder import Folder
+from jblend.text.splitting import split
 from tests import tiny
 from tests.store.world import FEW, assert_same, chunk_files, sentences
 

@@ -28,7 +28,6 @@ from jblend.engine.indexing.sources import (
     name_some,
     read_documents,
 )
-from jblend.engine.indexing.splitting import split
 from jblend.engine.input_processor import InputProcessor
 from jblend.errors import JblendError
 from jblend.host import files
@@ -38,6 +37,7 @@ from jblend.scheduler.sequence import Sequence
 from jblend.selectors import QCFuse
 from jblend.store.documents import CHUNK_ID, Documents
 from jblend.store.folder import Folder
+from jblend.text.splitting import split
 
 log = logging.getLogger(__name__)
 

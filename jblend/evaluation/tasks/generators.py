@@ -92,7 +92,7 @@ def generate_example(generator: str, seed: int, index: int, facts: int, document
         source=index,
         question=puzzle.question,
         documents=tuple(map(" ".join, texts)),
-        answers=tuple(puzzle.answers),
+        listed_answers=tuple(puzzle.answers),
         gold=frozenset(gold),
     )
 

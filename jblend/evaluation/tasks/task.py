@@ -1,7 +1,8 @@
 """A task's settings, and how they turn its examples into prompts."""
 
 import hashlib
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
@@ -15,17 +16,38 @@ from jblend import errors
 from jblend.engine import InputProcessor
 from jblend.errors import JblendError
 from jblend.evaluation.metrics import LEAD_METRICS, OFFICIAL
-from jblend.evaluation.official import LEAD_WITH_OFFICIAL
+from jblend.evaluation.official import NEED_ALL_ANSWERS
 from jblend.evaluation.tasks.example import DEFAULT_CHUNKS, Example
 from jblend.evaluation.tasks.generators import GENERATORS, generate_example
-from jblend.evaluation.tasks.readers import FORMS, read_examples
+from jblend.evaluation.tasks.readers import FORMS, ROWS, parse_rows, read_examples
+from jblend.evaluation.tasks.tokenizing import cut_at_sentences, framed_prompt, span_of_words
+from jblend.evaluation.tasks.wording import ANSWER_STYLES, Wording, default_wording
 from jblend.host.schema import Schema
 from jblend.messages.request import Sampling
 from jblend.text.prompt import Prompt, TokenIds, TokenPrompt
 
+log = logging.getLogger(__name__)
+
 DEFAULT_GENERATED_EXAMPLES = 100
+DEFAULT_MAX_CHUNK_TOKENS = 512  # of a benchmark's one long text
 ORDERS = ("given", "shuffled", "gold_first", "gold_last")
-CHOICES = {"form": FORMS, "generator": tuple(GENERATORS), "order": ORDERS, "metric": LEAD_METRICS}
+CHOICES = {
+    "form": FORMS,
+    "generator": tuple(GENERATORS),
+    "order": ORDERS,
+    "metric": LEAD_METRICS,
+    "answer_style": ANSWER_STYLES,
+}
+# The fields that have no meaning for each source of examples, and for a benchmark that words its own prompts.
+INAPPLICABLE = {
+    "file": ("facts", "sentences"),
+    "rows": ("facts", "sentences", "encoding"),
+    "generator": ("form", "encoding", "part", "whole_article"),
+}
+INAPPLICABLE_IN_A_FRAME = ("chunks", "order", "system", "question", "answer_start", "answer_style")
+# The fields that rows leave out: the data counts by its hash, and `answer_style` by the defaults that it gives.
+UNRECORDED = ("name", "file", "rows", "form", "encoding", "examples", "answer_style")
+RECORDED_IF_SET = ("max_chunk_tokens", "question_span")  # so that rows from before these fields still match
 
 
 class LabelledChunk(NamedTuple):
@@ -36,10 +58,11 @@ class LabelledChunk(NamedTuple):
 
 
 class Task(Schema):
-    """One of a sweep's `tasks`. docs/evaluation.md describes the fields. Rows record them by name and in this order."""
+    """One of a sweep's `tasks`. docs/tasks.md describes the fields. Rows record them by name and in this order."""
 
     # Where the examples come from.
     file: str | None = None
+    rows: Any = Field(default=None, repr=False)
     form: str | None = None
     encoding: str | None = None
     part: tuple[float, ...] = (0.0, 1.0)
@@ -52,14 +75,17 @@ class Task(Schema):
     # How an example becomes a prompt.
     chunks: int | None = Field(default=None, ge=1, le=1000)
     chunk_tokens: int | None = Field(default=None, ge=1, le=2**20)
+    max_chunk_tokens: int | None = Field(default=None, ge=8, le=2**20)
     order: str = "given"
-    system: str = "Answer from the documents."
-    question: str = "Question: {question}"
-    answer_start: str = 'The answer is "'
-    # How it is answered and reported.
-    stop: tuple[str, ...] = ('"',)
-    max_tokens: int = Field(default=24, ge=1)
-    metric: str = ""  # read it through `lead_metric`
+    question_span: bool = True
+    # How it is put and answered. The defaults of the rest depend on the data, so read them through `wording`.
+    answer_style: str | None = None
+    system: str | None = None
+    question: str | None = None
+    answer_start: str | None = None
+    stop: tuple[str, ...] | None = None
+    max_tokens: int | None = Field(default=None, ge=1)
+    metric: str = ""
     name: str = Field(default="", validate_default=True)
 
     @field_validator(*CHOICES)
@@ -69,6 +95,14 @@ class Task(Schema):
         if value != cls.model_fields[name].default:
             errors.require_known(name, [value], CHOICES[name])
         return value
+
+    @field_validator("rows")
+    @classmethod
+    def _check_rows(cls, rows: Any) -> tuple[Any, ...] | None:
+        """Take all the rows now, since an iterator can be read only once."""
+        if hasattr(rows, "iterrows"):  # a DataFrame would yield the names of its columns
+            raise JblendError('rows must be dicts; for a DataFrame, give df.to_dict("records")')
+        return None if rows is None else errors.require_list("rows", rows, "dicts")
 
     @field_validator("part", mode="before")
     @classmethod
@@ -81,49 +115,73 @@ class Task(Schema):
     @field_validator("stop", mode="before")
     @classmethod
     def _check_stop(cls, stop: Any) -> Any:
-        return Sampling(stop=stop).stop
+        return None if stop is None else Sampling(stop=stop).stop
 
     @field_validator("name")
     @classmethod
     def _default_name(cls, name: str, info: ValidationInfo) -> str:
-        return name or info.data.get("generator") or Path(info.data.get("file") or "").stem
+        return name or info.data.get("generator") or Path(info.data.get("file") or ROWS).stem
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if (self.file is None) == (self.generator is None):
-            raise JblendError("give either a file or a generator")
+        sources = [name for name in INAPPLICABLE if getattr(self, name) is not None]
+        if len(sources) != 1:
+            raise JblendError("give either a file, rows or a generator")
         if self.generator and self.metric == OFFICIAL:
             raise JblendError("a generator has no official score, since it is no benchmark")
-        if "{question}" not in self.question:
+        if self.question is not None and "{question}" not in self.question:
             raise errors.invalid_value("question", "a text that holds {question}", self.question)
-        inapplicable = ("form", "encoding", "part", "whole_article") if self.generator else ("facts", "sentences")
-        for name in inapplicable:
-            if getattr(self, name) != Task.model_fields[name].default:
-                raise JblendError(f"{name} has no meaning for a {'generator' if self.generator else 'file'}")
+        if self.chunk_tokens and self.max_chunk_tokens:
+            raise JblendError("give either chunk_tokens, which cuts anywhere, or max_chunk_tokens")
+        self._refuse_fields(INAPPLICABLE[sources[0]], ROWS if self.rows is not None else f"a {sources[0]}")
         return self
+
+    def _refuse_fields(self, names: tuple[str, ...], what: str) -> None:
+        for name in names:
+            if getattr(self, name) != Task.model_fields[name].default:
+                raise JblendError(f"{name} has no meaning for {what}")
+
+    @property
+    def origin(self) -> str:
+        """What messages call the task's data."""
+        return self.file or self.generator or ROWS
+
+    @cached_property
+    def wording(self) -> Wording:
+        """The prompt's words and the answer's limits: those that the task gives, and else its data's defaults."""
+        has_instruction = self.system is not None or self.question is not None
+        defaults = default_wording(self.file_examples or self.chosen, self.answer_style, has_instruction)
+        if self.generator:
+            defaults = defaults._replace(metric="string_match")
+        given = {name: getattr(self, name) for name in Wording._fields}
+        given["metric"] = self.metric or None
+        return defaults._replace(**{name: value for name, value in given.items() if value is not None})
 
     @property
     def sampling(self) -> Sampling:
-        return Sampling(self.max_tokens, stop=self.stop)
+        return Sampling(self.wording.max_tokens, stop=self.wording.stop)
 
     @property
     def lead_metric(self) -> str:
         """The score that the report leads with."""
-        if self.generator:
-            return self.metric or "string_match"
-        return self.metric or (OFFICIAL if self.file_examples[0].benchmark in LEAD_WITH_OFFICIAL else "word_f1")
+        return self.wording.metric
 
     @cached_property
     def file_examples(self) -> list[Example]:
-        """All examples in the file's `part`. It cuts between sources, so two parts of a file share no article."""
-        if self.file is None:
+        """All examples in the `part` of the file or the rows. It cuts between sources, so parts share no article."""
+        if self.rows is not None:
+            examples = parse_rows(self.rows, self.form, self.whole_article)
+        elif self.file is not None:
+            examples = read_examples(Path(self.file), self.form, self.whole_article, self.encoding)
+        else:
             return []
-        examples = read_examples(Path(self.file), self.form, self.whole_article, self.encoding)
+        if examples[0].frame:
+            self._refuse_fields(INAPPLICABLE_IN_A_FRAME, f"{self.origin}, whose benchmark words its own prompts")
         source_count = examples[-1].source + 1
         start, stop = (round(share * source_count) for share in self.part)
         examples = [example for example in examples if start <= example.source < stop]
         if not examples:
-            raise JblendError(f"part {list(self.part)} of {self.file} holds no questions")
+            raise JblendError(f"part {list(self.part)} of {self.origin} holds no questions")
         return examples
 
     @cached_property
@@ -137,32 +195,79 @@ class Task(Schema):
             ]
         available = len(self.file_examples)
         if self.examples and self.examples > available:
-            raise JblendError(f"examples is {self.examples:,}, and that part of {self.file} has {available:,}")
+            raise JblendError(f"examples is {self.examples:,}, and that part of {self.origin} has {available:,}")
         return Random(self.seed).sample(self.file_examples, available)[: self.examples]
 
     def settings(self) -> dict[str, Any]:
-        """Return all that shapes a row. A file counts by a hash of its examples, however it is named or encoded."""
+        """Return all that shapes a row. Data counts by a hash of its examples, however it is named or stored."""
         data_hash = hashlib.sha256()
         for example in self.file_examples:
-            contents = (example.id, example.question, example.documents, example.answers, sorted(example.gold))
+            contents = (example.id, example.question, example.documents, example.listed_answers, sorted(example.gold))
             data_hash.update(ascii(contents).encode())
-        recorded = [name for name in Task.model_fields if name not in ("name", "file", "form", "encoding", "examples")]
-        derived = {"metric": self.lead_metric, "data": data_hash.hexdigest()[:16]}
-        return {name: getattr(self, name) for name in recorded} | derived
+            if example.frame:
+                data_hash.update(ascii(tuple(example.frame)).encode())
+        recorded = {
+            name: getattr(self, name)
+            for name in Task.model_fields
+            if name not in UNRECORDED and (name not in RECORDED_IF_SET or getattr(self, name))
+        }
+        return recorded | self.wording._asdict() | {"data": data_hash.hexdigest()[:16]}
+
+    def resuming(self, recorded: Mapping[str, Any]) -> Self:
+        """Return the task that goes on from rows with these `settings()`.
+
+        Rows that were measured without `question_span` get more of their kind, unless the task asks for it by name.
+        """
+        if "question_span" in recorded or "question_span" in self.model_fields_set:
+            return self
+        log.info("%s goes on with question_span = false, as its earlier rows were measured", self.name)
+        return self.model_copy(update={"question_span": False})
+
+    def gold_replies(self, example: Example) -> list[str]:
+        """Return each right reply as the model would write it next. Where all answers are asked for, there is one."""
+        replies = [answer.strip() for answer in example.answers]
+        if self.lead_metric == "string_match" or example.benchmark in NEED_ALL_ANSWERS:
+            replies = [", ".join(replies)]
+        prompt_end = self.wording.answer_start
+        if example.frame:
+            replies = [example.frame.reply.replace("{answer}", reply) for reply in replies]
+            prompt_end = example.frame.after_question if example.frame.is_raw else ""
+        needs_space = prompt_end[-1:].isalnum() or prompt_end.endswith(":")
+        return [" " + reply if needs_space else reply for reply in replies]
 
     def prompt(self, index: int, processor: InputProcessor) -> TokenPrompt:
         """Tokenize one of the `chosen` examples, and give its chunks the task's size, number and order."""
         example = self.chosen[index]
-        random = Random(f"{self.seed} {index}")
-        question = self.question.replace("{question}", example.question)
-        text_prompt = Prompt(
-            system=self.system or None, documents=example.documents, question=question, answer_start=self.answer_start
-        )
-        prompt = processor.tokenize(text_prompt)
-        chunks = self._rechunk([LabelledChunk(ids, number in example.gold) for number, ids in enumerate(prompt.chunks)])
+        if example.frame:
+            size = self.max_chunk_tokens or DEFAULT_MAX_CHUNK_TOKENS
+            prompt = framed_prompt(example, processor, size, self.wording.max_tokens)
+            chunks = self._rechunk([LabelledChunk(ids, is_gold=False) for ids in prompt.chunks])
+        else:
+            prompt = processor.tokenize(self._text_prompt(example))
+            documents = [LabelledChunk(ids, number in example.gold) for number, ids in enumerate(prompt.chunks)]
+            chunks = self._cut(documents, example.documents, processor)
+            chunks = self._arrange(chunks, example, Random(f"{self.seed} {index}"), processor)
+        span = prompt.question_span if self.question_span else None
+        return replace(prompt, chunks=tuple(chunk.ids for chunk in chunks), question_span=span)
 
+    def _text_prompt(self, example: Example) -> Prompt:
+        """Word the example's question. Its span has the question's own words, and none of the template's."""
+        before, _, after = self.wording.question.rpartition("{question}")
+        before = before.replace("{question}", example.question)
+        return Prompt(
+            system=self.wording.system or None,
+            documents=example.documents,
+            question=before + example.question + after,
+            answer_start=self.wording.answer_start,
+            question_span=span_of_words(before, example.question),
+        )
+
+    def _arrange(
+        self, chunks: list[LabelledChunk], example: Example, random: Random, processor: InputProcessor
+    ) -> list[LabelledChunk]:
+        """Give an example's chunks the task's number and order."""
         count = self.chunks or example.default_chunks
-        if self.file and count:
+        if count and not self.generator:
             # Drop the last chunks, but never a gold one, or else add distractors at random places.
             gold = [number for number, chunk in enumerate(chunks) if chunk.is_gold]
             others = [number for number, chunk in enumerate(chunks) if not chunk.is_gold]
@@ -177,7 +282,7 @@ class Task(Schema):
             random.shuffle(chunks)
         elif self.order != "given":
             chunks.sort(key=lambda chunk: chunk.is_gold, reverse=self.order == "gold_first")
-        return replace(prompt, chunks=tuple(chunk.ids for chunk in chunks))
+        return chunks
 
     @cached_property
     def _source_by_document(self) -> dict[str, int]:
@@ -188,7 +293,23 @@ class Task(Schema):
         documents = list(self._source_by_document)
         for document in random.sample(documents, len(documents)):
             if self._source_by_document[document] != example.source and document not in example.documents:
-                yield from self._rechunk([LabelledChunk(processor.tokenize_document(document), is_gold=False)])
+                whole = LabelledChunk(processor.tokenize_document(document), is_gold=False)
+                yield from self._cut([whole], (document,), processor)
+
+    def _cut(
+        self, documents: list[LabelledChunk], texts: tuple[str, ...], processor: InputProcessor
+    ) -> list[LabelledChunk]:
+        """Cut tokenized documents by `max_chunk_tokens` or by `chunk_tokens`. `texts` has the text of each."""
+        if not self.max_chunk_tokens:
+            return self._rechunk(documents)
+        assert processor.tokenizer is not None
+        chunks = []
+        for document, text in zip(documents, texts, strict=True):
+            pieces = [document.ids]
+            if len(document.ids) > self.max_chunk_tokens:  # every document ends in a blank line
+                pieces = cut_at_sentences(text.rstrip() + "\n\n", self.max_chunk_tokens, processor.tokenizer)
+            chunks += [LabelledChunk(ids, document.is_gold) for ids in pieces if ids]
+        return chunks
 
     def _rechunk(self, chunks: list[LabelledChunk]) -> list[LabelledChunk]:
         """Join the chunks and cut every `chunk_tokens` tokens, even in mid-sentence. Without that, drop empty ones."""
