@@ -31,7 +31,9 @@ def evaluate(
 
 
 def report(
-    rows: Annotated[list[Path], Argument(metavar="ROWS.jsonl...", help="What `jblend eval` wrote, or its shards.")],
+    rows: Annotated[
+        list[Path], Argument(metavar="ROWS.jsonl...", help="What `jblend eval` wrote: shards, or several sweeps.")
+    ],
     output: Annotated[
         Path | None, Option("--output", "-o", help="A folder for tables and plots. By default named for ROWS, here.")
     ] = None,
@@ -39,12 +41,15 @@ def report(
     against: Annotated[
         str | None, Option(metavar="SELECTOR,RATIO,PREAMBLE", help="Also show each method as a multiple of this one.")
     ] = None,
+    metric: Annotated[
+        str | None, Option(metavar="NAME", help="The score to lead with, such as your own. By default each task's.")
+    ] = None,
 ) -> None:
     """Make tables with paired intervals, and plots, from a sweep's rows."""
-    from jblend.evaluation.reporting import write_report  # loads matplotlib
+    from jblend import evaluation  # loads pydantic
 
     errors.require_known("format", [format_name], ("markdown", "csv", "latex"))
     output = output or Path(f"{rows[0].stem}-report")
-    tables_by_format = write_report(rows, output, against)
-    show(tables_by_format[format_name], end="")
+    written = evaluation.report(rows, output, metric=metric, against=against)
+    show(getattr(written, format_name), end="")
     log.warning("the tables and plots are in %s", output)

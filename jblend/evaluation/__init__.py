@@ -1,5 +1,6 @@
-"""Measure quality and speed. `evaluate` is the one public name."""
+"""Measure quality and speed: `evaluate` runs a sweep, and `report` makes tables and plots of its rows."""
 
+from jblend.evaluation.reporting import Report, report
 from jblend.evaluation.sweep import evaluate
 
-__all__ = ["evaluate"]
+__all__ = ["Report", "evaluate", "report"]

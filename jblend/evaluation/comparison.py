@@ -1,5 +1,6 @@
 """Compute means and paired bootstrap intervals over the rows of one model on one task."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -7,12 +8,16 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from jblend import errors
+from jblend.errors import JblendError
+from jblend.evaluation import joining
 from jblend.evaluation.methods import NO_RECOMPUTE, RANDOM, MethodKey
-from jblend.evaluation.metrics import LEAD_METRICS
-from jblend.evaluation.rows import Row
+from jblend.evaluation.metrics import ALL_METRICS, ANSWER_METRICS, LEAD_METRICS
+from jblend.evaluation.rows import Row, method_key, recorded_metrics
 
 RESAMPLES = 2000
-MIN_RIGHT_SCORE = {"word_f1": 0.5, "rouge_l": 0.5, "official": 0.5, "exact_match": 1.0, "string_match": 1.0}
+MIN_RIGHT_SCORE = 0.5
+RIGHT_ONLY_IF_WHOLE = ("exact_match", "string_match")
 MIN_RETAINED_SHARE = 0.99  # of full prefill's score, for a ratio to be "within 1%"
 # If none of n right answers is lost, up to 3 in n may still be (at 95%), though every resample says that none is.
 MIN_EXAMPLES_TO_CONFIRM = 300
@@ -66,24 +71,71 @@ class Bootstrap:
 class Comparison:
     """The statistics of all methods, for one model on one task. A failed request scores 0, and has no other metric."""
 
-    def __init__(self, rows: Sequence[Row], template: Row | None = None) -> None:
-        """`template` names the model, the task and the methods, where `rows` may be empty."""
-        template = template or rows[0]
-        self.rows = rows
-        self.model = template["model"]
-        self.task = template["task"]
-        self.metric = template["settings"]["task"]["metric"]  # the answer metric that the report leads with
-        self.methods = [
-            MethodKey(result["selector"], result["ratio"], result["preamble"]) for result in template["results"]
-        ]
+    def __init__(self, rows: Sequence[Row], metric: str | None = None, template: Row | None = None) -> None:
+        """Keep the questions that have every method, so that all figures are over the same ones.
+
+        `rows` are one for each question. `metric` is the score to lead with, and by default the task's.
+        `template` names the model, the task and the methods, where `rows` may be empty.
+        """
+        described = [template] if template else rows
+        self.model = described[0]["model"]
+        self.task = described[0]["task"]
+        self.methods = list(dict.fromkeys(method_key(result) for row in described for result in row["results"]))
         self.full_prefill = self.methods[0]
-        self._bootstrap = Bootstrap(len(rows))
+        hashes = {name: source_hash for row in described for name, source_hash in recorded_metrics(row).items()}
+        self.user_metrics = list(hashes)
+        task_metric = described[0]["settings"]["task"]["metric"]
+        self.metric = metric or task_metric  # the answer metric that the report leads with
+        self.all_metrics = list(dict.fromkeys([*ALL_METRICS, task_metric, *self.user_metrics]))
+
+        self.rows = [
+            joining.with_methods(joining.without_outdated_scores(row, hashes), self.methods)
+            for row in rows
+            if len(joining.results_by_key(row)) == len(self.methods)
+        ]
+        self.left_out = len(rows) - len(self.rows)  # how many questions lack some method
+        self._bootstrap = Bootstrap(len(self.rows))
+
+    def require_lead_metric(self) -> None:
+        """Refuse to lead with a metric that is not a score from 0 to 1, or that some results lack."""
+        scores = [name for name in self.all_metrics if name in ANSWER_METRICS or name not in ALL_METRICS]
+        errors.require_known("score to lead with", [self.metric], scores)
+        if self.metric not in self.user_metrics:
+            return
+        for method in self.methods:
+            if self.lacks_scores(method, self.metric):
+                raise JblendError(f"{method.selector} lacks scores of {self.metric}; run its sweep with that metric")
+            for value in self.values(method, self.metric).tolist():
+                errors.require_finite(f"to lead a report, {self.metric}", value, 0, 1)
+
+    def lacks_scores(self, method: MethodKey, user_metric: str) -> bool:
+        """Say whether some of a method's answers were not scored by the latest code of one of the user's metrics."""
+        column = self.methods.index(method)
+        results = (row["results"][column] for row in self.rows)
+        return any(result.get(user_metric) is None and not result.get("error") for result in results)
 
     def values(self, method: MethodKey, metric: str) -> Float[np.ndarray, " examples"]:
-        """Return a metric for each example. A missing one is 0 if it judges the answer, and otherwise NaN."""
+        """Return a metric for each example. A missing one is 0 if it judges the answer, and otherwise NaN.
+
+        A user's metric that was not run on all of the method's answers is NaN throughout.
+        """
+        if metric in self.user_metrics and self.lacks_scores(method, metric):
+            return np.full(len(self.rows), np.nan)
         column = self.methods.index(method)
         values = np.array([row["results"][column].get(metric) for row in self.rows], float)
-        return np.nan_to_num(values) if metric in (*LEAD_METRICS, "same_answer") else values
+        if metric == "first_token_seconds":
+            return np.where(self._timed_in_every_sweep, values, np.nan)
+        return np.nan_to_num(values) if metric in (*LEAD_METRICS, "same_answer", *self.user_metrics) else values
+
+    @cached_property
+    def _timed_in_every_sweep(self) -> list[bool]:
+        """Whether each question's times count. Joined sweeps may have timed different numbers of questions."""
+        timed = min((row["settings"].get("timed", math.inf) for row in self.rows), default=0)
+        return [row["index"] < timed for row in self.rows]
+
+    def count(self, method: MethodKey, metric: str) -> int:
+        """Count the questions that a mean is over."""
+        return int(np.count_nonzero(~np.isnan(self.values(method, metric))))
 
     def count_failures(self, method: MethodKey) -> int:
         column = self.methods.index(method)
@@ -91,8 +143,9 @@ class Comparison:
 
     def where_full_prefill_is_right(self) -> "Comparison":
         """Keep only the questions that full prefill gets right: the others cannot get worse, and so flatter reuse."""
-        is_right = self.values(self.full_prefill, self.metric) >= MIN_RIGHT_SCORE[self.metric]
-        return Comparison([self.rows[index] for index in np.flatnonzero(is_right).tolist()], template=self.rows[0])
+        least = 1.0 if self.metric in RIGHT_ONLY_IF_WHOLE else MIN_RIGHT_SCORE
+        right = np.flatnonzero(self.values(self.full_prefill, self.metric) >= least).tolist()
+        return Comparison([self.rows[index] for index in right], self.metric, template=self.rows[0])
 
     def random_baseline(self, method: MethodKey) -> MethodKey | None:
         """Return random selection at the same ratio and behind the same preamble, unless that is `method` itself."""

@@ -17,6 +17,7 @@ from jblend.errors import JblendError
 from jblend.evaluation.methods import Method, make_methods
 from jblend.evaluation.tasks.answers import check_answers
 from jblend.evaluation.tasks.task import Task
+from jblend.evaluation.user_metrics import UserMetric, load_metrics
 from jblend.host import files
 from jblend.host.schema import Schema
 
@@ -31,6 +32,7 @@ class Sweep:
     models: dict[str, str]  # from the name in the rows to the hub name or folder that is loaded
     tasks: list[Task]
     methods: list[Method]  # full prefill comes first
+    metrics: list[UserMetric]  # beside the built-in ones
     settings: Settings
     timed: int  # how many examples at the start of each task have their first token timed
 
@@ -49,6 +51,7 @@ class SweepTable(Schema):
     selectors: list[Any] = Field(default=["default"], min_length=1)
     ratios: Any = (0.15,)  # a selector may have its own ratios and preamble, so `make_methods` checks these
     preambles: Any = ("neutral",)
+    metrics: Any = ()
     timed: int = Field(default=8, ge=0)
     engine: Any = Field(default={})
 
@@ -92,6 +95,7 @@ def read_sweep(source: PathOrDict) -> Sweep:
             models={name: _locate_model(name, folder) for name in table.models},
             tasks=tasks,
             methods=make_methods(table.selectors, table.ratios, table.preambles, partial(files.beside, folder)),
+            metrics=load_metrics(table.metrics, folder),
             # With a prefix cache, an example's time and rounding would depend on those before it.
             settings=Settings.parse({"prefix_cache": False} | files.settings_beside(folder, table.engine)),
             timed=table.timed,

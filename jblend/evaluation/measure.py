@@ -27,20 +27,21 @@ class Failure(NamedTuple):
 class Evaluator:
     """Measures a sweep's methods with one engine.
 
-    An example's blends are one batch, which holds nothing else. So its row is the same to the bit in any run.
+    An example's blends are one batch, which holds nothing else. So its row is the same to the bit in any run
+    of the same methods.
     """
 
     def __init__(self, engine: Engine, methods: Sequence[Method]) -> None:
         """`methods` starts with full prefill. The engine must have been made with the preambles of the others."""
         self._engine = engine
-        self._methods = methods
         self._processors = {methods[0].preamble: engine.input_processor}
         for method in methods[1:]:
             self._processors[method.preamble] = engine.input_processor.with_preamble(method.preamble)
 
-    def measure(self, task: Task, index: int, timed: bool) -> dict[str, Any]:
+    def measure(self, task: Task, index: int, methods: Sequence[Method], timed: bool) -> dict[str, Any]:
         """Return the fields of a row that describe one example and its results. If `timed`, requests run alone.
 
+        `methods` are full prefill and then any of the sweep's others.
         Each request answers, and then scores two continuations: full prefill's answer, and the gold one.
         """
         processor = self._engine.input_processor
@@ -51,18 +52,18 @@ class Evaluator:
             prompt = task.prompt(index, processor)
             row["prompt_tokens"] = len(prompt.ids)
             gold_ids = _tokenize_gold(task, example, processor)
-            (full,) = self._run_methods(self._methods[:1], task, prompt, (None, gold_ids), timed)
+            (full,) = self._run_methods(methods[:1], task, prompt, (None, gold_ids), timed)
             if isinstance(full, Failure):
                 raise JblendError(full.error)
         except EngineDeadError:
             raise
         except JblendError as error:  # without full prefill there is nothing to compare with
-            return row | {"results": [_failed_result(method, str(error)) for method in self._methods]}
+            return row | {"results": [_failed_result(method, str(error)) for method in methods]}
 
         full_answer_ids = tuple(full.result().token_ids)
-        blends = self._run_methods(self._methods[1:], task, prompt, (full_answer_ids, gold_ids), timed)
+        blends = self._run_methods(methods[1:], task, prompt, (full_answer_ids, gold_ids), timed)
         results = []
-        for method, outcome in zip(self._methods, [full, *blends], strict=True):
+        for method, outcome in zip(methods, [full, *blends], strict=True):
             if isinstance(outcome, Failure):
                 results.append(_failed_result(method, outcome.error))
             else:

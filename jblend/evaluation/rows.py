@@ -1,10 +1,10 @@
-"""Read and append a sweep's results: JSON Lines, with a row for each example. docs/evaluation.md has the format."""
+"""Read and append a sweep's results: JSON Lines, which are only ever added to. docs/evaluation.md has the format."""
 
 import fcntl
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 VERSION = 1
 ROW_OPENING = b'{"version": 1, "model": '  # how every row that we write starts
 FIELD_TYPES = {"model": str, "task": str, "index": int, "device": str, "settings": dict, "results": list}
+# The names in a result that are jblend's own, and so cannot be those of a user's metric.
+RESULT_FIELDS = (*MethodKey._fields, "answer", *ALL_METRICS, OFFICIAL, "error", "device")
 Row = dict[str, Any]
 
 
@@ -31,10 +33,17 @@ class RowKey(NamedTuple):
     example_index: int
 
 
+class LocatedRow(NamedTuple):
+    """A checked row, and where it came from, for messages."""
+
+    where: str
+    row: Row
+
+
 class RowsFile(NamedTuple):
     """An open file of rows."""
 
-    earlier_rows: list[Row]  # those that it held when it was opened
+    earlier_rows: list[LocatedRow]  # the lines that it held when it was opened
     append: Callable[[Row], None]  # returns once the row is on disk
 
 
@@ -43,38 +52,30 @@ def row_key(row: Row) -> RowKey:
     return RowKey(row["model"], row["task"], row["index"])
 
 
-def read_rows(paths: Sequence[Path]) -> list[Row]:
-    """Read the rows of one sweep or of its shards, each example once.
-
-    They are grouped by model and task, in order of first appearance, and each group is sorted by index.
-    """
-    groups: dict[tuple[str, str], dict[int, Row]] = {}
-    for path in paths:
-        for line_number, row in _parse_file(path):
-            group = groups.setdefault((row["model"], row["task"]), {})
-            group.setdefault(row["index"], row)
-            first_row = next(iter(group.values()))
-            change = describe_change(first_row["settings"], row["settings"])
-            if change:
-                where = f"{path}, line {line_number}"
-                raise JblendError(f"{where}: {row['task']} was run with other settings before: {change}")
-    return [group[index] for group in groups.values() for index in sorted(group)]
+def method_key(table: Mapping[str, Any]) -> MethodKey:
+    """Return the method that a result, or an entry of a row's `settings.methods`, is about."""
+    return MethodKey(table["selector"], table["ratio"], table["preamble"])
 
 
-def describe_change(old: Any, new: Any, name: str = "") -> str | None:
-    """Describe the first difference between two rows' settings, if any. `name` is the dotted path to these values."""
-    if old == new:
-        return None
-    if isinstance(old, dict) and isinstance(new, dict):
-        field = next(field for field in old | new if field not in old or field not in new or old[field] != new[field])
-        return describe_change(old.get(field, "nothing"), new.get(field, "nothing"), f"{name}.{field}".lstrip("."))
-    if isinstance(old, list) and isinstance(new, list) and name == "methods":
-        lost = [method for method in old if method not in new]
-        gained = [method for method in new if method not in old]
-        old = lost[0] if lost else "nothing"
-        new = gained[0] if gained else "nothing"
-        name = "among the selectors, ratios and preambles, one"
-    return f"{name} was {json.dumps(old)[:200]} and is now {json.dumps(new)[:200]}"
+def recorded_metrics(row: Row) -> dict[str, str]:
+    """Return the names of the user's metrics in a row, each with the hash of its code."""
+    return row["settings"].get("metrics", {})
+
+
+def read_rows(sources: Any, where: str = "rows") -> Iterator[LocatedRow]:
+    """Yield the checked rows of a path, a row, or a list of those or of such lists. An example may have several."""
+    if isinstance(sources, str | os.PathLike):
+        yield from _parse_file(Path(sources))
+    elif isinstance(sources, Mapping):
+        row = dict(sources)
+        with errors.prefixed(where):
+            _check_row(row)
+        yield LocatedRow(where, row)
+    elif isinstance(sources, Iterable) and not isinstance(sources, bytes) and not hasattr(sources, "columns"):
+        for index, source in enumerate(sources):
+            yield from read_rows(source, f"{where}[{index}]")
+    else:  # a data frame too, whose items are the names of its columns
+        raise errors.invalid_value(where, "a path, a row, or a list of those", sources)
 
 
 @contextmanager
@@ -108,7 +109,7 @@ def open_rows(path: Path | None) -> Iterator[RowsFile]:
         except OSError:  # some network file systems have no locks
             pass
         try:
-            earlier_rows = read_rows([path])
+            earlier_rows = list(_parse_file(path))
             with files.reporting_errors("write", path):
                 _mend_last_line(path, file)
             yield RowsFile(earlier_rows, append)
@@ -132,8 +133,8 @@ def _mend_last_line(path: Path, file: BinaryIO) -> None:
         file.write(b"\n")
 
 
-def _parse_file(path: Path) -> Iterator[tuple[int, Row]]:
-    """Yield each row with its line number."""
+def _parse_file(path: Path) -> Iterator[LocatedRow]:
+    """Yield the row on each line."""
     lines = list(files.read_lines(path))
     if lines and "\0" in lines[-1][1]:  # after a power cut, a file can end in NULs where its last writes should be
         line_number, line = lines.pop()
@@ -143,10 +144,11 @@ def _parse_file(path: Path) -> Iterator[tuple[int, Row]]:
         line_number, _ = lines.pop()
         log.warning("%s: line %d is an unfinished row, and is left out", path, line_number)
     for line_number, line in lines:
-        with errors.prefixed(f"{path}, line {line_number}"):
+        where = f"{path}, line {line_number}"
+        with errors.prefixed(where):
             row = files.parse_object(line)
             _check_row(row)
-        yield line_number, row
+        yield LocatedRow(where, row)
 
 
 def _is_unfinished_row(line: str) -> bool:
@@ -170,16 +172,22 @@ def _check_row(row: Row) -> None:
     methods = row["settings"].get("methods")
     task = row["settings"].get("task")
     has_metric = isinstance(task, dict) and task.get("metric") in LEAD_METRICS
-    if not has_metric or not isinstance(methods, list) or not methods:
+    user_metrics = recorded_metrics(row)
+    if not has_metric or not isinstance(methods, list) or not methods or not isinstance(user_metrics, dict):
         raise JblendError("its settings are damaged")
+    errors.require_int("timed", row["settings"].get("timed", 0))
     if len(methods) != len(row["results"]):
         raise JblendError(f"it has {len(row['results'])} results for {len(methods)} methods")
     for method, result in zip(methods, row["results"], strict=True):
         if not all(isinstance(table, dict) and table.keys() >= set(MethodKey._fields) for table in (method, result)):
             raise JblendError("one of its results is damaged")
         errors.require_text("selector", result["selector"])
-        errors.require_text("preamble", result["preamble"] or "")
         errors.require_finite("ratio", result["ratio"], 0, 1)
-        for name in (*ALL_METRICS, OFFICIAL):
+        for name in ("preamble", "answer", "device"):
+            if not isinstance(result.get(name), str | None):
+                raise errors.invalid_value(name, "a string", result[name])
+        if method_key(method) != method_key(result):
+            raise JblendError("its results are not those of the methods in its settings")
+        for name in (*ALL_METRICS, OFFICIAL, *user_metrics):
             if result.get(name) is not None:
                 errors.require_finite(name, result[name])

@@ -4,7 +4,7 @@ import gc
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
@@ -14,10 +14,13 @@ from typing import Any
 from jblend import errors
 from jblend.engine import Engine
 from jblend.errors import JblendError
+from jblend.evaluation import joining
 from jblend.evaluation.configuration import PathOrDict, Sweep, read_sweep
 from jblend.evaluation.measure import Evaluator
-from jblend.evaluation.rows import VERSION, Row, RowKey, RowsFile, describe_change, open_rows, row_key
+from jblend.evaluation.methods import Method
+from jblend.evaluation.rows import VERSION, Row, RowKey, open_rows, row_key
 from jblend.evaluation.tasks.answers import warn_of_cut_answers
+from jblend.evaluation.user_metrics import add_scores
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +42,12 @@ def evaluate(
 
     Args:
         config: A TOML or JSON file, or a dict. It needs `models` and `tasks`, and may have `selectors`, `ratios`,
-            `preambles`, `timed` and `engine`; docs/evaluation.md describes them.
+            `preambles`, `metrics`, `timed` and `engine`; docs/evaluation.md describes them.
             In a dict, `selectors` may hold `Selector` objects, whose `ratio` the sweep sets.
-        output: A JSON Lines file that rows are appended to as they come. Examples that it already holds are not run
-            again, so the same call resumes a sweep. A file that was written with other settings is refused.
+            `metrics` are functions of the answer and the list of gold answers, which return a number.
+        output: A JSON Lines file that rows are appended to as they come. Only what it lacks is run, so the same call
+            resumes a sweep, and a call with one more selector runs that one and full prefill.
+            A file that was written with other settings is refused.
         shard: "i/n" runs only every nth example, from the ith. Give each shard an `output` of its own.
 
     Returns:
@@ -69,50 +74,101 @@ def evaluate(
     wanted = [RowKey(model, task, index) for model in sweep.models for task, index in shard_examples]
 
     with open_rows(None if output is None else Path(output)) as file:
-        rows = {row_key(row): row for row in file.earlier_rows}
+        rows = {row_key(row): row for row in joining.join_rows(file.earlier_rows)}
         # Check what can be checked before any model takes its time to load.
         sweep = sweep.resuming(rows.values())
         for key in rows:
             if key.model not in sweep.models or key.task not in [task.name for task in sweep.tasks]:
                 raise _other_settings(output, f"it has {key.model} on {key.task}, which this configuration has not")
         for model in sweep.models:
-            _require_same_settings(output, file, model, _settings_by_task(sweep))
+            _require_same_settings(output, rows, model, _settings_by_task(sweep))
 
         for model in sweep.models:
-            missing = [key for key in wanted if key.model == model and key not in rows]
-            for row in _run_model(sweep, model, missing, output, file):
+            for row in _run_model(sweep, model, [key for key in wanted if key.model == model], rows, output):
                 file.append(row)
                 rows[row_key(row)] = row
             gc.collect()  # the next model needs this one's memory
-    return [rows[key] for key in wanted]
+    method_keys = [method.key for method in sweep.methods]
+    return [joining.with_methods(rows[key], method_keys) for key in wanted]
 
 
-def _run_model(sweep: Sweep, model: str, missing: list[RowKey], output: object, file: RowsFile) -> Iterator[Row]:
-    """Yield the missing rows. The model loads even if there are none, since its weights or profile may have changed."""
+def _run_model(
+    sweep: Sweep, model: str, wanted: Sequence[RowKey], stored: Mapping[RowKey, Row], output: object
+) -> Iterator[Row]:
+    """Yield the whole row of each example that is not stored, or that lacks a method or a score.
+
+    The model loads even if there is none, since its weights or profile may have changed.
+    """
     engine = _load_engine(sweep, model)
     processor = engine.input_processor
     fingerprints = {"model": processor.model_key.hex()[:16], "profile": processor.profile.fingerprint}
     settings = {task: task_settings | fingerprints for task, task_settings in _settings_by_task(sweep).items()}
-    _require_same_settings(output, file, model, settings)
+    _require_same_settings(output, stored, model, settings)
+
+    tasks = {task.name: task for task in sweep.tasks}
+    to_run = {}
+    for key in wanted:
+        methods = _methods_to_run(sweep, stored.get(key))
+        if methods:
+            to_run[key] = methods
+            continue
+        scored = _score(sweep, stored[key])
+        if scored != stored[key]:
+            yield scored
 
     evaluator = Evaluator(engine, sweep.methods)
-    tasks = {task.name: task for task in sweep.tasks}
     started = perf_counter()
     failed = 0
-    for done, (_, task, index) in enumerate(missing, 1):
-        row: Row = {"version": VERSION, "model": model, "task": task, "index": index}
-        row |= evaluator.measure(tasks[task], index, timed=index < sweep.timed)
-        yield row | {"device": engine.info.description, "settings": settings[task]}
+    for done, (key, methods) in enumerate(to_run.items(), 1):
+        _, task, index = key
+        measured: Row = {"version": VERSION, "model": model, "task": task, "index": index}
+        measured |= evaluator.measure(tasks[task], index, methods, timed=index < sweep.timed)
+        measured |= {"device": engine.info.description}
+        measured |= {"settings": settings[task] | {"methods": _as_read_back([each.settings() for each in methods])}}
+        row = _add_to_stored(stored[key], measured) if key in stored else measured
+        try:
+            row = _score(sweep, row)
+        except JblendError:
+            yield row  # keep the answers, so that the mended metric has only to score them
+            raise
+        yield row
 
-        failures = [result for result in row["results"] if result["error"]]
+        failures = [result for result in measured["results"] if result["error"]]
         if failures:
             failed += 1
             log.warning("%s, example %d, %s: %s", task, index, failures[0]["selector"], failures[0]["error"])
         seconds_per_example = (perf_counter() - started) / done
-        left = timedelta(seconds=round(seconds_per_example * (len(missing) - done)))
-        log.info(
-            "%s, %s: %d of %d done, %d with failures, about %s left", model, task, done, len(missing), failed, left
+        left = timedelta(seconds=round(seconds_per_example * (len(to_run) - done)))
+        log.info("%s, %s: %d of %d done, %d with failures, about %s left", model, task, done, len(to_run), failed, left)
+
+
+def _methods_to_run(sweep: Sweep, stored: Row | None) -> list[Method]:
+    """Return the methods that a row lacks, if any, behind full prefill. Rows do not keep the logits that KL needs."""
+    if stored is None:
+        return sweep.methods
+    finished = joining.results_by_key(stored)
+    if all(method.key in finished for method in sweep.methods):
+        return []
+    full_prefill, *blends = sweep.methods
+    return [full_prefill, *(method for method in blends if method.key not in finished)]
+
+
+def _add_to_stored(stored: Row, measured: Row) -> Row:
+    """Add the new methods' results to an example's stored row."""
+    if stored["results"][0].get("answer") != measured["results"][0]["answer"]:
+        log.warning(
+            "%s, example %d: full prefill's answer differs from the stored one; the new methods' KL is to the new one",
+            stored["task"],
+            stored["index"],
         )
+    return joining.merge(stored, measured)
+
+
+def _score(sweep: Sweep, row: Row) -> Row:
+    """Return the row with the scores of the user's metrics."""
+    task = next(task for task in sweep.tasks if task.name == row["task"])
+    with errors.prefixed(f"{task.name}, example {row['index']}"):
+        return add_scores(row, sweep.metrics, task.chosen[row["index"]].answers)
 
 
 def _load_engine(sweep: Sweep, model: str) -> Engine:
@@ -136,17 +192,26 @@ def _settings_by_task(sweep: Sweep) -> dict[str, Any]:
     if engine["max_model_len"] is None:  # so that rows from before that setting still match
         del engine["max_model_len"]
     shared = {"methods": [method.settings() for method in sweep.methods], "engine": engine, "timed": sweep.timed}
-    return json.loads(json.dumps({task.name: {"task": task.settings()} | shared for task in sweep.tasks}))
+    return _as_read_back({task.name: {"task": task.settings()} | shared for task in sweep.tasks})
 
 
-def _require_same_settings(output: object, file: RowsFile, model: str, settings_by_task: dict[str, Any]) -> None:
-    """Refuse a file whose rows of this model differ in any of these settings."""
-    recorded_by_task = {row["task"]: row["settings"] for row in file.earlier_rows if row["model"] == model}
-    for task, recorded in recorded_by_task.items():
-        current = settings_by_task[task]
-        change = describe_change({name: recorded.get(name) for name in current}, current)
+def _as_read_back(value: Any) -> Any:
+    return json.loads(json.dumps(value))
+
+
+def _require_same_settings(
+    output: object, stored: Mapping[RowKey, Row], model: str, settings_by_task: dict[str, Any]
+) -> None:
+    """Refuse a file whose rows of this model differ in any of these settings. Methods may come and go."""
+    for key, row in stored.items():
+        if key.model != model:
+            continue
+        current = dict(settings_by_task[key.task])
+        methods = current.pop("methods")
+        change = joining.describe_change({name: row["settings"].get(name) for name in current}, current)
+        change = change or joining.describe_changed_method(joining.methods_by_key(row), methods)
         if change:
-            raise _other_settings(output, f"for {task}, {change}")
+            raise _other_settings(output, f"for {key.task}, {change}")
 
 
 def _other_settings(output: object, change: str) -> JblendError:

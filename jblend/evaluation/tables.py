@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from jblend.evaluation.comparison import Comparison, Interval
 from jblend.evaluation.methods import MethodKey
-from jblend.evaluation.metrics import ALL_METRICS
 
 CSV_VERSION = 1
 METHOD_COLUMNS = ["selector", "preamble", "ratio"]
@@ -21,7 +20,7 @@ MARKDOWN_SPECIALS = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # 
 
 
 class Table(NamedTuple):
-    """A table of strings that are not escaped yet. The title and the first two columns may hold users' text."""
+    """A table of strings that are not escaped yet. The title, the header and two columns may hold users' text."""
 
     title: str
     header: list[str]
@@ -32,10 +31,15 @@ def make_tables(comparison: Comparison, against: MethodKey | None) -> Iterator[T
     """Yield the tables of one model on one task. With `against`, the last shows each method as multiples of that."""
     subject = f"{comparison.model} on {comparison.task}"
     right = comparison.where_full_prefill_is_right()
-    yield _main_table(f"{subject}: all {len(comparison.rows):,} questions", comparison)
+    questions = f"all {len(comparison.rows):,} questions"
+    if comparison.left_out:
+        questions = (
+            f"the {len(comparison.rows):,} questions that all methods share, with {comparison.left_out:,} left out"
+        )
+    yield _main_table(f"{subject}: {questions}", comparison)
     yield _main_table(f"{subject}: the {len(right.rows):,} that full prefill gets right", right)
 
-    metrics = [metric for metric in ALL_METRICS if metric not in (comparison.metric, "kl")]
+    metrics = [metric for metric in comparison.all_metrics if metric not in (comparison.metric, "kl")]
     body = [
         _method_cells(method) + [_format_number(comparison.mean(method, metric).value) for metric in metrics]
         for method in comparison.methods
@@ -64,7 +68,8 @@ def to_markdown(tables: Sequence[Table]) -> str:
 
     sections = []
     for title, header, body in tables:
-        lines = [header, ["---"] * len(header)] + [[*map(escape, cells[:2]), *cells[2:]] for cells in body]
+        lines = [list(map(escape, header)), ["---"] * len(header)]
+        lines += [[*map(escape, cells[:2]), *cells[2:]] for cells in body]
         text = "".join(f"| {' | '.join(cells)} |\n" for cells in lines) if body else "None.\n"
         sections.append(f"## {escape(title)}\n\n{text}")
     return "\n".join(sections)
@@ -93,18 +98,19 @@ def to_csv(comparisons: Sequence[Comparison]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     figures = [name + suffix for name in ("mean", "minus_full", "minus_random") for suffix in ("", "_low", "_high")]
-    writer.writerow(
-        ["version", "model", "task", "questions", *METHOD_COLUMNS, "metric", "examples", "failed", *figures]
-    )
+    subject = ["version", "model", "task", "questions", *METHOD_COLUMNS, "metric"]
+    writer.writerow([*subject, "examples", "failed", *figures, "measured", "left_out"])
     for comparison in comparisons:
-        writer.writerows(_csv_lines(comparison, "all"))
-        writer.writerows(_csv_lines(comparison.where_full_prefill_is_right(), "full prefill right"))
+        writer.writerows(_csv_lines(comparison, "all", comparison.left_out))
+        writer.writerows(
+            _csv_lines(comparison.where_full_prefill_is_right(), "full prefill right", comparison.left_out)
+        )
     return text.getvalue()
 
 
 def one_line(text: str) -> str:
-    """Replace control characters, line separators and lone surrogates by spaces."""
-    return re.sub("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", " ", text)
+    """Replace control characters, line separators and what XML cannot hold by spaces."""
+    return re.sub("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]", " ", text)
 
 
 def _main_table(title: str, comparison: Comparison) -> Table:
@@ -129,16 +135,21 @@ def _main_table(title: str, comparison: Comparison) -> Table:
     return Table(title, header, body)
 
 
-def _csv_lines(comparison: Comparison, questions: str) -> Iterator[list[object]]:
+def _csv_lines(comparison: Comparison, questions: str, left_out: int) -> Iterator[list[object]]:
     for method in comparison.methods:
         names = [comparison.model, comparison.task, questions, *_method_cells(method)]
-        names = [re.sub(r"^(?=\s*[=+\-@])", "'", one_line(name)) for name in names]  # or a spreadsheet sees a formula
-        for metric in dict.fromkeys([*ALL_METRICS, comparison.metric]):
+        for metric in comparison.all_metrics:
             mean = comparison.mean(method, metric)
             minus_full = comparison.difference(method, comparison.full_prefill, metric)
             minus_random = comparison.difference(method, comparison.random_baseline(method), metric)
             figures = ["" if math.isnan(number) else f"{number:.6g}" for number in (*mean, *minus_full, *minus_random)]
-            yield [CSV_VERSION, *names, metric, len(comparison.rows), comparison.count_failures(method), *figures]
+            cells = [CSV_VERSION, *map(_csv_text, [*names, metric]), len(comparison.rows)]
+            yield [*cells, comparison.count_failures(method), *figures, comparison.count(method, metric), left_out]
+
+
+def _csv_text(text: str) -> str:
+    """Put a quote before text that a spreadsheet would take for a formula."""
+    return re.sub(r"^(?=\s*[=+\-@])", "'", one_line(text))
 
 
 def _method_cells(method: MethodKey) -> list[str]:

@@ -108,4 +108,4 @@ def test_a_results_file_that_ends_in_nuls_resumes(tmp_path, kept, rest):
     with open_rows(path) as file:
         assert len(file.earlier_rows) == kept + (rest == -1)
         file.append(json.loads(second))
-    assert read_rows([path])[-1] == json.loads(second) and b"\0" not in path.read_bytes()
+    assert list(read_rows(path))[-1].row == json.loads(second) and b"\0" not in path.read_bytes()

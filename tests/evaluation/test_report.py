@@ -87,7 +87,11 @@ def test_a_report_joins_shards_and_keeps_names_as_text(jblend, tmp_path):
 
 @pytest.mark.parametrize(
     ("second", "cause"),
-    [(rows_of([1], r20=[1])[0], "other settings"), ({"version": 2}, "version must be"), ({"text": ""}, "not a row")],
+    [
+        (rows_of([1], r15=[1])[0] | {"results": [{}] * 3}, "damaged"),
+        ({"version": 2}, "version must be"),
+        ({"text": ""}, "not a row"),
+    ],
 )
 def test_a_report_refuses_rows_that_do_not_belong(jblend, tmp_path, second, cause):
     status = jblend("report", save(tmp_path / "rows.jsonl", [*rows_of([1], r15=[1]), second]), "-o", tmp_path / "out")[

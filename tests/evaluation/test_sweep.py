@@ -15,6 +15,7 @@ from scipy.stats import entropy
 from jblend import Engine, JblendError
 from jblend.evaluation import evaluate
 from jblend.evaluation.configuration import read_sweep
+from jblend.evaluation.joining import join_rows
 from jblend.evaluation.rows import open_rows, read_rows
 from jblend.selectors import EPIC, ProphetKV
 from tests import tiny
@@ -111,7 +112,7 @@ def test_a_sweep_that_is_killed_resumes_to_the_same_rows(config, whole, tmp_path
         while run.poll() is None and not (path.exists() and path.stat().st_size):
             time.sleep(0.002)
         run.kill()
-    assert run.returncode == -signal.SIGKILL and len(read_rows([path])) < 6
+    assert run.returncode == -signal.SIGKILL and len(list(read_rows(path))) < 6
     path.write_bytes(path.read_bytes() + whole[1].read_bytes()[:300])  # as a kill in mid-write leaves it
     status, out, err = jblend("eval", file, "-o", path)
     assert (status, out.split(".")[0]) == (0, "6 examples, 0 with failures") and "left" in err
@@ -125,13 +126,14 @@ def map_lines(path):
 def test_shards_make_up_the_same_rows(config, whole, tmp_path):
     paths = [tmp_path / "0.jsonl", tmp_path / "1.jsonl"]
     assert [len(evaluate(config, path, shard=f"{path.stem}/2")) for path in paths] == [3, 3]
-    assert timeless(read_rows(paths)) == timeless(whole[0])
+    assert timeless(join_rows(read_rows(paths))) == timeless(whole[0])
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda c: c.update(ratios=[0.4]), '"ratio": 0.3.* is now .*"ratio": 0.4'),
+        (lambda c: c.update(selectors=[{"name": "prophetkv", "label": "epic"}]), 'epic.is was "EPIC.*another `label`'),
+        (lambda c: c.update(timed=3), "timed was 2 and is now 3"),
         (lambda c: c["tasks"][0].update(chunks=2), "task.chunks was 3 and is now 2"),
         (lambda c: c["tasks"][0].update(part=[0, 0.5]), "task.part was"),
         (lambda c: c["tasks"][0].update(name="other"), "which this configuration has not"),
@@ -187,6 +189,12 @@ def test_failures_are_counted_in_their_rows(config):
             {"tasks": [{"generator": "needles", "examples": 10**9}]},
             "examples must be less than or equal to 100000, not 1000000000",
         ),
+        ({"metrics": "mine.py:score"}, "metrics must be a list"),
+        ({"metrics": ["word_f1"]}, 'metric 1: it must be a function or "FILE.py:FUNCTION"'),
+        ({"metrics": ["absent.py:score"]}, "cannot read absent.py"),
+        ({"metrics": [lambda answer, gold: 1]}, "it has no name"),
+        ({"metrics": {"kl": lambda answer, gold: 1}}, "the name 'kl' is taken"),
+        ({"metrics": {"mine": lambda answer: 1}}, "mine must take the answer and the list of gold answers"),
         ({"version": 2}, "version must be"),
     ],
 )
