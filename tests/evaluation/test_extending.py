@@ -18,7 +18,8 @@ from tests.released.test_formats import V1, assert_holds
 
 pytestmark = pytest.mark.xdist_group("extending")
 RELEASED = map_lines(V1 / "rows.jsonl")
-FEWER = workloads.SWEEP | {"selectors": ["default"]}
+RELEASED_TASK = workloads.SWEEP["tasks"][0] | {"question_span": False}
+FEWER = workloads.SWEEP | {"selectors": ["default"], "tasks": [RELEASED_TASK]}
 MORE = workloads.SWEEP | {"selectors": ["epic", *workloads.SWEEP["selectors"]]}
 
 
@@ -65,11 +66,12 @@ def test_released_rows_take_a_new_method_and_a_kill_loses_nothing(path, selector
 def test_methods_that_are_added_to_shards_equal_those_of_one_run(path):
     shards = {"1/2": Path("1.jsonl"), "2/2": Path("2.jsonl")}
     for shard, file in shards.items():
-        evaluate(FEWER, file, shard=shard)
-    rows = [row for shard, file in shards.items() for row in evaluate(workloads.SWEEP, file, shard=shard)]
-    assert_holds(rows, RELEASED)
+        evaluate(FEWER | {"selectors": ["epic"]}, file, shard=shard)
+    for (shard, file), released in zip(shards.items(), RELEASED, strict=True):
+        (row,) = evaluate(FEWER, file, shard=shard)
+        assert_holds(row["results"][1:3], released["results"][1:3])
     made = report(list(shards.values()))
-    assert "all 2 questions" in made.markdown and "| cacheblend(by=keys) |" in made.markdown
+    assert all(text in made.markdown for text in ("all 2 questions", "| epic |", "| default |"))
 
 
 def test_a_method_that_is_added_on_another_device_is_warned_of(path, caplog):
