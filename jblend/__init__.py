@@ -3,6 +3,7 @@
 from jblend import selectors
 from jblend.engine import Engine, Handle, Inspection, Stats
 from jblend.errors import JblendError
+from jblend.hooks import Encoder, EncoderInput, Method, Place, Preamble, Transform
 from jblend.messages.completion import Answer, Blend, Completion, Usage
 from jblend.messages.request import Sampling
 from jblend.text.prompt import Prompt, TokenPrompt
@@ -11,14 +12,20 @@ __all__ = [
     "Answer",
     "Blend",
     "Completion",
+    "Encoder",
+    "EncoderInput",
     "Engine",
     "Handle",
     "Inspection",
     "JblendError",
+    "Method",
+    "Place",
+    "Preamble",
     "Prompt",
     "Sampling",
     "Stats",
     "TokenPrompt",
+    "Transform",
     "Usage",
     "selectors",
 ]

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import MISSING, fields
 from numbers import Integral, Real
+from traceback import format_exception_only
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -42,6 +43,16 @@ def prefixed(where: object) -> Iterator[None]:
         yield
     except JblendError as error:
         raise JblendError(f"{where}: {error}") from error.__cause__
+
+
+@contextmanager
+def running_users_code(name: object) -> Iterator[None]:
+    """Turn any exception in the block into a `JblendError` that says whose code failed."""
+    try:
+        yield
+    except Exception as error:
+        description = "".join(format_exception_only(error)).strip()  # which survives a broken __str__
+        raise JblendError(f"{name} failed: {description}") from error
 
 
 def build(kind: type[Dataclass], name: str, given: Any) -> Dataclass:

@@ -38,10 +38,14 @@ class Reference:
         """[keys before RoPE or values, layer, position, head, dimension]"""
         return np.zeros((2, self.layers, length, self.kv_heads, self.size))
 
-    def run(self, ids, positions, kv, shown=None):
-        """Compute `positions` into `kv`. Returns their log-probabilities, and each layer's attention over all keys."""
+    def run(self, ids, positions, kv, shown=None, embeddings=None, written=None):
+        """Compute `positions` into `kv`. Returns their log-probabilities, and each layer's attention over all keys.
+
+        `embeddings` stand in for those of the ids. `written` is [layer, row]: whether the row replaces its KV there.
+        """
         positions, everywhere = np.asarray(positions, int), np.arange(kv.shape[2])
         x, attention = self.tensors["model.embed_tokens.weight"][np.asarray(ids, int)[positions]], []
+        x = x if embeddings is None else np.asarray(embeddings, float)
         for layer in range(self.layers):
             name, behind = f"model.layers.{layer}", positions[:, None] - everywhere
             causal = (behind >= 0) & ((behind < (self.windows[layer] or np.inf)) | (everywhere < self.sinks[layer]))
@@ -49,7 +53,8 @@ class Reference:
             q, k, v = (self.times(normed, f"{name}.self_attn.{n}_proj").reshape(len(x), -1, self.size) for n in "qkv")
             if f"{name}.self_attn.q_norm.weight" in self.tensors:
                 q, k = self.norm(q, f"{name}.self_attn.q_norm"), self.norm(k, f"{name}.self_attn.k_norm")
-            kv[0, layer, positions], kv[1, layer, positions] = k, v
+            rows = slice(None) if written is None else written[layer]
+            kv[0, layer, positions[rows]], kv[1, layer, positions[rows]] = k[rows], v[rows]
             keys, values = (np.repeat(each, self.heads // self.kv_heads, 1) for each in kv[:, layer])
             scores = np.einsum("qhd,khd->hqk", self.rope(q, positions), self.rope(keys, everywhere)) / self.size**0.5
             attention.append(softmax(scores, causal))
@@ -70,15 +75,36 @@ class Reference:
         self.run(ids, range(len(ids)), kv := self.empty(len(ids)))
         return kv[:, :, -len(chunk) :]
 
+    def embed(self, ids):
+        return self.tensors["model.embed_tokens.weight"][list(ids)]
+
+    def encode_embeddings(self, embeddings):
+        self.run([0] * len(embeddings), range(len(embeddings)), kv := self.empty(len(embeddings)), None, embeddings)
+        return kv
+
+    def answer_over(self, prompt, chunks_kv, answer, recomputed=()):
+        """The log-probabilities at each token of `answer`, with this KV in place of the chunks'.
+
+        The KV may have more rows than the chunks have ids. `recomputed` has a set of positions for each layer.
+        """
+        start, end = len(prompt.prefix), len(prompt.prefix) + chunks_kv.shape[2]
+        chunk_ids = [id for chunk in prompt.chunks for id in chunk]
+        ids = [*prompt.prefix, *np.resize(chunk_ids, end - start), *prompt.question, *answer[:-1]]
+        kv = self.empty(len(ids))
+        kv[:, :, start:end] = chunks_kv
+        rows = np.array([*range(start), *sorted(set().union(*recomputed)), *range(end, len(ids))])
+        written = [(rows < start) | (rows >= end) | np.isin(rows, list(each)) for each in recomputed]
+        return self.run(ids, rows, kv, written=written or None)[0][-len(answer) :]
+
     def digest(self, chunk, instruction, share):
         """[layer, token]: whether the probe sees it."""
         if share in (0, 1):
             return np.full((self.layers, len(chunk)), bool(share))
-        most, scores = (self.config["max_position_embeddings"] - len(instruction)) // 2, []
+        most, scores = self.config["max_position_embeddings"] - len(instruction), []
         for piece in (chunk[start : start + most] for start in range(0, len(chunk), most)):
-            ids = [*piece, *instruction, *piece]
+            ids = [*piece, *instruction]
             attention = self.run(ids, range(len(ids)), self.empty(len(ids)))[1]
-            scores.append(np.tril(attention, -1).max((1, 2))[:, : len(piece)])
+            scores.append(np.tril(attention, -1)[:, :, -max(len(instruction), 1) :].max((1, 2))[:, : len(piece)])
         shown = np.zeros((self.layers, len(chunk)), bool)
         for layer, row in enumerate(np.concatenate(scores, 1)):
             best = sorted(range(4, len(chunk)), key=lambda token: (-row[token], token))
@@ -106,7 +132,7 @@ class Reference:
 
     def blend(
         self, prompt, answer, ratio, layers=None, digest=1.0, preamble=(), instruction=(),
-        drift=None, given=None, learned=None, features=None,
+        drift=None, given=None, learned=None, features=None, reduce=np.mean,
     ):  # fmt: skip
         """The selection, its scores, and the log-probabilities at each token of `answer`.
 
@@ -138,9 +164,8 @@ class Reference:
         elif prompt.question and ratio > 0:
             offset, length = prompt.question_span or (0, len(prompt.question))
             attention = self.run(ids, range(end, size), kv.copy(), shown)[1]
-            scores = attention[list(layers or range(self.layers)), :, offset : offset + length, start:end].mean(
-                (0, 1, 2)
-            )
+            measured = attention[list(layers or range(self.layers)), :, offset : offset + length, start:end]
+            scores = reduce(measured, (1, 2)).mean(0)
         count = min(end - start, max(1, int((end - start) * ratio))) if ratio > 0 else 0
         best = sorted(range(start, end), key=lambda position: (-scores[position - start], position))[:count]
         selected = sorted(set(best) - {size - 1})

@@ -57,6 +57,23 @@ def test_a_partial_ratio_equals_the_reference(engine, agrees, selector, ratio):
     agrees(engine, tiny.prompt(1, chunks=(23, 70, 3, 41)), selector(ratio))
 
 
+@pytest.mark.parametrize(("question", "span"), [(7, None), (45, None), (45, (35, 6))])
+def test_the_maximum_over_heads_and_queries_equals_the_reference(engine, agrees, question, span):
+    prompt = tiny.prompt(2, prefix=2, question=question, question_span=span)
+    by_max = agrees(engine, prompt, QCFuse(0.3, 0.3, [1, 2], reduce="max"), reduce=np.max)
+    assert by_max.blend.recomputed != engine.generate(prompt, FOUR, QCFuse(0.3, 0.3, [1, 2])).blend.recomputed
+
+
+def test_probes_by_the_maximum_share_a_batch_with_each_other_and_with_the_mean(engine):
+    prompts = [tiny.prompt(seed, prefix=2, question_span=(seed, 3)) for seed in range(4)]
+    methods = [QCFuse(0.3, 1.0, reduce=reduce) for reduce in ("max", "mean", "max", "max")]
+    alone = [engine.generate(prompt, FOUR, method) for prompt, method in zip(prompts, methods, strict=True)]
+    for prompt, method in zip(prompts, methods, strict=True):
+        engine.submit(prompt, FOUR, method)
+    for one, other in zip(alone, engine.run(), strict=True):
+        assert_same(one, other)
+
+
 BY_THE_BOOK = {
     "default": {},  # this model has no profile
     "qcfuse": {},

@@ -12,8 +12,9 @@ from jblend.config.model import ModelConfig
 from jblend.host.hashing import tagged_hash
 from jblend.profiles import Profile, shipped_profile
 from jblend.selectors import Evidence, ProphetKV
-from jblend.selectors.base import budget, select
+from jblend.selectors.base import budget
 from jblend.selectors.features import FEATURE_COUNT, features
+from jblend.selectors.selecting import select
 from jblend.store.keys import chunk_key, digest_key, model_key
 from tests import tiny
 

@@ -50,6 +50,8 @@ class Bucketing:
             self.encodes = Buckets.listed(GPU_ENCODE_BUCKETS, limits.max_encode_tokens)
             self.probes = Buckets.listed(GPU_PROBE_BUCKETS, min(max_tokens, GPU_PROBE_BUCKETS[-1]))
             self.outputs = Buckets((limits.max_outputs,))
+        self._model_context = limits.model_context
+        self._whole_chunks = Buckets.graded(64, limits.model_context, rungs=2)
         self.probes_per_call = min(MAX_PROBES_PER_CALL, limits.max_sequences)
         self.blocks_at_once = min(BLOCKS_AT_ONCE, max_blocks)
         self.counts: Counter[str] = Counter()
@@ -61,6 +63,13 @@ class Bucketing:
             self.counts["bucket_tokens"] += bucket
             self.counts["padding_tokens"] += bucket - rows
         return bucket
+
+    def whole_chunk(self, tokens: int, preamble_tokens: int) -> int:
+        """Return the bucket in which an encoder gets a chunk. With the preamble it stays inside the model's context."""
+        return min(self._whole_chunks.fit(tokens), self._model_context - preamble_tokens)
+
+    def whole_chunks_up_to(self, tokens: int, preamble_tokens: int) -> set[int]:
+        return {self.whole_chunk(size, preamble_tokens) for size in self._whole_chunks.up_to(tokens)}
 
     def blocks(self, tokens: int) -> int:
         """Return how many blocks hold this many tokens."""

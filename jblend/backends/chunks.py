@@ -8,16 +8,15 @@ from typing import cast
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from jblend.backends.jax_settings import default_numerics
-from jblend.backends.runner import Runner
+from jblend.backends.runner import PlacedRows, Runner, pad_rows
 from jblend.messages.plan import Build, PageTable, Placement
-from jblend.messages.request import Adapter, Chunk
+from jblend.messages.request import Adapter, Chunk, Edit
 from jblend.model.batch import Run
 from jblend.ops.chunks import KV
 from jblend.ops.quantizing import PER_TOKEN_ARRAYS, StoredKV
-from jblend.profiles import Learned
 from jblend.store.keys import DIGEST_OPENING
 from jblend.store.memory import CacheEntry
 from jblend.text.prompt import TokenIds
@@ -25,6 +24,7 @@ from jblend.text.prompt import TokenIds
 log = logging.getLogger(__name__)
 
 ALIGNMENT_BYTES = 64  # on a CPU, JAX takes a host array without a copy if it starts on a multiple of this
+MAX_PREAMBLES = 8  # whose KV is kept, beside one for each adapter
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class ChunkRunner:
         self._bucketing = runner.bucketing
         self._instruction = instruction
         self.cache_dtype = cache_dtype
-        # By ids and adapter key. An engine has one for the model and one for each loaded adapter; a sweep has a few.
+        # By ids and adapter key. The least recently used comes first.
         self._preambles: dict[tuple[TokenIds, bytes | None], list[StoredKV]] = {}
 
     def preamble_kv(self, ids: TokenIds, adapter: Adapter | None = None) -> list[StoredKV]:
@@ -64,7 +64,9 @@ class ChunkRunner:
             kv = [block for run in runs for block in runner.encode([run], [adapter])]
             loaded_keys = {None, *runner.bank.slot_by_key}
             still_useful = {other: blocks for other, blocks in self._preambles.items() if other[1] in loaded_keys}
-            self._preambles = still_useful | {key: runner.quantize(kv, len(ids), dtype=None)}
+            most_recent = list(still_useful.items())[1 - MAX_PREAMBLES - runner.limits.max_adapters :]
+            self._preambles = dict(most_recent) | {key: runner.quantize(kv, len(ids), dtype=None)}
+        self._preambles[key] = self._preambles.pop(key)
         return self._preambles[key]
 
     def encode(self, build: Build) -> list[list[KV]]:
@@ -73,7 +75,9 @@ class ChunkRunner:
         if not build.earlier_outputs:
             log.info("encoding a document of %d tokens", len(chunk.ids))
             preamble = self.preamble_kv(chunk.preamble, chunk.adapter)[: self._bucketing.blocks(chunk.preamble_length)]
-            self._place_blocks(preamble, self._pad_to_blocks(np.arange(chunk.preamble_length), -1), build.pages)
+            if chunk.encoder:
+                return [self._runner.encode_by_hook(chunk.encoder, chunk.ids, preamble, chunk.preamble_length)]
+            self._place_blocks(preamble, self.rows_of(chunk.preamble[: chunk.preamble_length]), build.pages)
         runs = (_run_of(chunk.ids, call.rows, chunk.preamble_length, build.pages) for call in build.calls)
         return [self._runner.encode([run], [chunk.adapter]) for run in runs]
 
@@ -83,9 +87,9 @@ class ChunkRunner:
         return EncodedChunk(self._runner.quantize(blocks, len(chunk.ids), self.cache_dtype))
 
     def digest(self, build: Build) -> list[jax.Array]:
-        """Launch a build's calls of the digest pass, which runs a piece of the chunk, the instruction, and that again.
+        """Launch a build's calls of the digest pass, which runs a piece of the chunk and then the instruction.
 
-        Each gives the peak attention that its rows pay, which `rank_tokens` takes once it is downloaded.
+        Each gives the peak attention that the instruction pays, which `rank_tokens` takes once it is downloaded.
         """
         chunk = build.chunk
         if not build.earlier_outputs:
@@ -93,8 +97,10 @@ class ChunkRunner:
         peaks = []
         for call in build.calls:
             piece = chunk.ids[call.piece.start : call.piece.stop]
-            run = _run_of(piece + self._instruction + piece, call.rows, 0, build.pages)
-            peaks.append(self._runner.digest([run], [chunk.adapter]))
+            run = _run_of(piece + self._instruction, call.rows, 0, build.pages)
+            # A model without a tokenizer has no instruction, and the piece's last token stands in.
+            first_query = len(piece) if self._instruction else len(piece) - 1
+            peaks.append(self._runner.digest([run], first_query, [chunk.adapter]))
         return peaks
 
     def rank_tokens(self, chunk: Chunk, peak_by_call: Sequence[np.ndarray]) -> Int[np.ndarray, "layers tokens"]:
@@ -103,31 +109,39 @@ class ChunkRunner:
         scores = np.full((self._runner.model.config.layers, len(chunk.ids)), -np.inf, np.float32)
         for (piece, _), peak in zip(calls, peak_by_call, strict=True):
             of_piece = scores[:, piece.start : piece.stop]
-            np.maximum(of_piece, peak[:, : len(piece)], out=of_piece)
+            np.maximum(of_piece, peak[0, :, : len(piece)], out=of_piece)
         scores[:, :DIGEST_OPENING] = np.inf
         return np.argsort(-scores, kind="stable").argsort().astype(np.int32)
 
     def place(self, placements: Sequence[Placement]) -> None:
         """Place chunks of one request. A call takes a fixed number of blocks, whichever chunks they are of."""
         blocks: list[StoredKV] = []
-        positions = []
-        in_digest = []  # for each chunk, [tokens, layers]
-        features = []
+        rows_by_chunk = []
         for placement in placements:
             chunk = placement.chunk
-            offsets = np.arange(len(chunk.ids))
-            # Without a ranking the digest is all of the chunk or none of it, so any order does.
-            ranks = offsets if placement.ranking is None else cast(np.ndarray, placement.ranking)
-            ranks = np.broadcast_to(ranks, (self._runner.model.config.layers, len(offsets)))
+            ranks = cast(np.ndarray | None, placement.ranking)
+            if ranks is None:  # the digest is then all of the chunk or none of it, so any order does
+                ranks = np.arange(len(chunk.ids))[None]
             blocks += cast(EncodedChunk, placement.kv).blocks
-            positions.append(self._pad_to_blocks(offsets + chunk.start, -1))
-            in_digest.append(self._pad_to_blocks((ranks < chunk.digest_size).T, False))
-            if placement.features is not None:
-                features.append(self._pad_to_blocks(placement.features, 0))
-        first = placements[0]
-        digest = np.concatenate(in_digest).T
-        all_features = np.concatenate(features) if features else None
-        self._place_blocks(blocks, np.concatenate(positions), first.pages, digest, first.learned, all_features)
+            ids = placement.tokens[chunk.start : chunk.start + len(chunk.ids)]
+            rows_by_chunk.append(self.rows_of(ids, chunk.start, chunk.index, (ranks < chunk.digest_size).T))
+        rows = PlacedRows(*map(np.concatenate, zip(*rows_by_chunk, strict=True)))
+        edits_by_chunk = (placement.edits for placement in placements)
+        edits = [self._join_edits(of_one_transform) for of_one_transform in zip(*edits_by_chunk, strict=True)]
+        self._place_blocks(blocks, rows, placements[0].pages, edits)
+
+    def rows_of(
+        self, ids: TokenIds | np.ndarray, start: int = 0, chunk: int = 0, in_digest: np.ndarray | bool = True
+    ) -> PlacedRows:
+        """Describe the rows of a text that goes to the position `start`, padded to whole blocks."""
+        offsets = np.arange(len(ids))
+        return PlacedRows(
+            positions=self._pad_to_blocks(offsets + start, -1),
+            ids=self._pad_to_blocks(np.asarray(ids, np.int32)),
+            chunk=self._pad_to_blocks(np.full(len(ids), chunk)),
+            offset_in_chunk=self._pad_to_blocks(offsets),
+            in_digest=self._pad_to_blocks(np.broadcast_to(in_digest, (len(ids), self._runner.model.config.layers))),
+        )
 
     def drift(self, placement: Placement) -> list[jax.Array]:
         """Launch the drift pass of a chunk that has just been placed. `join_drift` takes the results."""
@@ -165,27 +179,24 @@ class ChunkRunner:
         return EncodedChunk(jax.block_until_ready(blocks))
 
     def _place_blocks(
-        self,
-        blocks: Sequence[StoredKV],
-        positions: Int[np.ndarray, " tokens"],
-        pages: PageTable,
-        digest: Bool[np.ndarray, "layers tokens"] | None = None,
-        learned: Learned | None = None,
-        features: Float[np.ndarray, "tokens features"] | None = None,
+        self, blocks: Sequence[StoredKV], rows: PlacedRows, pages: PageTable, edits: Sequence[Edit] = ()
     ) -> None:
         """Do `Runner.place` for any number of blocks."""
         size = self._bucketing.block
         for first in range(0, len(blocks), self._bucketing.blocks_at_once):
             stop = first + self._bucketing.blocks_at_once
-            rows = slice(first * size, stop * size)
-            rows_digest = True if digest is None else digest[:, rows]
-            rows_features = 0 if features is None else features[rows]
-            self._runner.place(blocks[first:stop], positions[rows], pages, rows_digest, learned, rows_features)
+            part = slice(first * size, stop * size)
+            part_of_rows = PlacedRows(*(column[part] for column in rows))
+            self._runner.place(blocks[first:stop], part_of_rows, pages, [edit.of_rows(part) for edit in edits])
 
-    def _pad_to_blocks(self, rows: np.ndarray, filler: int) -> np.ndarray:
+    def _join_edits(self, by_chunk: Sequence[Edit]) -> Edit:
+        """Lay one transform's features for several chunks end to end, as their blocks are."""
+        features = [self._pad_to_blocks(edit.features) for edit in by_chunk if edit.features is not None]
+        return Edit(by_chunk[0].transform, np.concatenate(features) if features else None)
+
+    def _pad_to_blocks(self, rows: np.ndarray, filler: int = 0) -> np.ndarray:
         """Pad the first axis to whole blocks."""
-        padding = np.full((-len(rows) % self._bucketing.block, *rows.shape[1:]), filler, rows.dtype)
-        return np.concatenate([rows, padding])
+        return pad_rows(rows, self._bucketing.blocks(len(rows)) * self._bucketing.block, filler)
 
 
 def join_drift(placement: Placement, drift_by_call: list[np.ndarray]) -> Float[np.ndarray, "2 tokens"]:

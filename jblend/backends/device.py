@@ -20,9 +20,10 @@ from jblend.backends.phases import PhaseTimer
 from jblend.backends.runner import COPIED_AT_ONCE, Runner
 from jblend.backends.steps import StepRunner
 from jblend.errors import EngineDeadError, JblendError
-from jblend.messages.plan import Build, Placement, Plan, PlanResult, Warmup
+from jblend.hooks import Encoder
+from jblend.messages.plan import Build, Placement, Plan, PlanResult, Warmup, join_attention
+from jblend.messages.request import Edit
 from jblend.model.batch import Run
-from jblend.profiles import Learned
 from jblend.text.prompt import TokenIds
 
 
@@ -118,18 +119,20 @@ class DeviceBackend:
         runner = self.runner
         bucketing = runner.bucketing
         tokens = wanted.tokens
-        calls = self.steps.warmup_calls(tokens)
+        calls = self.steps.warmup_calls(tokens, wanted.by_layer)
         calls += [runner.bank.warmup, partial(runner.copy_pages, [])]
         if wanted.blends:
             calls += [partial(runner.encode, [], min_bucket=bucket) for bucket in bucketing.encodes.up_to(tokens)]
-            # The preamble is kept in the model's dtype; chunks are placed with their correction, or without.
-            cache_dtype = self.chunks.cache_dtype
-            for dtype, learned in ((None, None), (cache_dtype, None), (cache_dtype, wanted.learned)):
-                calls.append(partial(self._place_padding, dtype, learned))
-        for layers, bucket in product(wanted.probes, bucketing.probes.up_to(tokens)):
-            calls.append(partial(runner.probe, [], np.zeros((2, 0)), layers, min_bucket=bucket))
+            # The preamble is kept in the model's dtype, and no transform edits it.
+            calls.append(partial(self._place_padding, None, ()))
+            calls += [partial(self._place_padding, self.chunks.cache_dtype, edits) for edits in [(), *wanted.edits]]
+        for encoder, preamble in wanted.encoders:
+            chunk_buckets = sorted(bucketing.whole_chunks_up_to(tokens, len(preamble)))
+            calls += [partial(self._encode_padding, encoder, preamble, bucket) for bucket in chunk_buckets]
+        for (layers, takes_max), bucket in product(wanted.probes, bucketing.probes.up_to(tokens)):
+            calls.append(partial(runner.probe, [], np.zeros((2, 0)), layers, takes_max=takes_max, min_bucket=bucket))
         if wanted.digests:
-            buckets = bucketing.passes.up_to(2 * tokens + len(self._instruction))
+            buckets = bucketing.passes.up_to(tokens + len(self._instruction))
             calls += [partial(runner.digest, [], min_bucket=bucket) for bucket in buckets]
         if wanted.drifts:
             calls += [partial(runner.drift, [], min_bucket=bucket) for bucket in bucketing.passes.up_to(tokens)]
@@ -148,8 +151,9 @@ class DeviceBackend:
             positions = probe.positions[rows]
             runs.append(Run(probe.tokens[positions], positions, probe.pages, outputs=0))
         row_weights = np.concatenate([probe.weights[:, rows] for probe, rows in parts], 1)
-        first = parts[0].probe  # the probes of one call have the same layers and learned weights
-        return self.runner.probe(runs, row_weights, first.layers, first.learned, [probe.adapter for probe, _ in parts])
+        first = parts[0].probe  # the probes of one call are of one kind
+        adapters = [probe.adapter for probe, _ in parts]
+        return self.runner.probe(runs, row_weights, first.layers, first.head_weights, first.takes_max, adapters)
 
     def _add_build(self, result: PlanResult, build: Build, outputs: list[Any]) -> None:
         """Add the entry that a build's last call completes, or else the outputs that a later plan will bring back."""
@@ -161,10 +165,12 @@ class DeviceBackend:
         else:
             result.built[build.key] = self.chunks.join_encoded(build.chunk, outputs)
 
-    def _place_padding(self, dtype: str | None, learned: Learned | None) -> None:
+    def _place_padding(self, dtype: str | None, edits: tuple[Edit, ...]) -> None:
         blocks = self.runner.quantize(self.runner.encode([], min_bucket=1), tokens=1, dtype=dtype)
-        empty = np.zeros(0, np.int32)
-        self.runner.place(blocks, empty, empty, learned=learned)
+        self.runner.place(blocks, self.chunks.rows_of(()), np.zeros(0, np.int32), edits)
+
+    def _encode_padding(self, encoder: Encoder, preamble: TokenIds, bucket: int) -> None:
+        self.runner.encode_by_hook(encoder, (), self.chunks.preamble_kv(preamble), len(preamble), bucket)
 
     @contextmanager
     def _explaining_failures(self, timer: PhaseTimer, placements: Sequence[Placement] = ()) -> Iterator[None]:
@@ -192,7 +198,8 @@ def _store_drift(result: PlanResult, placement: Placement, drift_by_call: list[n
 def _add_attention(result: PlanResult, parts: Sequence[ProbeRows], attention_by_run: np.ndarray) -> None:
     """Add one call's attention to its requests', since a long question spans several calls."""
     for (probe, _), attention in zip(parts, attention_by_run, strict=False):  # the rest is padding
-        result.attention[probe.sequence_id] = result.attention.get(probe.sequence_id, 0) + attention
+        earlier = result.attention.get(probe.sequence_id, 0)
+        result.attention[probe.sequence_id] = join_attention(earlier, attention, probe.takes_max)
 
 
 def _are_intact(arrays: object) -> bool:

@@ -2,6 +2,7 @@
 
 First come the arguments that are on the device already, then one pytree that the host uploads, then static ones.
 Arguments named `pool` and `tables` are donated.
+An `executable_key` is never read: it tells apart the executables whose shapes or hooks differ.
 """
 
 from dataclasses import replace
@@ -15,9 +16,11 @@ from jblend import ops
 from jblend.messages.request import DRIFT_LAYER
 from jblend.model.batch import Batch
 from jblend.model.pool import Pool
+from jblend.model.traced_hook import TracedHook
 from jblend.model.weights import LowRank, Model
 from jblend.ops import placing, probing, quantizing, sampling, stepping
-from jblend.ops.chunks import KV
+from jblend.ops.chunks import KV, run_encoder
+from jblend.ops.placing import RowDetails
 from jblend.ops.quantizing import KeyRange, StoredKV
 from jblend.ops.sampling import SamplingParams, TopTokens
 
@@ -38,7 +41,9 @@ StepInputs = tuple[Batch, Array, Tables]
 HiddenStates = tuple[Array, Array | None]
 
 
-def step(model: Model, pool: Pool, tables: Tables, from_host: StepInputs) -> tuple[HiddenStates, Pool, Tables]:
+def step(
+    model: Model, pool: Pool, tables: Tables, from_host: StepInputs, **executable_key: Any
+) -> tuple[HiddenStates, Pool, Tables]:
     """Bring the tables up to date, and run any mix of prefill, recompute and decode through the model."""
     batch, sequence_slots, changes = from_host
     tables = update(tables, changes)
@@ -102,8 +107,32 @@ def write_adapter(bank: dict[str, LowRank], adapter: dict[str, LowRank], slot: A
 def encode(model: Model, pool: Pool, batch: Batch, block: int) -> tuple[list[KV], Pool]:
     """Return the batch's KV in arrays of `block` tokens, so that the cache can drop those that hold only padding."""
     kv, pool = ops.encode(model, pool, batch)
-    block_count = len(batch.ids) // block
-    return list(map(KV, jnp.split(kv.keys, block_count, 1), jnp.split(kv.values, block_count, 1))), pool
+    return _in_blocks(kv, block), pool
+
+
+def encode_by_hook(
+    model: Model,
+    encoder: TracedHook,
+    preamble: list[StoredKV],
+    from_host: tuple[Array, Array],
+    block: int,
+    preamble_tokens: int,
+    **executable_key: Any,
+) -> list[KV]:
+    """Return what an encoder makes of a whole chunk, in blocks as `encode` does."""
+    ids, length = from_host
+    past = None
+    if preamble_tokens:
+        keys, values = (jnp.concatenate([kv[name] for kv in preamble], 1) for name in ("keys", "values"))
+        past = KV(keys[:, :preamble_tokens], values[:, :preamble_tokens])
+    kv = run_encoder(encoder, model, ids, length, past)
+    padding = ((0, 0), (0, -len(ids) % block), (0, 0), (0, 0))
+    return _in_blocks(KV(jnp.pad(kv.keys, padding), jnp.pad(kv.values, padding)), block)
+
+
+def _in_blocks(kv: KV, block: int) -> list[KV]:
+    block_count = kv.keys.shape[1] // block
+    return list(map(KV, jnp.split(kv.keys, block_count, 1), jnp.split(kv.values, block_count, 1)))
 
 
 def extend_key_range(kv: KV, key_range: KeyRange, rows: Array) -> KeyRange:
@@ -120,14 +149,13 @@ def place(
     model: Model,
     pool: Pool,
     blocks: list[StoredKV],
-    correction_weights: Array | None,
-    from_host: tuple[Batch, Array, Array],
+    transforms: tuple[TracedHook, ...],
+    from_host: tuple[Batch, Array, RowDetails | None],
     **executable_key: Any,
 ) -> tuple[None, Pool]:
-    """Place cached blocks. `executable_key` only tells the executables apart: by dtype, and by whether they correct."""
-    batch, digest, features = from_host
-    correction = None if correction_weights is None else (features, correction_weights)
-    return None, placing.place_blocks(model, pool, batch, blocks, model.dtype, digest, correction)
+    """Place cached blocks, through the transforms."""
+    batch, digest, details = from_host
+    return None, placing.place_blocks(model, pool, batch, blocks, model.dtype, digest, transforms, details)
 
 
 def probe(
@@ -148,7 +176,13 @@ def drift(model: Model, pool: Pool, batch: Batch) -> tuple[Array, Pool]:
     return probing.drift(model, pool, batch, DRIFT_LAYER)
 
 
-def digest(model: Model, pool: Pool, batch: Batch) -> tuple[Array, Pool]:
-    """Run a batch of one sequence, and return the most attention that each position gets, by layer."""
-    queries, pool = ops.probe(model, pool, batch, range(model.config.layers))
-    return probing.peak_attention(model, pool, batch, queries)[:, 0], pool
+def peak(
+    model: Model, pool: Pool, from_host: tuple[Batch, Array], layers: tuple[int, ...], **executable_key: Any
+) -> tuple[Array, Pool]:
+    """Run the batch, and return the most attention that each position gets from the rows that count.
+
+    The result is [sequences, layers, context]. Digests go by it, and so does a probe that takes the maximum.
+    """
+    batch, counts = from_host
+    queries, pool = ops.probe(model, pool, batch, layers)
+    return probing.peak_attention(model, pool, batch, queries, layers, counts).swapaxes(0, 1), pool

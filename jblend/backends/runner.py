@@ -1,8 +1,7 @@
 """Hold the model and the KV pool, and launch the programs on them, with work padded to buckets."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,20 +11,34 @@ from jblend.backends import programs
 from jblend.backends.bank import AdapterBank
 from jblend.backends.calls import Bucketing
 from jblend.backends.executables import Executables
+from jblend.backends.hooks import HookRunner
 from jblend.config.buckets import Buckets
 from jblend.config.limits import Limits
+from jblend.hooks import Encoder
 from jblend.host.interrupts import uninterrupted
 from jblend.messages.plan import PageTable
-from jblend.messages.request import Adapter
-from jblend.model.batch import Batch, Run, pad_batch
+from jblend.messages.request import Adapter, Edit
+from jblend.model.batch import Batch, Run, pad_batch, padded
 from jblend.model.pool import new_pool
 from jblend.model.weights import Model
 from jblend.ops.chunks import KV
+from jblend.ops.placing import RowDetails
 from jblend.ops.quantizing import PER_TOKEN_ARRAYS, StoredKV
-from jblend.profiles import Learned, even_heads
+from jblend.profiles import even_heads
+from jblend.text.prompt import TokenIds
 
 COPIED_AT_ONCE = 4  # pages, in one call
 Adapters = Sequence[Adapter | None]  # one for each run
+
+
+class PlacedRows(NamedTuple):
+    """The rows of some blocks of cached KV, and where they go. A position of -1 marks a row of padding."""
+
+    positions: Int[np.ndarray, " tokens"]
+    ids: Int[np.ndarray, " tokens"]
+    chunk: Int[np.ndarray, " tokens"]
+    offset_in_chunk: Int[np.ndarray, " tokens"]
+    in_digest: Bool[np.ndarray, "tokens layers"]  # whether probes will see it
 
 
 class Runner:
@@ -40,9 +53,9 @@ class Runner:
         self.executables = executables
         self.pool = new_pool(bank.model, limits.pages + limits.scratch_pages, limits.page_size)
         self.bucketing = Bucketing(limits)
-        self._uploaded_corrections: WeakKeyDictionary[Learned, jax.Array] = WeakKeyDictionary()
+        self.hooks = HookRunner(bank.model, self.bucketing)
         self.table_width = self._table_width_for(limits.context)
-        # A chunk is encoded behind the preamble, and digested twice over. The scratch pages hold what that adds.
+        # A chunk is encoded behind the preamble, and digested before the instruction. The scratch pages hold those.
         self._chunk_table_width = self._table_width_for(limits.context + limits.slots_in(limits.scratch_pages))
 
     @property
@@ -71,6 +84,18 @@ class Runner:
         blocks = self._launch(programs.encode, len(batch.ids), batch, block=self.bucketing.block)
         return blocks[: self.bucketing.blocks(_token_count(runs) or min_bucket)]
 
+    def encode_by_hook(
+        self, encoder: Encoder, ids: TokenIds, preamble: Sequence[StoredKV], preamble_tokens: int, min_bucket: int = 0
+    ) -> list[KV]:
+        """Return what an encoder makes of a whole chunk, as `encode` does. It needs no pages."""
+        bucket = self.bucketing.whole_chunk(max(len(ids), min_bucket), preamble_tokens)
+        hook = self.hooks.on_device(encoder)
+        on_device = (self.model, hook, list(preamble))
+        from_host = (padded(ids, bucket, 0), np.array(len(ids), np.int32))
+        static = {"block": self.bucketing.block, "preamble_tokens": preamble_tokens, "skeleton": hook.skeleton}
+        blocks = self.executables.get(programs.encode_by_hook, bucket, on_device, from_host, **static)()
+        return blocks[: self.bucketing.blocks(len(ids))]
+
     def quantize(self, blocks: Sequence[KV], tokens: int, dtype: str | None) -> list[StoredKV]:
         """Convert the blocks of one chunk, which has `tokens` tokens, to `dtype`. None leaves them in the model's."""
         if dtype in (None, self.model.dtype.name):
@@ -90,62 +115,55 @@ class Runner:
         chunk_scales = {name: array for name, array in stored[0].items() if name not in PER_TOKEN_ARRAYS}
         return [block | chunk_scales for block in stored]  # equal in all blocks, so one copy is kept
 
-    def place(
-        self,
-        blocks: Sequence[StoredKV],
-        positions: Int[np.ndarray, " tokens"],
-        pages: PageTable,
-        in_digest: Bool[np.ndarray, "layers tokens"] | bool = True,
-        learned: Learned | None = None,
-        features: Float[np.ndarray, "tokens features"] | float = 0,
-    ) -> None:
-        """Write up to `blocks_at_once` blocks into one sequence's pages. A position of -1 marks a row of padding.
-
-        Probes will see the tokens where `in_digest` is true. With `learned`, its correction is added, by `features`.
-        """
+    def place(self, blocks: Sequence[StoredKV], rows: PlacedRows, pages: PageTable, edits: Sequence[Edit] = ()) -> None:
+        """Write up to `blocks_at_once` blocks into one sequence's pages, through the transforms of `edits`."""
         block_count = self.bucketing.blocks_at_once
         bucket = block_count * self.bucketing.block
-        rows = len(positions)
-        keys = blocks[0]["keys"]
-        run = Run(np.zeros(rows, np.int32), positions.clip(0), pages, outputs=0)  # placing reads no ids
+        run = Run(rows.ids, rows.positions.clip(0), pages, outputs=0)
         batch = pad_batch([run], tokens=bucket, sequences=1, width=self._chunk_table_width, outputs=0)
-        batch.sequence_of_row[:rows] = np.where(positions < 0, len(batch.page_tables), 0)  # as `Batch` marks padding
-        padded_digest = np.zeros((len(keys), bucket), bool)
-        padded_digest[:, :rows] = in_digest
+        is_padding = rows.positions < 0
+        batch.sequence_of_row[: len(is_padding)] = np.where(is_padding, len(batch.page_tables), 0)
 
-        correction = None
-        padded_features = None
-        if learned:
-            correction = self._correction_on_device(learned)
-            padded_features = np.zeros((bucket, len(learned.staleness)), np.float32)
-            padded_features[:rows] = features
+        details = None
+        if edits:
+            features = tuple(None if edit.features is None else pad_rows(edit.features, bucket) for edit in edits)
+            details = RowDetails(padded(rows.chunk, bucket, 0), padded(rows.offset_in_chunk, bucket, 0), features)
+        transforms = tuple(self.hooks.on_device(edit.transform) for edit in edits)
+        kinds = tuple((edit.transform._skeleton, edit.feature_count) for edit in edits)
         padded_blocks = [*blocks, *[blocks[0]] * (block_count - len(blocks))]
-        from_host = (batch, padded_digest, padded_features)
-        self._launch(
-            programs.place, bucket, from_host, padded_blocks, correction, dtype=keys.dtype, corrected=bool(learned)
-        )
+        from_host = (batch, pad_rows(rows.in_digest, bucket).T, details)
+        dtype = blocks[0]["keys"].dtype
+        self._launch(programs.place, bucket, from_host, padded_blocks, transforms, dtype=dtype, kinds=kinds)
 
     def probe(
         self,
         runs: Sequence[Run],
         row_weights: Float[np.ndarray, "2 tokens"],
         layers: tuple[int, ...],
-        learned: Learned | None = None,
+        head_weights: Float[np.ndarray, "2 layers heads"] | None = None,
+        takes_max: bool = False,
         adapters: Adapters = (),
         min_bucket: int = 0,
-    ) -> Float[jax.Array, "sequences context"]:
+    ) -> Float[jax.Array, "sequences *layers context"]:
         """Return the attention that each run pays to its sequence. `row_weights` are `Probe.weights`, end to end."""
         sequences = self.bucketing.probes_per_call
         batch = self._make_batch(runs, adapters, self.bucketing.probes, min_bucket, self.table_width, sequences)
         row_weights = np.pad(row_weights.astype(np.float32), ((0, 0), (0, len(batch.ids) - row_weights.shape[1])))
-        head_weights = learned.heads if learned else even_heads(len(layers), self.model.config.heads)
+        if takes_max:
+            return self._launch(programs.peak, len(batch.ids), (batch, row_weights[0] > 0), layers=layers)
+        if head_weights is None:
+            head_weights = even_heads(len(layers), self.model.config.heads)
         from_host = (batch, row_weights, head_weights.astype(np.float32))
         return self._launch(programs.probe, len(batch.ids), from_host, layers=layers)
 
-    def digest(self, runs: Sequence[Run], adapters: Adapters = (), min_bucket: int = 0) -> jax.Array:
-        """Return, by layer and position, the most attention that a later row pays."""
+    def digest(
+        self, runs: Sequence[Run], first_query: int = 0, adapters: Adapters = (), min_bucket: int = 0
+    ) -> Float[jax.Array, "1 layers context"]:
+        """Return, by layer and position, the most attention that a row pays from the position `first_query` on."""
         batch = self._make_batch(runs, adapters, self.bucketing.passes, min_bucket, self._chunk_table_width)
-        return self._launch(programs.digest, len(batch.ids), batch)
+        layers = tuple(range(self.model.config.layers))
+        from_host = (batch, batch.positions >= first_query)
+        return self._launch(programs.peak, len(batch.ids), from_host, layers=layers, of_one_chunk=True)
 
     def drift(self, runs: Sequence[Run], adapters: Adapters = (), min_bucket: int = 0) -> jax.Array:
         """Return how far each row's keys and values move when recomputed, as [2, bucket]."""
@@ -165,12 +183,6 @@ class Runner:
         bucket = self.bucketing.pad(buckets, _token_count(runs), min_bucket)
         return pad_batch(runs, bucket, sequences, width, outputs=0, adapters=self.bank.ensure_loaded(adapters))
 
-    def _correction_on_device(self, learned: Learned) -> jax.Array:
-        if learned not in self._uploaded_corrections:
-            correction = learned.correction.astype(self.model.dtype)
-            self._uploaded_corrections[learned] = self.model.parallel.device_put_kv(correction, head_axis=3)
-        return self._uploaded_corrections[learned]
-
     def _table_width_for(self, tokens: int) -> int:
         """Return how many entries a page table needs for a sequence of up to this many tokens."""
         width = self.limits.pages_for(min(tokens, self.limits.model_context))
@@ -178,6 +190,11 @@ class Runner:
             return width
         # Some layer keeps every token, so no sequence can be longer than the pool.
         return min(width, self.pool.pages * self.limits.num_layer_groups)
+
+
+def pad_rows(rows: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
+    """Pad the first axis to `size`."""
+    return np.concatenate([rows, np.full((size - len(rows), *rows.shape[1:]), filler, rows.dtype)])
 
 
 def _token_count(runs: Sequence[Run]) -> int:

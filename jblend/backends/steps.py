@@ -70,13 +70,16 @@ class StepRunner:
         hidden_states = hidden_by_layer if needs.hidden_states else None
         return StepOutputs(sampled, top, beam_candidates, logits if needs_logits else None, hidden_states)
 
-    def warmup_calls(self, tokens: int) -> list[Callable[[], object]]:
+    def warmup_calls(self, tokens: int, by_layer: bool) -> list[Callable[[], object]]:
         """Return a call on padding alone for each executable that steps of up to `tokens` tokens can need."""
         bucketing = self._bucketing
         model = self._model_without_layers
         calls: list[Callable[[], object]] = [self._upload_changes]
         for decodes_only, buckets in ((False, bucketing.steps), (True, bucketing.decodes)):
             calls += [partial(self._run_model, Decodes(), [], decodes_only, bucket) for bucket in buckets.up_to(tokens)]
+        if by_layer:
+            buckets = bucketing.steps
+            calls += [partial(self._run_model, Decodes(), [], False, bucket, True) for bucket in buckets.up_to(tokens)]
         max_outputs = self._runner.limits.max_outputs
         hidden = model.parallel.device_put(np.zeros((max_outputs, model.config.hidden), model.dtype), jax.P())
         for bucket in bucketing.outputs.up_to(tokens):
@@ -94,9 +97,17 @@ class StepRunner:
             sequences.mark_uploaded(call())
 
     def _run_model(
-        self, decodes: Decodes, computes: Sequence[Compute], decodes_only: bool, min_bucket: int = 0
+        self,
+        decodes: Decodes,
+        computes: Sequence[Compute],
+        decodes_only: bool,
+        min_bucket: int = 0,
+        by_layer: bool = False,
     ) -> programs.HiddenStates:
-        """Pad the rows to a bucket, and launch `programs.step`, or with `decodes_only` the leaner `programs.decode`."""
+        """Pad the rows to a bucket, and launch `programs.step`, or with `decodes_only` the leaner `programs.decode`.
+
+        `by_layer` asks for the step in which rows may keep their cached KV, even if none of these does.
+        """
         runner = self._runner
         sequences = self.sequences
         max_outputs = runner.limits.max_outputs
@@ -107,6 +118,9 @@ class StepRunner:
         else:
             bucket = self._bucketing.pad(self._bucketing.steps, tokens, min_bucket)
             batch = self._make_batch(decodes, computes, tokens=bucket, sequences=len(sequences), outputs=max_outputs)
+        by_layer = by_layer or any(compute.keeps_cached is not None for compute in computes)
+        if by_layer:
+            batch = replace(batch, keeps_cached=self._keeps_cached(len(decodes.sequence_ids), computes, bucket))
         sequence_ids = (*decodes.sequence_ids, *(compute.sequence_id for compute in computes))
         sequence_slots = padded([sequences.slot_by_sequence[id] for id in sequence_ids], len(batch.page_tables), 0)
 
@@ -115,7 +129,7 @@ class StepRunner:
         if decodes_only:
             call = self._executables.get(programs.decode, bucket, on_device, from_host, outputs=max_outputs)
         else:
-            call = self._executables.get(programs.step, bucket, on_device, from_host)
+            call = self._executables.get(programs.step, bucket, on_device, from_host, by_layer=by_layer)
         with uninterrupted():  # the call consumes the old pool and tables
             hidden_states, runner.pool, tables = call()
             sequences.mark_uploaded(tables)
@@ -144,6 +158,17 @@ class StepRunner:
         adapter_slots = padded(self._runner.bank.ensure_loaded(adapters), sequences, NO_ADAPTER)
         page_tables = np.zeros((sequences, 0), np.int32)
         return Batch(ids, positions, sequence_of_row, page_tables, padded(output_rows, outputs, tokens), adapter_slots)
+
+    def _keeps_cached(self, decode_count: int, computes: Sequence[Compute], tokens: int) -> np.ndarray:
+        """Return `Batch.keeps_cached` for the rows that `_make_batch` lays out."""
+        keeps_cached = np.zeros((self._runner.model.config.layers, tokens), bool)
+        start = decode_count
+        for compute in computes:
+            stop = start + len(compute.positions)
+            if compute.keeps_cached is not None:
+                keeps_cached[:, start:stop] = compute.keeps_cached[:, compute.positions]
+            start = stop
+        return keeps_cached
 
     def _sampling_inputs(
         self, rows: Sequence[OutputRow], slot_of_row: np.ndarray, decode_count: int, min_bucket: int = 0

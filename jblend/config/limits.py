@@ -7,18 +7,15 @@ from typing import NamedTuple
 from jblend.config.buckets import cut
 from jblend.config.model import Window
 
-# In tokens. The digest pass holds a piece of a chunk twice, and its scratch pages are set aside for good.
-LONGEST_DIGEST_PIECE = 2048
+LONGEST_DIGEST_PIECE = 2048  # in tokens
 MAX_GPU_ENCODE_TOKENS = 512
-# Of a digest that spans iterations. Its rows meet twice a prefill's keys, and meet them twice: to attend, and to score.
-BUDGET_TOKENS_PER_DIGEST_ROW = 2
 
 
 class BuildCall(NamedTuple):
     """One call of the model, on the way to a chunk's KV or to the ranking for its digests."""
 
     piece: range  # the chunk's tokens that this pass is over: all of them, but for the digest of a long chunk
-    rows: range  # the part of that pass which this call runs. A digest's pass is the piece, an instruction, the piece.
+    rows: range  # the part of that pass which this call runs. A digest's pass is the piece and an instruction.
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,7 @@ class Limits:
     tiered: bool  # a chunk that the device lacks may yet come from host memory or the store
     max_adapters: int
     windows: tuple[Window, ...]  # for each group of layers
-    instruction_tokens: int  # the digest pass puts so many between a chunk and its repetition
+    instruction_tokens: int  # the digest pass puts so many after a chunk
 
     @cached_property
     def num_layer_groups(self) -> int:
@@ -79,14 +76,11 @@ class Limits:
         """Return the calls that encode a chunk, or digest it. No load changes them, so none changes the result."""
         if not is_digest:
             return tuple(BuildCall(range(tokens), rows) for rows in cut(tokens, self.max_encode_tokens))
-        longest_piece = min(LONGEST_DIGEST_PIECE, (self.model_context - self.instruction_tokens) // 2)
-        max_rows = self.max_batched_tokens
-        if 2 * tokens > self.max_batched_tokens:  # it spans iterations
-            max_rows = max(max_rows // BUDGET_TOKENS_PER_DIGEST_ROW, 1)
+        longest_piece = min(LONGEST_DIGEST_PIECE, self.model_context - self.instruction_tokens)
         return tuple(
             BuildCall(piece, rows)
             for piece in cut(tokens, longest_piece)
-            for rows in cut(2 * len(piece) + self.instruction_tokens, max_rows)
+            for rows in cut(len(piece) + self.instruction_tokens, self.max_batched_tokens)
         )
 
     def pages_for(self, tokens: int) -> int:

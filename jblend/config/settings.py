@@ -74,11 +74,13 @@ def _revision(name: str, value: Any) -> str:
     return errors.require_text(name, value)
 
 
-def _preamble(name: str, value: Any) -> str | tuple[int, ...]:
+def checked_preamble(name: str, value: Any, more_names: Sequence[str] = ()) -> str | tuple[int, ...]:
+    """Return a preamble's name, or its token ids."""
     if not isinstance(value, str):
         return errors.require_token_ids(name, value)
-    if value not in ("neutral", "none"):
-        raise errors.invalid_value(name, '"neutral", "none" or token ids', value)
+    names = ("neutral", "none", "bos", *more_names)
+    if value not in names:
+        raise errors.invalid_value(name, ", ".join(f'"{each}"' for each in names) + " or token ids", value)
     return value
 
 
@@ -104,7 +106,7 @@ class Settings:
 
     dtype: Annotated[str | None, lambda name, value: dtype_name(value)] = None
     attention: Annotated[str, _one_of("auto", "xla", "native", "triton", "mosaic")] = "auto"
-    preamble: Annotated[str | Sequence[int] | None, _preamble] = None
+    preamble: Annotated[str | Sequence[int] | None, checked_preamble] = None
     profile: Annotated[str | None, _path] = None
     window: Annotated[int | Sequence[int | None] | None, _window] = None
     sinks: Annotated[int | Sequence[int] | None, _sinks] = None

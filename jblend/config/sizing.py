@@ -2,13 +2,14 @@
 
 import logging
 
-from jblend.config.limits import LONGEST_DIGEST_PIECE, Limits, pages_per_group
+from jblend.config.limits import Limits, pages_per_group
 from jblend.config.model import ModelConfig
 from jblend.config.settings import Settings
 
 log = logging.getLogger(__name__)
 GIB = 2**30
 USUAL_CONTEXT = 8192  # in tokens; a card with no room for a prompt of this length gets a warning
+ROOM_FOR_A_PREAMBLE = 2048  # in tokens; an encoder may ask for another preamble than the engine's, of up to so many
 
 
 def choose_limits(
@@ -24,7 +25,7 @@ def choose_limits(
     page_size = settings.page_size_on(cpu)
     max_sequences = settings.max_sequences or (16 if cpu else 64)
     batched_tokens = settings.max_batched_tokens or min(512 if cpu else 4096, config.context)
-    scratch_tokens = min(max(preamble, LONGEST_DIGEST_PIECE + instruction), config.context)
+    scratch_tokens = min(max(preamble, ROOM_FOR_A_PREAMBLE + instruction), config.context)
     token_kv_bytes = config.kv_numbers * (4 if cpu else itemsize)  # a CPU's pool is float32
 
     if free is None:

@@ -18,6 +18,7 @@ from jblend.engine.input_processor import InputProcessor
 from jblend.engine.inspection import Inspection, Inspector
 from jblend.engine.startup import EngineInfo, EngineParts, start
 from jblend.errors import JblendError
+from jblend.hooks import AnyMethod
 from jblend.host import files
 from jblend.host.clock import Clock
 from jblend.messages.completion import Completion
@@ -26,7 +27,6 @@ from jblend.messages.request import Request, Sampling
 from jblend.scheduler.loop import Loop
 from jblend.scheduler.stats import Stats, stats
 from jblend.scheduler.trace import Trace
-from jblend.selectors import Selector
 from jblend.text.prompt import Prompt, TokenPrompt
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Engine:
         dtype: "DTypeLike | None" = None,
         attention: Literal["auto", "xla", "native", "triton", "mosaic"] = "auto",
         max_model_len: int | None = None,
-        preamble: Literal["neutral", "none"] | Sequence[int] | None = None,
+        preamble: Literal["neutral", "none", "bos"] | Sequence[int] | None = None,
         profile: NameOrPath | None = None,
         window: int | Sequence[int | None] | None = None,
         sinks: int | Sequence[int] | None = None,
@@ -139,7 +139,7 @@ class Engine:
         self,
         prompt: AnyPrompt,
         sampling: Sampling | None = None,
-        selector: Selector | None = None,
+        selector: AnyMethod | None = None,
         *,
         adapter: NameOrPath | None = None,
     ) -> Completion: ...
@@ -149,13 +149,13 @@ class Engine:
         self,
         prompt: Sequence[AnyPrompt],
         sampling: Sampling | None = None,
-        selector: Selector | None = None,
+        selector: AnyMethod | None = None,
         *,
         adapter: BatchAdapters = None,
     ) -> list[Completion]: ...
 
     def generate(
-        self, prompt: Any, sampling: Sampling | None = None, selector: Selector | None = None, *, adapter: Any = None
+        self, prompt: Any, sampling: Sampling | None = None, selector: AnyMethod | None = None, *, adapter: Any = None
     ) -> Any:
         """Answer a prompt, or a list of prompts as one batch. All are checked before any runs.
 
@@ -163,6 +163,7 @@ class Engine:
             prompt: A prompt, or a list of them.
             sampling: How tokens are chosen. By default, greedily and up to 128 of them.
             selector: Which document tokens are recomputed. By default, `selectors.Calibrated(0.15)`.
+                A `Method` adds an encoder or a transform, and one of those alone recomputes nothing.
             adapter: A LoRA adapter's folder, or its hub name with any "@REVISION".
                 A list of prompts also takes a list, with one or None for each.
 
@@ -182,7 +183,7 @@ class Engine:
         self,
         prompt: AnyPrompt,
         sampling: Sampling | None = None,
-        selector: Selector | None = None,
+        selector: AnyMethod | None = None,
         *,
         adapter: NameOrPath | None = None,
     ) -> Iterator[str]:
@@ -201,7 +202,7 @@ class Engine:
         self,
         prompt: AnyPrompt,
         ids: Sequence[int],
-        selector: Selector | None = None,
+        selector: AnyMethod | None = None,
         *,
         adapter: NameOrPath | None = None,
     ) -> Logprobs: ...
@@ -211,12 +212,12 @@ class Engine:
         self,
         prompt: Sequence[AnyPrompt],
         ids: Sequence[Sequence[int]],
-        selector: Selector | None = None,
+        selector: AnyMethod | None = None,
         *,
         adapter: BatchAdapters = None,
     ) -> list[Logprobs]: ...
 
-    def score(self, prompt: Any, ids: Any, selector: Selector | None = None, *, adapter: Any = None) -> Any:
+    def score(self, prompt: Any, ids: Any, selector: AnyMethod | None = None, *, adapter: Any = None) -> Any:
         """Compute the log-probabilities along a given continuation of a prompt, or of several as one batch.
 
         Args:
@@ -249,7 +250,7 @@ class Engine:
         return scores if _is_batch(prompt) else scores[0]
 
     def inspect(
-        self, prompt: AnyPrompt, selector: Selector | None = None, *, adapter: NameOrPath | None = None
+        self, prompt: AnyPrompt, selector: AnyMethod | None = None, *, adapter: NameOrPath | None = None
     ) -> Inspection:
         """Blend a prompt, and return its KV, its selection and the question's attention.
 
@@ -267,7 +268,7 @@ class Engine:
     def add_documents(
         self,
         documents: Sequence[str | Mapping[str, str] | Sequence[int]],
-        selector: Selector | None = None,
+        selector: AnyMethod | None = None,
         *,
         cache_salt: str = "",
         adapter: NameOrPath | None = None,
@@ -354,7 +355,7 @@ class Engine:
         self,
         prompt: AnyPrompt,
         sampling: Sampling | None = None,
-        selector: Selector | None = None,
+        selector: AnyMethod | None = None,
         *,
         arrival: float | None = None,
         adapter: NameOrPath | None = None,
@@ -401,7 +402,7 @@ class Engine:
             pass
         return [handle.result() for handle in handles]
 
-    def warmup(self, selectors: Sequence[Selector] | None = None, max_tokens: int | None = None) -> None:
+    def warmup(self, selectors: Sequence[AnyMethod] | None = None, max_tokens: int | None = None) -> None:
         """Compile ahead, so that no request waits for the compiler.
 
         Args:

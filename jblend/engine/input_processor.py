@@ -13,18 +13,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Float
 
-from jblend import errors, selectors
+from jblend import errors
 from jblend.config.limits import Limits
 from jblend.config.model import ModelConfig
-from jblend.engine import request_checks
+from jblend.engine import hooked, request_checks
 from jblend.errors import JblendError
+from jblend.hooks import AnyMethod, Encoder, Method
+from jblend.hooks.encoder import PROMPTS_PREFIX
+from jblend.hooks.method import NO_RECOMPUTE, as_method
 from jblend.host.hashing import tagged_hash
 from jblend.messages.plan import Warmup
-from jblend.messages.request import DRIFT_LAYER, Adapter, Chunk, Request, Sampling
+from jblend.messages.request import DRIFT_LAYER, Adapter, Chunk, Edit, Request, Sampling
 from jblend.profiles import Learned, Profile
+from jblend.profiles.correction import Correction, prompt_features
 from jblend.selectors import FullPrefill, Selector
-from jblend.selectors.features import features
-from jblend.selectors.named import BUILT_IN_SELECTORS, DEFAULT_SELECTOR
+from jblend.selectors.named import BUILT_IN_SELECTORS
 from jblend.store.keys import DIGEST_OPENING, chunk_key, digest_key, digest_size
 from jblend.text.preamble import preamble_ids
 from jblend.text.prompt import Prompt, TokenIds, TokenPrompt, checked_document
@@ -54,15 +57,19 @@ class InputProcessor:
     config: ModelConfig
     limits: Limits
     tokenizer: Tokenizer | None
-    model_key: bytes  # stands for the weights, the config, the dtypes and any adapter in chunk keys
+    model_key: bytes  # stands for the weights, the config, the dtypes and any adapter or encoder in chunk keys
     preamble: TokenIds  # each chunk is encoded behind these tokens
-    instruction: TokenIds  # the digest pass puts these between a chunk and its repetition
+    instruction: TokenIds  # the digest pass puts these after a chunk
     profile: Profile
     tiers: "Tiers | None" = None
     adapters: "Adapters | None" = None  # reads adapters by name
     seed_source: Random = field(default_factory=SystemRandom)  # for requests that have no seed
     adapter: Adapter | None = None
+    hook_checks: hooked.HookChecks | None = None
+    encoder: Encoder | None = None  # one with an `encode` of its own
+    extra_tokens: hooked.ExtraTokens = (0, 0)
     already_said: set[str] = field(default_factory=set)  # all variants share it
+    named_preambles: dict[str | None, TokenIds] = field(default_factory=dict)  # and this
 
     def with_adapter(self, name: str | os.PathLike[str] | None) -> "InputProcessor":
         """Return the variant for a LoRA adapter. Its chunks have other keys, and it uses nothing that was learned."""
@@ -75,10 +82,40 @@ class InputProcessor:
         return replace(self._without_learned(), model_key=key, adapter=adapter)
 
     def with_preamble(self, preamble: str | Sequence[int] | None) -> "InputProcessor":
-        """Return the variant for one of the `preambles` that `Engine.from_settings` was given."""
-        ids = preamble_ids(preamble, self.tokenizer)[: self.config.context - 1]
-        assert len(ids) <= self.limits.slots_in(self.limits.scratch_pages), "the engine has no room for this preamble"
-        return replace(self, preamble=ids)
+        """Return the variant whose chunks are encoded behind another preamble."""
+        if preamble is None or isinstance(preamble, str):
+            if preamble not in self.named_preambles:
+                self.named_preambles[preamble] = preamble_ids(preamble, self.tokenizer)
+            preamble = self.named_preambles[preamble]
+        ids = errors.require_in_vocabulary("the preamble", tuple(preamble), self.config.vocabulary)
+        ids = ids[: self.config.context - 1]
+        room = self.limits.slots_in(self.limits.scratch_pages) - self.limits.page_size
+        if len(ids) > room:
+            raise JblendError(f"the preamble has {len(ids):,} tokens, and this engine has room for {room:,}")
+        return self if ids == self.preamble else replace(self, preamble=ids)
+
+    def with_encoder(self, encoder: Encoder | None, prefix: TokenIds | None = None) -> "InputProcessor":
+        """Return the variant for an encoder. `prefix` is that of the prompt, if there is one.
+
+        An encoder with an `encode` of its own has other chunk keys, and uses nothing that was learned.
+        """
+        if encoder is None:
+            return self
+        preamble = hooked.preamble_of(encoder)
+        if preamble == PROMPTS_PREFIX:
+            if prefix is None:
+                raise JblendError("this encoder goes by each prompt's prefix, so it cannot encode a document alone")
+            preamble = prefix
+        variant = self if preamble is None else self.with_preamble(preamble)
+        extra_tokens = hooked.extra_tokens_of(encoder)
+        if not encoder._has_own_encode:
+            return variant
+        if self.adapter:
+            raise JblendError(
+                "an encoder with its own `encode` gets the model without adapters, so it takes no adapter"
+            )
+        key = tagged_hash(model=self.model_key, encoder=encoder._fingerprint)
+        return replace(variant._without_learned(), model_key=key, encoder=encoder, extra_tokens=extra_tokens)
 
     def with_profile(self, profile: Profile) -> "InputProcessor":
         return replace(self, profile=profile)
@@ -87,7 +124,7 @@ class InputProcessor:
         self,
         prompt: Prompt | TokenPrompt,
         sampling: Sampling | None = None,
-        selector: Selector | None = None,
+        selector: AnyMethod | None = None,
         continuations: tuple[TokenIds | None, ...] = (),
     ) -> Request:
         """Tokenize and check a prompt, and say what its selector will need.
@@ -95,8 +132,24 @@ class InputProcessor:
         `continuations` are scored after the answer, over the same KV. None among them stands for the answer itself.
         """
         created_at = time.time()
-        prompt = self.tokenize(prompt)
-        selector = _checked_selector(selector)
+        prompt, indexed = self._lay_out(prompt)
+        method = as_method(selector)
+        variant = self.with_encoder(method.encoder, prompt.prefix)
+        variant.link_indexed(indexed, prompt.cache_salt)
+        if variant.extra_tokens[1] and any(prompt.chunks) and not prompt.question:
+            raise JblendError(
+                "the prompt would end in an encoder's extra token, which predicts nothing; add a question"
+            )
+        return replace(variant._request(prompt, sampling, method, continuations), created_at=created_at)
+
+    def _request(
+        self, prompt: TokenPrompt, sampling: Sampling | None, method: Method, continuations: tuple[TokenIds | None, ...]
+    ) -> Request:
+        """Do the rest of `make_request`, in the variant for the method's encoder."""
+        selector = method.selector
+        if any(self.extra_tokens):
+            hooked.refuse_passes_over_extra_tokens(selector)
+        prompt = hooked.with_extra_tokens(prompt, self.extra_tokens)
         sampling = Sampling() if sampling is None else sampling
         if not isinstance(sampling, Sampling):
             raise errors.invalid_value("sampling", "a Sampling", sampling)
@@ -111,70 +164,98 @@ class InputProcessor:
         layers = self.probed_layers(selector)
         chunks = self._chunks(prompt, selector)
         learned = self._learned_for(selector) if chunks else None
-        if chunks and selector.needs().calibrated and 0 < selector.ratio < 1 and not learned and not self.adapter:
+        could_be_learned = chunks and not self.adapter and not self.encoder
+        if could_be_learned and selector.needs().calibrated and 0 < selector.ratio < 1 and not learned:
             self._say_once(NO_PROFILE)
+        edits = self._edits(method, prompt) if chunks else ()
         request = Request(
             prompt=prompt,
             sampling=sampling,
             selector=selector,
             probed_layers=layers,
             chunks=chunks,
-            features=self.features(prompt) if learned else None,
             measures_drift=self.needs_drift(selector),
-            learned=learned,
+            edits=edits,
+            head_weights=learned.heads if learned and learned.layers == layers else None,
+            takes_max=selector.needs().reduce == "max",
+            staleness=np.exp(edits[0].features @ learned.staleness) if learned else None,
+            is_extra=hooked.extra_token_mask(prompt, self.extra_tokens) if chunks else None,
+            model_layers=self.config.layers,
             continuations=continuations,
             adapter=self.adapter,
-            created_at=created_at,
         )
         request_checks.check_outputs(request, self.config, self.limits)
         request_checks.check_pages(request, self.limits)
+        if self.encoder and self.hook_checks:
+            for chunk in chunks:
+                self.hook_checks.check_encoder(self.encoder, len(chunk.ids), chunk.preamble_length)
         return request
 
-    def scoring_request(self, prompt: Prompt | TokenPrompt, ids: Sequence[int], selector: Selector | None) -> Request:
+    def scoring_request(self, prompt: Prompt | TokenPrompt, ids: Sequence[int], selector: AnyMethod | None) -> Request:
         """Make a request that generates nothing, and scores the continuation `ids`."""
         continuation = errors.require_token_ids("the continuation", ids)
         request = self.make_request(prompt, Sampling(1), selector, (continuation,))
         return replace(request, generates=False)
 
-    def document_requests(self, documents: Sequence[Any], selector: Selector | None, salt: str) -> list[Request]:
+    def document_requests(self, documents: Sequence[Any], selector: AnyMethod | None, salt: str) -> list[Request]:
         """Make a request for each chunk of these documents, which only fills the chunk cache."""
         created_at = time.time()
         salt = errors.require_text("cache_salt", salt)
-        selector = _checked_selector(selector)
-        if not self._needs_digest(selector) and not isinstance(selector, FullPrefill):
-            selector = selectors.Random(0)  # it asks for nothing but the KV
+        given = as_method(selector)
+        variant = self.with_encoder(given.encoder)
+        needs_more_than_kv = variant._needs_digest(given.selector) or isinstance(given.selector, FullPrefill)
+        method = Method(given.selector if needs_more_than_kv else NO_RECOMPUTE)
         requests = []
         for index, document in enumerate(errors.require_list("documents", documents, "strings or lists of token ids")):
             with errors.prefixed(f"document {index}"):
-                for ids in self._chunk_ids(document, salt):
+                for ids in variant._chunk_ids(document, salt):
                     prompt = Prompt.from_ids((), [ids], (), cache_salt=salt)
                     if prompt.ids:
-                        requests.append(self.make_request(prompt, Sampling(1), selector))
+                        requests.append(variant._request(prompt, Sampling(1), method, ()))
         return [replace(request, encode_only=True, created_at=created_at) for request in requests if request.chunks]
 
-    def warmup_for(self, given: Sequence[Selector] | None, max_tokens: int | None) -> Warmup:
+    def warmup_for(self, given: Sequence[AnyMethod] | None, max_tokens: int | None) -> Warmup:
         """Say which executables requests with these selectors can need. None stands for all built-in ones."""
         listed = BUILT_IN_SELECTORS.values() if given is None else errors.require_list("selectors", given, "selectors")
-        blending = [selector for selector in map(_checked_selector, listed) if not isinstance(selector, FullPrefill)]
+        methods = [method for method in map(as_method, listed) if not isinstance(method.selector, FullPrefill)]
+        blending = [method.selector for method in methods]
         tokens = self.limits.max_batched_tokens
         if max_tokens is not None:
             tokens = errors.require_int("max_tokens", max_tokens, 1)
-        # A request with an adapter probes the critical layers, which may not be the learned ones.
-        variants = [self, self._without_learned()] if self.adapters else [self]
-        probed = {variant.probed_layers(selector) for variant in variants for selector in blending}
+        probes = set()
+        edits = []
+        encoders = []
+        sample = TokenPrompt(prefix=(), chunks=((0,),), question=(0,))
+        for method in methods:
+            variant = self.with_encoder(method.encoder, prefix=())
+            if variant.encoder and self.hook_checks:
+                self.hook_checks.check_encoder(variant.encoder, 1, len(variant.preamble))
+                encoders.append((variant.encoder, variant.preamble))
+            # A request with an adapter uses nothing that was learned, and so may probe other layers.
+            for each in [variant, variant._without_learned()] if self.adapters else [variant]:
+                probes.add((each.probed_layers(method.selector), method.selector.needs().reduce == "max"))
+                edits.append(tuple(edit.of_rows(slice(0)) for edit in each._edits(method, sample)))
         return Warmup(
             tokens=tokens,
             blends=bool(blending),
-            probes=sorted(probed - {()}),
+            probes=sorted(probe for probe in probes if probe[0]),
             digests=any(map(self._needs_digest, blending)),
             drifts=any(map(self.needs_drift, blending)),
-            learned=self._learned if any(map(self._learned_for, blending)) else None,
+            edits=[each for each in edits if each],
+            encoders=encoders,
+            by_layer=any(selector._selects_for_itself for selector in blending),
         )
 
     def tokenize(self, prompt: Prompt | TokenPrompt) -> TokenPrompt:
         """Lay the prompt out by the chat template, with indexed documents replaced by their chunks."""
+        tokenized, indexed = self._lay_out(prompt)
+        self.link_indexed(indexed, tokenized.cache_salt)
+        return tokenized
+
+    def _lay_out(self, prompt: Prompt | TokenPrompt) -> tuple[TokenPrompt, list["Document"]]:
+        """Return a prompt's tokens, and the records of the indexed documents that it names."""
         if isinstance(prompt, TokenPrompt):
-            return prompt
+            return prompt, []
         if not isinstance(prompt, Prompt):
             raise errors.invalid_value("the prompt", "a Prompt, such as Prompt(question=...)", prompt)
         texts = [prompt.system or "", prompt.question, prompt.answer_start]
@@ -188,9 +269,7 @@ class InputProcessor:
             characters += sum(len(text.rstrip()) for text in chunks)
             self._tokenizer_for(characters)  # so that a prompt is refused before its other ids are looked up
             documents += chunks
-        tokenized = self._tokenizer_for(characters).lay_out(replace(prompt, documents=documents))
-        self.link_indexed(indexed, prompt.cache_salt)
-        return tokenized
+        return self._tokenizer_for(characters).lay_out(replace(prompt, documents=documents)), indexed
 
     def tokenize_document(self, document: str) -> TokenIds:
         """Return the ids that a document has as a chunk of any prompt."""
@@ -213,7 +292,10 @@ class InputProcessor:
         """In the background, add the keys that documents have here to their records, so that `rm` finds that KV."""
         new_keys: dict[str, set[bytes]] = defaultdict(set)
         for document in documents:
-            keys = {self.chunk_key(self.tokenize_document(text), salt) for text in document.chunks}
+            chunks = (
+                hooked.with_extra_ids(self.tokenize_document(text), self.extra_tokens) for text in document.chunks
+            )
+            keys = {self.chunk_key(ids, salt) for ids in chunks}
             new_keys[document.id] |= keys - document.keys
         for id, keys in new_keys.items():
             if keys:
@@ -226,12 +308,7 @@ class InputProcessor:
 
     def features(self, prompt: TokenPrompt) -> Float[np.ndarray, "chunk_tokens features"]:
         """Compute the features of each chunk token, which a profile's correction and staleness are weights on."""
-        tokenizer = self._tokenizer_for()
-        starts_mid_line = []
-        for start, _ in prompt.chunk_spans:
-            follows_a_chunk = start > len(prompt.prefix)
-            starts_mid_line.append(follows_a_chunk and not tokenizer.decode([prompt.ids[start - 1]]).endswith("\n"))
-        return features(prompt, starts_mid_line, self.config.vocabulary)
+        return prompt_features(prompt, self.detokenize, self.config.vocabulary)
 
     def probed_layers(self, selector: Selector) -> tuple[int, ...]:
         """Return the layers at which the selector wants the question's attention."""
@@ -259,6 +336,20 @@ class InputProcessor:
         """What the profile has learned, if it was learned behind this preamble."""
         return self.profile.for_preamble(self.preamble).learned
 
+    @cached_property
+    def _correction(self) -> Correction:
+        assert self._learned is not None
+        return Correction(self._learned.correction, self.config.vocabulary)
+
+    def _edits(self, method: Method, prompt: TokenPrompt) -> tuple[Edit, ...]:
+        """Return the transforms of a request, checked and with their features: any learned one, then the method's."""
+        correction = self._correction if self._learned_for(method.selector) else None
+        transforms = [transform for transform in (correction, method.transform) if transform is not None]
+        edits = tuple(hooked.make_edit(transform, prompt, self.detokenize) for transform in transforms)
+        if method.transform and self.hook_checks:
+            self.hook_checks.check_transform(method.transform, edits[-1].feature_count)
+        return edits
+
     def _learned_for(self, selector: Selector) -> Learned | None:
         return self._learned if selector.needs().calibrated else None
 
@@ -273,7 +364,7 @@ class InputProcessor:
         needs_digest = self._needs_digest(selector)
         salt = prompt.cache_salt
         chunks = []
-        for ids, (start, _) in zip(prompt.chunks, prompt.chunk_spans, strict=True):
+        for index, (ids, (start, _)) in enumerate(zip(prompt.chunks, prompt.chunk_spans, strict=True)):
             if not ids:
                 continue
             needs_ranking = needs_digest and len(ids) > DIGEST_OPENING
@@ -286,6 +377,8 @@ class InputProcessor:
                 digest_size=digest_size(len(ids), digest_share),
                 digest_key=digest_key(self.model_key, self.instruction, ids, salt) if needs_ranking else None,
                 adapter=self.adapter,
+                encoder=self.encoder,
+                index=index,
             )
             chunks.append(chunk)
         return tuple(chunks)
@@ -312,12 +405,3 @@ class InputProcessor:
             limit = request_checks.describe_context(self.config, self.limits)
             raise JblendError(f"the prompt has {characters:,} characters, far over {limit} tokens")
         return self.tokenizer
-
-
-def _checked_selector(selector: Any) -> Selector:
-    if selector is None:
-        return DEFAULT_SELECTOR
-    if not isinstance(selector, Selector):
-        raise errors.invalid_value("the selector", "a Selector, such as selectors.QCFuse(0.15)", selector)
-    errors.require_finite("ratio", selector.ratio)  # a subclass may have replaced __post_init__
-    return selector

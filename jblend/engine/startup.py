@@ -124,6 +124,7 @@ def start(
         profile=profile,
         tiers=tiers,
         adapters=adapters,
+        hook_checks=runner.hooks,
         seed_source=Random(parallel.least_of_hosts(SystemRandom().getrandbits(62))),  # all hosts must sample alike
     )
     loop = Loop(limits, backend, WallClock(), tokenizer, eos, settings.trace, loader, parallel.spans_hosts)

@@ -9,13 +9,14 @@ from math import ceil
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jblend.config.limits import BuildCall
+from jblend.hooks import Encoder
 from jblend.messages.completion import RowDetail
-from jblend.messages.request import Adapter, Chunk, Sampling
-from jblend.profiles import Learned
+from jblend.messages.request import Adapter, Chunk, Edit, Sampling
 from jblend.store.memory import CacheEntry
+from jblend.text.prompt import TokenIds
 
 PageTable = Int[np.ndarray, " width"]  # a sequence's page ids, in order of position
 DeferralReason = Literal["sequence_budget", "token_budget", "kv_capacity", "adapter_slots"]
@@ -37,6 +38,11 @@ def read_only(array: np.ndarray) -> np.ndarray:
 def mean_of_last(rows: int, *counts: int) -> Float[np.ndarray, "counts tokens"]:
     """Return, for each count, the weights over `rows` rows that average the last `count` of them."""
     return np.array([(np.arange(rows) >= rows - count) / max(count, 1) for count in counts], np.float32)
+
+
+def join_attention(earlier: Any, later: np.ndarray, takes_max: bool) -> np.ndarray:
+    """Join what two pieces of one probe measured. `earlier` is 0 before the first."""
+    return np.maximum(earlier, later) if takes_max else earlier + later
 
 
 class Admission(NamedTuple):
@@ -82,8 +88,7 @@ class Placement(NamedTuple):
     pages: PageTable
     tokens: Int[np.ndarray, " context"]  # the whole sequence
     drift_positions: Int[np.ndarray, " tokens"]  # the rows of the drift pass; empty if there is none
-    learned: Learned | None  # its correction is added, by the chunk's `features`
-    features: Float[np.ndarray, "chunk_tokens features"] | None
+    edits: tuple[Edit, ...]  # with the features of this chunk's tokens
     is_final: bool  # if not, it is only there for the probe, and is placed again after the selection
 
     @property
@@ -117,6 +122,8 @@ class Compute:
     outputs: int  # so many of the last rows yield logits
     sampling_metadata: SamplingMetadata
     scoring: bool  # each of those returns its whole distribution, and samples no token
+    # By position, where a row is computed but leaves the cached KV as it is. None if every row writes in every layer.
+    keeps_cached: Bool[np.ndarray, "layers context"] | None = None
 
 
 class Decodes(NamedTuple):
@@ -133,7 +140,7 @@ class Decodes(NamedTuple):
 class Probe:
     """Run the question over the placed chunks, and measure the attention that it pays to each position.
 
-    A question that is over an iteration's budget is split like a prefill, and the pieces' attention adds up.
+    A question that is over an iteration's budget is split like a prefill, and `join_attention` joins the pieces.
     """
 
     sequence_id: int
@@ -143,8 +150,9 @@ class Probe:
     num_measured_rows: int  # the attention of so many last rows is averaged
     layers: tuple[int, ...]
     pages: PageTable
-    learned: Learned | None  # has weights for the heads
-    num_ending_rows: int  # with `learned`, so many last rows count again, by head weights of their own
+    head_weights: Float[np.ndarray, "2 layers heads"] | None  # for the measured rows, and for the ending
+    num_ending_rows: int  # with `head_weights`, so many last rows count again
+    takes_max: bool  # it reports each layer's maximum over heads and measured rows, in place of one mean
     adapter: Adapter | None
 
     @property
@@ -161,9 +169,9 @@ class Probe:
         return mean_of_last(len(self.all_positions), self.num_measured_rows, self.num_ending_rows)[:, self.rows]
 
     @property
-    def kind(self) -> tuple[tuple[int, ...], int]:
+    def kind(self) -> tuple[tuple[int, ...], int, bool]:
         """Probes of one kind can share a call."""
-        return self.layers, id(self.learned)
+        return self.layers, id(self.head_weights), self.takes_max
 
     @property
     def cost(self) -> int:
@@ -227,7 +235,7 @@ class PlanResult:
         distributions: For a compute that scores, the log-probabilities at each output row.
         prompt_logprobs: If asked for, each prompt token's log-probability and the likeliest tokens in its place.
         details: What else was asked of a row that sampled a token.
-        attention: What each probe measured.
+        attention: What each probe measured. One that takes the maximum has a row for each of its layers.
         drift: What the drift pass measured in the keys and in the values, for each placed chunk.
         seconds: The time of each kind of work: copy, encode, digest, place, drift, step and probe.
     """
@@ -239,7 +247,7 @@ class PlanResult:
     distributions: dict[int, list[Float[np.ndarray, " vocabulary"]]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[tuple[float, dict[int, float] | None]]] = field(default_factory=dict)
     details: dict[int, RowDetail] = field(default_factory=dict)
-    attention: dict[int, Float[np.ndarray, " context"]] = field(default_factory=dict)
+    attention: dict[int, Float[np.ndarray, "*layers context"]] = field(default_factory=dict)
     drift: dict[int, list[Float[np.ndarray, "2 tokens"]]] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
 
@@ -249,10 +257,12 @@ class Warmup(NamedTuple):
 
     tokens: int  # the most in one step
     blends: bool  # chunks will be encoded and placed
-    probes: list[tuple[int, ...]]  # the layers of each kind of probe
+    probes: list[tuple[tuple[int, ...], bool]]  # each kind's layers, and whether it takes the maximum
     digests: bool
     drifts: bool
-    learned: Learned | None
+    edits: list[tuple[Edit, ...]]  # those of each kind of placement, with no rows of features
+    encoders: list[tuple[Encoder, TokenIds]]  # each with its preamble
+    by_layer: bool  # a selector may return a set of tokens for each layer
 
 
 class Backend(Protocol):

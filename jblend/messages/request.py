@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jblend import errors
-from jblend.config.limits import Limits
+from jblend.config.limits import BuildCall, Limits
 from jblend.errors import JblendError
-from jblend.profiles import Learned
+from jblend.hooks import Encoder, Transform
 from jblend.selectors import Selector
 from jblend.text.prompt import TokenIds, TokenPrompt
 
@@ -135,6 +136,29 @@ class Chunk:
     digest_size: int  # its digest is so many of its tokens, which are all of it that a probe sees
     digest_key: bytes | None  # of the ranking that picks those; None if the digest needs no ranking
     adapter: Adapter | None
+    encoder: Encoder | None = field(default=None, compare=False)  # one with an `encode` of its own; it is in `key`
+    index: int = 0  # among the prompt's chunks
+
+    def build_calls(self, limits: Limits, is_digest: bool) -> tuple[BuildCall, ...]:
+        """Return the calls that encode it, or digest it. An encoder takes the whole chunk in one."""
+        tokens = range(len(self.ids))
+        if self.encoder and not is_digest:
+            return (BuildCall(tokens, tokens),)
+        return limits.build_calls(len(tokens), is_digest)
+
+
+class Edit(NamedTuple):
+    """A transform, with the features that it has computed for some chunk tokens."""
+
+    transform: Transform
+    features: Float[np.ndarray, "tokens features"] | None
+
+    @property
+    def feature_count(self) -> int | None:
+        return None if self.features is None else self.features.shape[1]
+
+    def of_rows(self, rows: slice) -> "Edit":
+        return self if self.features is None else Edit(self.transform, self.features[rows])
 
 
 @dataclass(frozen=True)
@@ -147,8 +171,13 @@ class Request:
     probed_layers: tuple[int, ...]  # at which the selector wants the question's attention
     chunks: tuple[Chunk, ...]  # those whose cached KV is reused: none under full prefill
     measures_drift: bool = False  # placing a chunk also recomputes its KV at `DRIFT_LAYER`, to see how it changes
-    learned: Learned | None = None  # if the selector asks for it, and the profile has it
-    features: Float[np.ndarray, "chunk_tokens features"] | None = field(default=None, compare=False)  # with `learned`
+    edits: tuple[Edit, ...] = field(default=(), compare=False)  # made in this order as its chunks are placed
+    # The probe's weights for the whole question, and for its ending. By default, the mean over the whole question.
+    head_weights: Float[np.ndarray, "2 probed_layers heads"] | None = field(default=None, compare=False)
+    takes_max: bool = False  # the probe takes the maximum over heads and queries instead
+    staleness: Float[np.ndarray, " chunk_tokens"] | None = field(default=None, compare=False)  # for the selector
+    is_extra: Bool[np.ndarray, " chunk_tokens"] | None = field(default=None, compare=False)  # an encoder added it
+    model_layers: int = 1
     generates: bool = True  # False if it only scores its continuations
     # Continuations to score after the answer, one by one over the prompt's KV. None is the answer itself.
     continuations: tuple[TokenIds | None, ...] = ()

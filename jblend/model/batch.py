@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from jblend import errors
 from jblend.errors import JblendError
@@ -47,6 +47,8 @@ class Batch:
     output_rows: Int[Array | np.ndarray, " outputs"]  # those that yield a hidden state; padding points past the last
     adapter_slots: Int[Array | np.ndarray, " sequences"]  # each sequence's LoRA adapter, or `NO_ADAPTER`
     decodes_only: bool = struct.field(pytree_node=False, default=False)  # a promise that each run is one token
+    # Where a row goes through a layer without writing its KV there, and so attends to what its slot already holds.
+    keeps_cached: Bool[Array | np.ndarray, "layers tokens"] | None = None
 
 
 def batch(model: Model, pool: Pool, *runs: Run, size: int | None = None) -> Batch:

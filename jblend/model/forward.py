@@ -100,6 +100,7 @@ class DecoderLayer:
         self._record_qkv = record_qkv
         self._rope = rope_tables(model.config, jnp.asarray(batch.positions))
         self.kv_slots = kv_slots(batch, pool)
+        self._keeps_cached = batch.keeps_cached
         self._page_tables = page_tables_by_group(batch, pool)
         self.all_rows = _row_metadata(model, pool, batch)
 
@@ -110,7 +111,10 @@ class DecoderLayer:
             state.hidden
         )
         queries = apply_rope(queries, self._rope)
-        pool = write_kv(state.pool, index[None], self.kv_slots, apply_rope(keys, self._rope)[None], values[None])
+        slots = self.kv_slots
+        if self._keeps_cached is not None:  # a slot past the pool's end is not written
+            slots = jnp.where(self._keeps_cached[index][None], state.pool.pages * state.pool.page_size, slots)
+        pool = write_kv(state.pool, index[None], slots, apply_rope(keys, self._rope)[None], values[None])
         recorded = state.recorded
         if self._record_qkv:
             recorded = self._record_qkv(recorded, index, queries, keys, values)

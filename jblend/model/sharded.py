@@ -21,6 +21,7 @@ def sharded(returns: Any, **argument_specs: Any) -> Callable[[Op], Op]:
     """Decorate an op whose first arguments are `model` and `pool`, to run under `jax.shard_map` on several devices.
 
     `returns` has the partition specs of its results. Other arguments are replicated, unless in `argument_specs`.
+    There, a function makes an argument's specs from the model and that argument.
     """
 
     def decorate(op: Op) -> Op:
@@ -30,8 +31,14 @@ def sharded(returns: Any, **argument_specs: Any) -> Callable[[Op], Op]:
             if model.parallel.mesh is None:
                 return op(model, pool, *args, **kwargs)
             arguments = inspect.signature(op).bind(model, pool, *args, **kwargs).arguments
-            specs = argument_specs | {"model": model_specs(model), "pool": replace(pool, **POOL_SPECS), "batch": P()}
+            specs: dict[str, Any] = {"model": model_specs(model), "pool": replace(pool, **POOL_SPECS), "batch": P()}
+            specs |= argument_specs
             to_split = {name: arguments[name] for name in specs if arguments.get(name) is not None}
+
+            in_specs = {
+                name: specs[name](model, value) if callable(specs[name]) else specs[name]
+                for name, value in to_split.items()
+            }
 
             def on_one_device(shards: dict[str, Any]) -> Any:
                 smaller_model = replace(shards["model"], config=model.parallel.per_device_config(model.config))
@@ -40,7 +47,7 @@ def sharded(returns: Any, **argument_specs: Any) -> Callable[[Op], Op]:
             return jax.shard_map(
                 on_one_device,
                 mesh=model.parallel.mesh,
-                in_specs=({name: specs[name] for name in to_split},),
+                in_specs=(in_specs,),
                 out_specs=jax.tree.map(lambda spec: specs["pool"] if spec is POOL else spec, returns),
                 check_vma=False,  # kernels do not say how their results vary
             )(to_split)

@@ -8,11 +8,14 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float
 
+from jblend.errors import JblendError
+from jblend.hooks import EncoderInput
 from jblend.model.batch import Batch
 from jblend.model.forward import forward
 from jblend.model.parallel import split_on_axis
 from jblend.model.pool import Pool
 from jblend.model.sharded import POOL, sharded
+from jblend.model.traced_hook import TracedHook
 from jblend.model.weights import Model
 
 
@@ -50,3 +53,15 @@ def encode(model: Model, pool: Pool, batch: Batch) -> tuple[KV, Pool]:
 
     state = forward(model, pool, batch, stop_layer=config.layers - 1, recorded=KV(empty, empty), record_qkv=record_kv)
     return jax.tree.map(lambda array: array.astype(model.dtype), state.recorded), state.pool
+
+
+def run_encoder(encoder: TracedHook, model: Model, ids: Array, length: Array, past: KV | None) -> KV:
+    """Call an encoder's `encode`, check what it returns, and give that the model's dtype."""
+    config = model.config
+    kv = encoder.hook.encode(model, EncoderInput(ids, length, past))
+    if not isinstance(kv, KV):
+        raise JblendError(f"encode must return an ops.KV, not a {type(kv).__name__}")
+    shape = (config.layers, len(ids), config.kv_heads, config.head_dim)
+    if kv.keys.shape != shape or kv.values.shape != shape:
+        raise JblendError(f"encode must return KV with a row for each of chunk.ids, {shape}, not {kv.keys.shape}")
+    return KV(kv.keys.astype(model.dtype), kv.values.astype(model.dtype))

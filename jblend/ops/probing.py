@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, P, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jblend.errors import JblendError
 from jblend.model.batch import Batch, kv_slots
@@ -99,16 +99,23 @@ def _importance(model: Model, pool: Pool, batch: Batch, queries: Array, layers: 
     return model.parallel.all_reduce(jnp.stack(sums).sum(0)) / (len(layers) * model.parallel.devices)
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="layers")
 @sharded(returns=P(), queries=split_on_axis(2))
 def peak_attention(
-    model: Model, pool: Pool, batch: Batch, queries: Queries
-) -> Float[Array, "layers sequences context"]:
-    """Return the score that digests go by: in each layer, the most attention from any head of any later token."""
+    model: Model, pool: Pool, batch: Batch, queries: Queries, layers: Sequence[int], counts: Bool[Array, " tokens"]
+) -> Float[Array, "picked sequences context"]:
+    """Return, by layer, the most attention that a position gets from any head of a later row that `counts`."""
+    # The kernel takes every row, so the others become padding, which must come last.
+    order = jnp.argsort(~counts, stable=True)
+    sequence_of_row = jnp.where(counts, batch.sequence_of_row, len(batch.page_tables))
+    batch = replace(batch, positions=batch.positions[order], sequence_of_row=sequence_of_row[order])
+    queries = queries[:, order]
+
     peaks = []
-    for picked, pool_layers, layout, window in _split_by_group(model, pool, batch, range(model.config.layers)):
+    for picked, pool_layers, layout, window in _split_by_group(model, pool, batch, layers):
         peaks.append(model.kernels.peak(queries[picked], pool.keys, pool_layers, layout, window))
-    layer_order = _as_index(np.argsort(np.ravel(pool.groups)).tolist(), model.config.layers)
+    by_group = [index for members in pool.groups for index, layer in enumerate(layers) if layer in members]
+    layer_order = _as_index(np.argsort(by_group).tolist(), len(layers))
     return model.parallel.all_reduce_max(jnp.concatenate(peaks)[layer_order])
 
 

@@ -1,8 +1,9 @@
 """A sequence's chunks on their way into its pages, and the selection of their tokens to recompute."""
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
+from jblend.messages.plan import join_attention, read_only
 from jblend.messages.request import Chunk, Request
 from jblend.store.memory import CacheEntry, ChunkCache
 
@@ -14,7 +15,7 @@ class BlendState:
     """
 
     __slots__ = (
-        "_request", "drift", "loaded", "num_encoded_tokens", "num_placed", "num_placed_for_selection",
+        "_request", "drift", "keeps_cached", "loaded", "num_encoded_tokens", "num_placed", "num_placed_for_selection",
         "num_probed_rows", "pinned", "probed_attention", "scores", "selected", "start", "stop",
     )  # fmt: skip
 
@@ -24,6 +25,7 @@ class BlendState:
         self.stop = len(request.prompt.ids) - len(request.prompt.question)
         self.selected: Int[np.ndarray, " selected"] | None = None  # positions; None until the selection is made
         self.scores = np.zeros(self.stop - self.start)
+        self.keeps_cached: Bool[np.ndarray, "layers context"] | None = None  # see `Compute`
         self.num_encoded_tokens = 0
         self.pinned: dict[bytes, None] = {}  # the keys that it has pinned in the chunk cache, in order
         self.loaded: dict[bytes, CacheEntry | None] = {}  # from the lower tiers, and not pinned yet; None is a miss
@@ -34,7 +36,7 @@ class BlendState:
         self.num_placed_for_selection = 0  # those that a probe can see, which counts outlines too
         self.drift: list[Float[np.ndarray, "2 tokens"]] = []  # of each of those, until the selection is made
         self.num_probed_rows = 0  # of a question that spans iterations
-        self.probed_attention: Float[np.ndarray, " chunk_tokens"] | float = 0.0  # what those rows have paid
+        self.probed_attention: Float[np.ndarray, "*layers chunk_tokens"] | float = 0.0  # what those rows paid
 
     @property
     def all_placed(self) -> bool:
@@ -99,14 +101,21 @@ class BlendState:
         if self.selected is None:
             self.drift += drift
 
-    def note_probed(self, num_rows: int, attention: Float[np.ndarray, " context"]) -> None:
+    def note_probed(self, num_rows: int, attention: Float[np.ndarray, "*layers context"]) -> None:
         self.num_probed_rows += num_rows
-        self.probed_attention = self.probed_attention + attention[self.start : self.stop]
+        of_chunks = attention[..., self.start : self.stop]
+        self.probed_attention = join_attention(self.probed_attention, of_chunks, self._request.takes_max)
 
-    def set_selection(self, positions: Int[np.ndarray, " selected"], scores: np.ndarray) -> None:
+    def set_selection(
+        self, positions: Int[np.ndarray, " selected"], scores: np.ndarray, keeps_cached: np.ndarray | None
+    ) -> None:
         """Keep the selection, and drop the drift and the outlines, which served only to make it."""
         self.selected = positions
         self.scores = scores
+        if keeps_cached is not None:  # the prompt's last token is computed in full, even if it is a chunk's
+            by_position = np.zeros((len(keeps_cached), self._request.max_slots + 1), bool)
+            by_position[:, positions] = keeps_cached[:, positions - self.start]
+            self.keeps_cached = read_only(by_position)
         self.drift = []
         self.loaded = {key: entry for key, entry in self.loaded.items() if key in self._request.keys}
 

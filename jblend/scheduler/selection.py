@@ -4,13 +4,14 @@ from traceback import format_exception_only
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jblend.host.clock import Clock
-from jblend.messages.plan import PlanResult
+from jblend.messages.plan import PlanResult, join_attention
 from jblend.scheduler.kv_state import EMPTY
 from jblend.scheduler.sequence import Sequence
-from jblend.selectors.base import Evidence, select
+from jblend.selectors.base import Evidence
+from jblend.selectors.selecting import select
 
 
 class Selection(NamedTuple):
@@ -18,6 +19,7 @@ class Selection(NamedTuple):
 
     indices: Int[np.ndarray, " selected"]  # among the chunk tokens
     scores: Float[np.ndarray, " chunk_tokens"]
+    keeps_cached: Bool[np.ndarray, "layers chunk_tokens"] | None = None
     seconds: float = 0
     error: str | None = None
     cause: Exception | None = None
@@ -44,12 +46,12 @@ def run_selector(sequence: Sequence, result: PlanResult, clock: Clock) -> Select
         return Selection(EMPTY, sequence.blend.scores)
     evidence = _evidence(sequence, result)
     try:
-        indices, scores = select(request.selector, evidence)
+        indices, scores, keeps_cached = select(request.selector, evidence, request.is_extra)
     except Exception as error:
         description = "".join(format_exception_only(error)).strip()  # which survives a broken __str__
         message = f"the selector {type(request.selector).__name__} failed: {description}"
         return Selection(EMPTY, sequence.blend.scores, error=message, cause=error)
-    return Selection(indices, scores, clock.now() - started)
+    return Selection(indices, scores, keeps_cached, clock.now() - started)
 
 
 def apply_selection(sequence: Sequence, selection: Selection) -> None:
@@ -57,7 +59,7 @@ def apply_selection(sequence: Sequence, selection: Selection) -> None:
     if selection.error:
         sequence.fail(selection.error, selection.cause)
         return
-    sequence.select(selection.indices, selection.scores)
+    sequence.select(selection.indices, selection.scores, selection.keeps_cached)
     if len(selection.indices):
         sequence.timings.add("select", selection.seconds)
 
@@ -67,11 +69,12 @@ def _evidence(sequence: Sequence, result: PlanResult) -> Evidence:
     blend = sequence.blend
     attention = None
     if sequence.id in result.attention:
-        attention = blend.probed_attention + result.attention[sequence.id][blend.start : blend.stop]
+        last_piece = result.attention[sequence.id][..., blend.start : blend.stop]
+        by_layer = np.atleast_2d(join_attention(blend.probed_attention, last_piece, request.takes_max))
+        attention = by_layer.mean(0)
     elif request.probed_layers:  # there is no question to probe with
         attention = np.zeros(blend.stop - blend.start)
     drift_by_chunk = blend.drift + result.drift.get(sequence.id, [])
     drift = np.concatenate(drift_by_chunk, 1) if drift_by_chunk else None
-    staleness = np.exp(request.features @ request.learned.staleness) if request.learned else None
     token_ids = sequence.tokens.ids[blend.start : blend.stop].copy()
-    return Evidence(token_ids, request.prompt.chunk_spans, attention, drift, staleness)
+    return Evidence(token_ids, request.prompt.chunk_spans, attention, drift, request.staleness, request.model_layers)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from math import isnan
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jblend.config.limits import Limits
 from jblend.messages.completion import RowDetail
@@ -184,10 +184,16 @@ class Sequence:
     def note_all_placed(self) -> None:
         self._enter(self.prefill_phase)
 
-    def select(self, indices: Int[np.ndarray, " selected"], scores: Float[np.ndarray, " chunk_tokens"]) -> None:
+    def select(
+        self,
+        indices: Int[np.ndarray, " selected"],
+        scores: Float[np.ndarray, " chunk_tokens"],
+        keeps_cached: Bool[np.ndarray, "layers chunk_tokens"] | None,
+    ) -> None:
         """Keep the selector's choice among the chunk tokens, and if it is running, make those pending."""
         positions = self.blend.start + indices
-        self.blend.set_selection(positions[positions < self.tokens.last_position], scores)  # the last runs anyway
+        positions = positions[positions < self.tokens.last_position]  # the last runs anyway
+        self.blend.set_selection(positions, scores, keeps_cached)
         if self.phase is Phase.SELECTING:
             num_computed_tokens = self.blend.start - len(self.kv.pending)
             self.kv.set_pending(self.pending_after(num_computed_tokens))

@@ -5,7 +5,6 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from jblend.config.limits import BUDGET_TOKENS_PER_DIGEST_ROW
 from jblend.messages.plan import Build, Compute, Decodes, PageTable, Placement, Probe, read_only
 from jblend.messages.request import Chunk
 from jblend.profiles import ENDING_TOKENS
@@ -156,6 +155,7 @@ class Work:
             outputs=len(positions) - num_rows_without_output,
             sampling_metadata=sequence.sampling_metadata,
             scoring=sequence.scoring.is_active,
+            keeps_cached=sequence.blend.keeps_cached,
         )
         self.computes.append(compute)
         self.cost += len(positions)
@@ -194,8 +194,8 @@ class Work:
         if self._scratch_is_taken or (unfinished and (unfinished.sequence_id, unfinished.key) != (sequence.id, key)):
             return False
         is_digest = key != chunk.key
-        calls = self._limits.build_calls(len(chunk.ids), is_digest)
-        cost = len(chunk.ids) * (2 if is_digest else 1)  # the digest pass reads the chunk twice
+        calls = chunk.build_calls(self._limits, is_digest)
+        cost = sum(len(call.rows) for call in calls)
         first_unplaced = sequence.request.chunks[sequence.blend.num_placed]
         scratch = unfinished.pages if unfinished else self._scratch_pages(pages, first_unplaced)
         build = Build(sequence.id, key, chunk, scratch, calls, cost)
@@ -245,13 +245,12 @@ def _next_part(whole: Build, earlier_outputs: tuple[object, ...], budget: int) -
     """Return a build's next call, with as many more of the same pass as fit in the budget."""
     first, *later = whole.calls[len(earlier_outputs) :]
     calls = [first]
-    row_cost = BUDGET_TOKENS_PER_DIGEST_ROW if whole.is_digest else 1
-    cost = len(first.rows) * row_cost
+    cost = len(first.rows)
     for call in later:
-        if call.piece != first.piece or cost + len(call.rows) * row_cost > budget:
+        if call.piece != first.piece or cost + len(call.rows) > budget:
             break
         calls.append(call)
-        cost += len(call.rows) * row_cost
+        cost += len(call.rows)
     is_last = calls[-1] == whole.calls[-1]
     return replace(whole, calls=tuple(calls), cost=cost, earlier_outputs=earlier_outputs, is_last=is_last)
 
@@ -268,8 +267,7 @@ def _placement(sequence: Sequence, ready: ReadyChunk, pages: PageTable, pending:
         pages=pages,
         tokens=sequence.tokens.ids,
         drift_positions=_drift_positions(sequence, chunk, pending) if request.measures_drift else EMPTY,
-        learned=request.learned,
-        features=None if request.features is None else read_only(request.features[offset : offset + len(chunk.ids)]),
+        edits=tuple(edit.of_rows(slice(offset, offset + len(chunk.ids))) for edit in request.edits),
         is_final=ready.is_final,
     )
 
@@ -294,7 +292,8 @@ def _probe(sequence: Sequence, pages: PageTable, pending: np.ndarray) -> Probe:
         num_measured_rows=length,
         layers=request.probed_layers,
         pages=pages,
-        learned=request.learned if request.learned and request.learned.layers == request.probed_layers else None,
+        head_weights=request.head_weights,
         num_ending_rows=min(ENDING_TOKENS, length) if offset + length == question_length else 0,
+        takes_max=request.takes_max,
         adapter=request.adapter,
     )

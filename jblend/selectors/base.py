@@ -1,10 +1,10 @@
 """What every selector shares: the work that it can ask for, the evidence that it scores, and the top-k."""
 
-from abc import ABC, abstractmethod
+from abc import ABC
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int, Real
@@ -26,17 +26,22 @@ class Needs:
             also replaces every chunk token's KV at layer 1 by the fresh one.
         calibrated: Ask for what the profile has learned: corrected KV, `evidence.staleness`, and for "critical" its
             own layers and weighted heads.
+        reduce: How `evidence.attention` joins the heads and the question's queries: their "mean", or their "max".
+            Either way, the layers are then averaged.
     """
 
     attention: str | Sequence[int] | None = None
     digest: float = 1.0
     drift: bool = False
     calibrated: bool = False
+    reduce: str = "mean"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "digest", errors.require_finite("digest", self.digest, 0, 1))
         errors.require_bool("drift", self.drift)
         errors.require_bool("calibrated", self.calibrated)
+        if self.reduce not in ("mean", "max"):
+            raise errors.invalid_value("reduce", '"mean" or "max"', self.reduce)
         is_named = isinstance(self.attention, str) and self.attention in ("critical", "all", "last")
         if self.attention is None or is_named:
             return
@@ -60,7 +65,8 @@ class Needs:
 class Evidence:
     """What a selector scores by. Each array has one entry for each chunk token, in the order of the prompt.
 
-    `token_ids`, `positions`, `chunk` and `offset_in_chunk` are always there. `Needs` asks for the others.
+    `token_ids`, `positions`, `chunk` and `offset_in_chunk` are always there, as is `layers`, the model's number of
+    layers. `Needs` asks for the others.
     """
 
     token_ids: Int[np.ndarray, " chunk_tokens"]
@@ -68,6 +74,7 @@ class Evidence:
     _attention: Float[np.ndarray, " chunk_tokens"] | None = None
     _drift: Float[np.ndarray, "2 chunk_tokens"] | None = None  # of keys, then of values
     _staleness: Float[np.ndarray, " chunk_tokens"] | None = None
+    layers: int = 1
 
     @cached_property
     def positions(self) -> Int[np.ndarray, " chunk_tokens"]:
@@ -86,7 +93,7 @@ class Evidence:
 
     @property
     def attention(self) -> Float[np.ndarray, " chunk_tokens"]:
-        """The question's attention to each token, averaged over its queries, the heads and the layers asked for."""
+        """The question's attention to each token, at the layers asked for; see `Needs.reduce`."""
         if self._attention is None:
             raise JblendError('to read evidence.attention, define needs() to return Needs(attention="critical")')
         return self._attention
@@ -113,10 +120,11 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Selector(ABC):
+class Selector(ABC):  # noqa: B024
     """The base of all selectors. A selector scores chunk tokens, and the engine recomputes those that score highest.
 
     A subclass is a frozen dataclass that defines `score`, and `needs` if it wants more than ids and positions.
+    For a budget of its own, or a set of tokens for each layer, it defines `select` in place of `score`.
 
     Args:
         ratio: The share of chunk tokens to recompute, rounded down, but at least one token if it is above 0.
@@ -136,15 +144,32 @@ class Selector(ABC):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ratio", errors.require_finite("ratio", self.ratio))
+        if type(self).score is Selector.score and not self._selects_for_itself:
+            raise JblendError(f"the selector {type(self).__name__} must define score(evidence) or select(evidence)")
         self.needs()  # so that bad arguments are refused now, and not at the first request
 
     def needs(self) -> Needs:
         """Return the work that must be done before `score`. By default, none."""
         return Needs()
 
-    @abstractmethod
     def score(self, evidence: Evidence) -> Real[np.ndarray, " chunk_tokens"]:
         """Return a number for each chunk token, and no NaN. The highest are recomputed; ties go to the earlier."""
+        raise NotImplementedError
+
+    def select(self, evidence: Evidence) -> Any:
+        """Return the chunk tokens to recompute, however many. By default they are the top `ratio` by `score`.
+
+        They are indices into the evidence's arrays, or a boolean mask over those. `ratio` is the method's to use or
+        to ignore, but at 0 nothing is asked and nothing recomputed.
+
+        A list with one such set for each layer says where a token's cached KV is replaced. A token that is in any
+        of the sets runs through every layer, so `usage` and `compute_share` count the union.
+        """
+        return top_k(np.asarray(self.score(evidence)), self._budget(len(evidence.token_ids)))
+
+    @property
+    def _selects_for_itself(self) -> bool:
+        return type(self).select is not Selector.select
 
     def _budget(self, tokens: int) -> int:
         return budget(tokens, self.ratio)
@@ -158,26 +183,12 @@ def budget(tokens: int, ratio: float) -> int:
     return min(tokens, max(1, int(tokens * min(ratio, 1)))) if ratio > 0 else 0
 
 
-class Selection(NamedTuple):
-    """The chunk tokens that a selector chose, and the scores of all."""
-
-    indices: Int[np.ndarray, " selected"]  # ascending; among the chunk tokens, and not in the prompt
-    scores: Float[np.ndarray, " chunk_tokens"]
-
-
-def select(selector: Selector, evidence: Evidence) -> Selection:
-    """Run a selector, and take the top-k of its scores. Ties go to the earlier token."""
-    count = len(evidence.token_ids)
-    scores = np.array(selector.score(evidence), np.float64)
-    if scores.shape != (count,):
-        raise JblendError(f"it returned scores of shape {scores.shape} for {count} chunk tokens")
-    if np.isnan(scores).any():
-        raise JblendError("its scores hold NaN")
-    k = selector._budget(count)
+def top_k(scores: Real[np.ndarray, " tokens"], k: int) -> Int[np.ndarray, " k"]:
+    """Return the ascending indices of the `k` highest scores. Ties go to the earlier."""
     if not k:
-        return Selection(np.zeros(0, int), scores)
-    kth_score = np.partition(scores, count - k)[count - k]
+        return np.zeros(0, int)
+    kth_score = np.partition(scores, len(scores) - k)[len(scores) - k]
     chosen = scores > kth_score
     tied = np.flatnonzero(scores == kth_score)
     chosen[tied[: k - chosen.sum()]] = True
-    return Selection(np.flatnonzero(chosen), scores)
+    return np.flatnonzero(chosen)

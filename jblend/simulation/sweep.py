@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 # There is no tokenizer, so zeros stand in for the fixed texts. These are their lengths in SmolLM2's tokens.
 NEUTRAL_PREAMBLE_TOKENS = 432
-DIGEST_INSTRUCTION_TOKENS = 12
+DIGEST_INSTRUCTION_TOKENS = 7
 MAX_POOL_SLOTS = 2**26  # each takes the ledger 18 bytes
 
 

@@ -8,8 +8,8 @@ from jblend.errors import JblendError
 from jblend.text.prompt import Prompt, TokenIds
 from jblend.text.tokenizer import Tokenizer
 
-# The digest pass runs a chunk, this instruction, and the chunk again.
-REPEAT = "Repeat the text above exactly, word for word.\n\n"
+# The digest pass runs a chunk and then this instruction, whose queries rank the chunk's tokens. It is QCFuse's.
+REPEAT = "Repeat the previous context exactly."
 
 # A chunk encoded alone would make attention sinks of its first tokens. So it is encoded behind this "neutral" prompt.
 NEUTRAL_SYSTEM = "You are a helpful assistant. Answer the question using the documents."
@@ -46,7 +46,9 @@ def preamble_ids(preamble: str | Sequence[int] | None, tokenizer: Tokenizer | No
     if preamble == "none" or (preamble is None and tokenizer is None):
         return ()
     if tokenizer is None:
-        raise JblendError('the neutral preamble is text, and this model has no tokenizer; pass "none" or token ids')
+        raise JblendError(f'the {preamble} preamble is text, and this model has no tokenizer; pass "none" or token ids')
+    if preamble == "bos":
+        return tokenizer.bos
     with suppress(JblendError):  # some templates refuse a system turn
         return _neutral_ids(tokenizer, NEUTRAL_SYSTEM)
     return _neutral_ids(tokenizer, system=None)

@@ -24,11 +24,14 @@ from jblend.model.loading import abstract_model
 from jblend.model.parallel import HEADS, WHOLE, TensorParallel
 from jblend.model.pool import POOL_SPECS, Pool
 from jblend.model.sharded import model_specs
+from jblend.model.traced_hook import TracedHook
 from jblend.model.weights import LowRank, Model
 from jblend.ops import quantizing
 from jblend.ops.chunks import KV
+from jblend.ops.placing import RowDetails
 from jblend.ops.sampling import SAMPLING_RECORD
 from jblend.profiles import even_heads, shipped_profile
+from jblend.profiles.correction import Correction
 from jblend.selectors.features import FEATURE_COUNT
 from pallas_kernels import conformance, offline
 from pallas_kernels.attention import Kernels
@@ -133,16 +136,18 @@ def _main_calls(model: Model, pool: Pool, kv_block: Any) -> dict[str, _Call]:
     place_batch = pad_batch([], tokens=placed_tokens, sequences=1, width=width, outputs=0)
     digest = np.ones((config.layers, placed_tokens), bool)
     features = np.zeros((placed_tokens, FEATURE_COUNT), np.float32)
-    correction = Shape((config.layers, FEATURE_COUNT, 2, config.kv_heads, config.head_dim), "bfloat16")
+    details = RowDetails(place_batch.ids, place_batch.ids, (features,))
+    weights = Shape((config.layers, FEATURE_COUNT, 2, config.kv_heads, config.head_dim), "bfloat16")
+    correction = (TracedHook.of(Correction(weights)),)
     return {
         "decode, 32 tokens": _Call(programs.decode, (model, pool, tables), _step_inputs(32, 32), {"outputs": 64}, 1),
         "step, 2,048 tokens": _Call(programs.step, (model, pool, tables), _step_inputs(2048, 64), {}, num_kernels=1),
         "probe": _Call(programs.probe, (model, pool), probe_inputs, {"layers": critical_layers}, num_kernels=2),
         "drift": _Call(programs.drift, (model, pool), drift_batch, {}, num_kernels=1),
         "encode": _Call(programs.encode, (model, pool), encode_batch, {"block": BLOCK_TOKENS}, num_kernels=1),
-        "place": _Call(programs.place, (model, pool, blocks, None), (place_batch, digest, None), {}, num_kernels=0),
+        "place": _Call(programs.place, (model, pool, blocks, ()), (place_batch, digest, None), {}, num_kernels=0),
         "place, corrected": _Call(
-            programs.place, (model, pool, blocks, correction), (place_batch, digest, features), {}, num_kernels=0
+            programs.place, (model, pool, blocks, correction), (place_batch, digest, details), {}, num_kernels=0
         ),
     }
 
