@@ -66,6 +66,7 @@ class InputProcessor:
     seed_source: Random = field(default_factory=SystemRandom)  # for requests that have no seed
     adapter: Adapter | None = None
     hook_checks: hooked.HookChecks | None = None
+    weights_hash: bytes = b""
     encoder: Encoder | None = None  # one with an `encode` of its own
     extra_tokens: hooked.ExtraTokens = (0, 0)
     already_said: set[str] = field(default_factory=set)  # all variants share it
@@ -101,6 +102,8 @@ class InputProcessor:
         """
         if encoder is None:
             return self
+        if encoder.trained_for() not in (None, self.weights_hash):
+            raise JblendError(f"the encoder {type(encoder).__name__} was trained for another model's weights")
         preamble = hooked.preamble_of(encoder)
         if preamble == PROMPTS_PREFIX:
             if prefix is None:

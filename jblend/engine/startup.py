@@ -125,6 +125,7 @@ def start(
         tiers=tiers,
         adapters=adapters,
         hook_checks=runner.hooks,
+        weights_hash=weights_hash,
         seed_source=Random(parallel.least_of_hosts(SystemRandom().getrandbits(62))),  # all hosts must sample alike
     )
     loop = Loop(limits, backend, WallClock(), tokenizer, eos, settings.trace, loader, parallel.spans_hosts)

@@ -55,6 +55,10 @@ class Encoder(Hook):
         """
         return 0, 0
 
+    def trained_for(self) -> bytes | None:
+        """Return the hash of the weights that it was trained for, if any. An engine with others then refuses it."""
+        return None
+
     def encode(self, model: Any, chunk: EncoderInput) -> Any:
         """Return an `ops.KV` with a row for each of `chunk.ids`. It runs under `jit`, and under `grad` in training.
 
