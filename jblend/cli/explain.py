@@ -1,8 +1,8 @@
-"""`jblend explain`: write a page that compares one blend with full prefill."""
+"""`jblend explain`: write a page that compares one or two blends with full prefill."""
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from typer import Argument, Option
 
@@ -12,6 +12,20 @@ from jblend.cli.documents import read_documents
 from jblend.cli.terminal import show
 from jblend.config.settings import Settings
 from jblend.host import files
+from jblend.selectors import Selector
+
+
+class Choice(NamedTuple):
+    """A method, as the options give it."""
+
+    name: str
+    selector: Selector
+    preamble: str | None = None  # without one, it has the engine's
+
+    @property
+    def label(self) -> str:
+        label = f"{self.name} at {self.selector.ratio:g}"
+        return f"{label}, preamble {self.preamble}" if self.preamble else label
 
 
 def explain(
@@ -23,25 +37,55 @@ def explain(
     answer_start: options.AnswerStart = "",
     selector: Annotated[str, Option(help="A built-in one, or your own as FILE.py:CLASS.")] = "default",
     ratio: options.Ratio = 0.15,
+    against: Annotated[
+        str | None, Option(metavar="SELECTOR[,RATIO[,PREAMBLE]]", help="A second method, such as qcfuse,0.5,none.")
+    ] = None,
     max_tokens: Annotated[int, Option(help="The longest answer.")] = 48,
     encoding: options.Encoding = None,
     dtype: options.Dtype = None,
     setting: options.Settings = None,
 ) -> None:
-    """Draw one blend beside full prefill, as an HTML page."""
-    from jblend.evaluation.explain import render_explanation  # loads matplotlib
+    """Draw one or two blends beside full prefill, as an HTML page."""
+    from jblend.evaluation.explain import Contender, render_explanation  # loads matplotlib
     from jblend.evaluation.methods import find_selector
 
     if output.suffix.lower() not in (".html", ".htm") or not os.access(output.parent, os.W_OK):
         raise errors.invalid_value("--output", "an .html file in a folder that can be written to", str(output))
     if os.path.realpath(output) in map(os.path.realpath, documents):
         raise errors.invalid_value("--output", "another file than the documents", str(output))
-    chosen_selector = find_selector(selector, options={}, resolve_path=Path, ratio=ratio)
+    choices = [Choice(selector, find_selector(selector, options={}, resolve_path=Path, ratio=ratio))]
+    if against is not None:
+        with errors.prefixed("--against"):
+            choices.append(_parse_method(against, ratio))
     sampling = Sampling(max_tokens)
     texts = read_documents(documents, encoding)
     prompt = Prompt(system=system, documents=texts, question=question, answer_start=answer_start)
     settings = Settings.parse({"dtype": dtype, "prefix_cache": False} | options.settings(setting))
-    page = render_explanation(Engine.from_settings(model, settings), model, prompt, sampling, chosen_selector)
+    preambles = [choice.preamble or settings.preamble for choice in choices]
+    engine = Engine.from_settings(model, settings, preambles=preambles)
+    contenders = [
+        Contender(choice.label, choice.selector, engine.input_processor.with_preamble(preamble))
+        for choice, preamble in zip(choices, preambles, strict=True)
+    ]
+    page = render_explanation(engine, model, prompt, sampling, contenders)
     with files.writing(output) as file:
         file.write(page)
     show(f"The page is {output}")
+
+
+def _parse_method(spelling: str, default_ratio: float) -> Choice:
+    """Read SELECTOR[,RATIO[,PREAMBLE]]. The file of a selector of the user's own may have commas in its name."""
+    from jblend.evaluation.methods import find_selector
+
+    file_name, colon, rest = spelling.rpartition(":")
+    name, *parts = (part.strip() for part in rest.split(","))
+    if len(parts) > 2:
+        raise errors.invalid_value("it", "SELECTOR[,RATIO[,PREAMBLE]], such as qcfuse,0.5,none", spelling)
+    try:
+        ratio = float(parts[0]) if parts else default_ratio
+    except ValueError:
+        raise errors.invalid_value("its ratio", "a number", parts[0]) from None
+    preamble = parts[1] if len(parts) == 2 else None
+    Settings.parse({"preamble": preamble})  # to refuse a bad one before the model takes its time to load
+    name = file_name + colon + name
+    return Choice(name, find_selector(name, options={}, resolve_path=Path, ratio=ratio), preamble)

@@ -2,6 +2,7 @@
 
 import re
 from itertools import chain
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -138,6 +139,12 @@ def test_a_text_that_is_too_long_loses_its_middle(roomy, sentences):
     kept = context[: room // 2] + context[room // 2 - room + 1 :]
     assert text(roomy, prompt.ids) == V2_PROMPT.format(kept) and len(prompt.ids) == 640 - 128
     assert max(map(len, prompt.chunks)) <= 50
+
+
+def test_a_haystack_of_lines_is_cut_at_sentences_though_its_line_ends_cost_tokens():
+    words = SimpleNamespace(plain=lambda text: tuple(re.findall(r"\n| ?[^ \n]+", text)))  # a space is free
+    chunks = cut_at_sentences("The grass is green. The sky is so very blue.\n" * 30, 50, words)
+    assert max(map(len, chunks)) <= 50 and {"".join(chunk).rstrip()[-1] for chunk in chunks} == {"."}
 
 
 @given(st.text("ab é😀.\n", min_size=1, max_size=120), st.integers(8, 30))

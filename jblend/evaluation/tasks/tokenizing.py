@@ -12,6 +12,7 @@ from jblend.text.prompt import Prompt, TokenIds, TokenPrompt
 from jblend.text.splitting import split
 from jblend.text.tokenizer import Tokenizer
 
+SPLIT_ATTEMPTS = 4
 THROUGH_LAST_NEWLINE = re.compile(r"\s*\n")
 
 
@@ -26,20 +27,26 @@ def cut_at_sentences(text: str, max_tokens: int, tokenizer: Tokenizer) -> list[T
 
     No character is added or lost. Newlines stay with the chunk before them, and a space goes with the next word.
     """
+    capacity = max_tokens
+    for _ in range(SPLIT_ATTEMPTS):
+        chunks = [tokenizer.plain(piece) for piece in _pieces(text, capacity, tokenizer)]
+        longest = max(map(len, chunks))
+        if longest <= max_tokens:
+            break
+        # The splitter counts no spaces around a piece, and takes the line ends of wrapped text for spaces.
+        capacity = max(capacity * max_tokens // longest - 1, max_tokens // 2)
+    return _within_limit(chunks, max_tokens)
 
-    def count_tokens(piece: str) -> int:
-        """The splitter trims its pieces, so leave room for a space before one and a blank line after it."""
-        return 1 + len(tokenizer.plain(piece + "\n\n"))
 
+def _pieces(text: str, capacity: int, tokenizer: Tokenizer) -> list[str]:
+    """Split a text, and give the pieces back the spaces that the splitter trims."""
     cuts = []
     end = 0
-    for piece in split(text, max_tokens, count_tokens, markdown=False):
+    for piece in split(text, capacity, lambda piece: len(tokenizer.plain(piece)), markdown=False):
         end = text.index(piece, end) + len(piece)
         newlines = THROUGH_LAST_NEWLINE.match(text, end)
         cuts.append(newlines.end() if newlines else end)
-
-    chunks = [tokenizer.plain(text[start:stop]) for start, stop in pairwise([0, *cuts[:-1], len(text)])]
-    return _within_limit(chunks, max_tokens)
+    return [text[start:stop] for start, stop in pairwise([0, *cuts[:-1], len(text)])]
 
 
 def _within_limit(chunks: list[TokenIds], max_tokens: int) -> list[TokenIds]:
