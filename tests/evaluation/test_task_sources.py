@@ -95,7 +95,7 @@ def test_the_hubs_squad_is_grouped_into_articles():
         ({"rows": [FERRY | {"answers": [np.nan]}]}, "each of answers must be a string, not None"),
         ({"rows": [FERRY | {"answers": [" "]}]}, "the question 0 of rows has no answer"),
         ({"rows": [FERRY | {"documents": [3]}]}, "each of documents must be a string"),
-        ({"rows": [FERRY | {"gold": [2]}]}, "each of gold must be at most 1"),
+        ({"rows": [FERRY | {"gold": [2.0]}]}, "each of gold must be at most 1"),
         ({"rows": [FERRY], "file": "a.json"}, "either a file, rows or a generator"),
         ({"rows": [FERRY], "encoding": "cp1252"}, "encoding has no meaning for rows"),
         ({"rows": [FERRY], "chunk_tokens": 9, "max_chunk_tokens": 9}, "either chunk_tokens"),

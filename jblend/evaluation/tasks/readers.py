@@ -22,6 +22,7 @@ from jblend.evaluation.tasks.records import (
     require_object,
     row_records,
 )
+from jblend.host import files
 from jblend.text.prompt import titled
 
 LONGBENCH_HEADING = re.compile(r"^[ \t]*(?:Passage \d+:\s*|文章\d+\n)", re.MULTILINE)
@@ -105,7 +106,7 @@ def _parse_plain(source: int, record: Record) -> Example:
         for document in (given if isinstance(given, list) else [given])
     ]
     get_field(record, "answers")  # which the benchmarks' unlabelled splits may lack, and this form may not
-    marked = get_list(record, "gold") if "gold" in record else []
+    marked = map(files.whole_float_as_int, get_list(record, "gold")) if "gold" in record else []
     gold = frozenset(errors.require_int("each of gold", index, most=len(documents) - 1) for index in marked)
     return _make_example(source, record, documents, question_field="question", answers_field="answers", gold=gold)
 
