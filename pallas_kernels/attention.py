@@ -8,6 +8,7 @@ from functools import reduce
 from importlib import import_module
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
@@ -17,7 +18,7 @@ from pallas_kernels.cpu.library import instruction_sets
 from pallas_kernels.cpu.native import Native
 from pallas_kernels.layout import BatchTilings, Layout, lay_out
 from pallas_kernels.tuning import ANY_CARD, Tuning, load_tuning
-from pallas_kernels.visibility import AttentionWindow
+from pallas_kernels.visibility import MASKED, AttentionWindow
 
 CAUSAL = AttentionWindow()
 MAX_INTERPRETED_SPLITS = 2  # an interpreter is slow on every program, so it gets few
@@ -92,6 +93,36 @@ class Kernels:
         output = self._attend_rows(rows, keys, values, jnp.array([layer], jnp.int32), layout, window, probe_mask)[0]
         kv_heads, _, head_dim = output.shape
         return output.reshape(kv_heads, len(queries), -1, head_dim).swapaxes(0, 1).reshape(queries.shape)
+
+    def attend_reweighed(
+        self,
+        queries: Float[Array, "tokens heads head_dim"],
+        keys: Float[Array, "layers kv_heads pages page_size head_dim"],
+        values: Float[Array, "layers kv_heads pages page_size head_dim"],
+        layer: Int[Array, ""] | int,
+        layout: Layout,
+        window: AttentionWindow,
+        marked: Int[Array, "layers pages page_size"],
+        exponents: Float[Array, " tokens"],
+    ) -> Float[Array, "tokens heads head_dim"]:
+        """Do what `attend` does, with the softmax's sum over the `marked` slots raised to each token's exponent.
+
+        The marked slots and the others are attended to apart, and merged by their log-sum-exps. That is four passes.
+        """
+        rows = _pack_rows(queries[None], keys)
+        layers = jnp.array([layer], jnp.int32)
+
+        def attend_without(mask: Array) -> tuple[Array, Array]:
+            output = self.attend(queries, keys, values, layer, layout, window, mask)
+            lse = self._attend_rows(rows, keys, None, layers, layout, window, mask)[0]
+            lse = lse.reshape(len(lse), len(queries), -1).swapaxes(0, 1).reshape(*queries.shape[:2], 1)
+            return output.astype(jnp.float32), lse
+
+        others, others_lse = attend_without(marked)
+        of_marked, marked_lse = attend_without(1 - marked)
+        share = jax.nn.sigmoid(exponents[:, None, None] * marked_lse - others_lse)
+        sees_marked = marked_lse > MASKED / 2  # what a kernel gives a row that sees no key is not defined
+        return jnp.where(sees_marked, others + share * (of_marked - others), others).astype(queries.dtype)
 
     def importance(
         self,

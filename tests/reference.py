@@ -38,10 +38,11 @@ class Reference:
         """[keys before RoPE or values, layer, position, head, dimension]"""
         return np.zeros((2, self.layers, length, self.kv_heads, self.size))
 
-    def run(self, ids, positions, kv, shown=None, embeddings=None, written=None):
+    def run(self, ids, positions, kv, shown=None, embeddings=None, written=None, attend=None):
         """Compute `positions` into `kv`. Returns their log-probabilities, and each layer's attention over all keys.
 
         `embeddings` stand in for those of the ids. `written` is [layer, row]: whether the row replaces its KV there.
+        `attend` stands in for the softmax.
         """
         positions, everywhere = np.asarray(positions, int), np.arange(kv.shape[2])
         x, attention = self.tensors["model.embed_tokens.weight"][np.asarray(ids, int)[positions]], []
@@ -58,7 +59,7 @@ class Reference:
             keys, values = (np.repeat(each, self.heads // self.kv_heads, 1) for each in kv[:, layer])
             scores = np.einsum("qhd,khd->hqk", self.rope(q, positions), self.rope(keys, everywhere)) / self.size**0.5
             attention.append(softmax(scores, causal))
-            shares = attention[-1] if shown is None else softmax(scores, causal & shown[layer])
+            shares = (attend or softmax)(scores, causal if shown is None else causal & shown[layer])
             x = x + self.times(
                 np.einsum("hqk,khd->qhd", shares, values).reshape(len(x), -1), f"{name}.self_attn.o_proj"
             )
@@ -82,7 +83,7 @@ class Reference:
         self.run([0] * len(embeddings), range(len(embeddings)), kv := self.empty(len(embeddings)), None, embeddings)
         return kv
 
-    def answer_over(self, prompt, chunks_kv, answer, recomputed=()):
+    def answer_over(self, prompt, chunks_kv, answer, recomputed=(), attend=None):
         """The log-probabilities at each token of `answer`, with this KV in place of the chunks'.
 
         The KV may have more rows than the chunks have ids. `recomputed` has a set of positions for each layer.
@@ -94,7 +95,7 @@ class Reference:
         kv[:, :, start:end] = chunks_kv
         rows = np.array([*range(start), *sorted(set().union(*recomputed)), *range(end, len(ids))])
         written = [(rows < start) | (rows >= end) | np.isin(rows, list(each)) for each in recomputed]
-        return self.run(ids, rows, kv, written=written or None)[0][-len(answer) :]
+        return self.run(ids, rows, kv, written=written or None, attend=attend)[0][-len(answer) :]
 
     def digest(self, chunk, instruction, share):
         """[layer, token]: whether the probe sees it."""

@@ -119,7 +119,7 @@ class DeviceBackend:
         runner = self.runner
         bucketing = runner.bucketing
         tokens = wanted.tokens
-        calls = self.steps.warmup_calls(tokens, wanted.by_layer)
+        calls = self.steps.warmup_calls(tokens, wanted.step_options)
         calls += [runner.bank.warmup, partial(runner.copy_pages, [])]
         if wanted.blends:
             calls += [partial(runner.encode, [], min_bucket=bucket) for bucket in bucketing.encodes.up_to(tokens)]

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
+from operator import attrgetter
 
 import jax
 import numpy as np
 
 from jblend.backends import programs
 from jblend.backends.outputs import OutputRow, StepOutputs
-from jblend.backends.runner import Runner
+from jblend.backends.runner import Runner, pad_rows
 from jblend.backends.sequences import SequenceSlots
 from jblend.host.interrupts import uninterrupted
-from jblend.messages.plan import Compute, Decodes
+from jblend.messages.plan import Compute, Decodes, StepOptions
 from jblend.model.batch import NO_ADAPTER, Batch, padded
 from jblend.ops.sampling import TopTokens
 
@@ -54,11 +56,15 @@ class StepRunner:
             self._upload_changes()
 
         # Run the model: in two calls, where one would be mostly padding.
-        decodes_only = not computes and not needs.hidden_states
+        options = StepOptions(
+            by_layer=any(compute.keeps_cached is not None for compute in computes),
+            reweighs=bool(set(_attention_exponents(decodes, computes)) - {1}),
+        )
+        decodes_only = not computes and not needs.hidden_states and not options.reweighs
         early_computes, main_computes = self._bucketing.split_step(len(decodes.sequence_ids), computes)
         if early_computes:
-            self._run_model(Decodes(), early_computes, decodes_only)
-        hidden, hidden_by_layer = self._run_model(decodes, main_computes, decodes_only)
+            self._run_model(Decodes(), early_computes, decodes_only, options)
+        hidden, hidden_by_layer = self._run_model(decodes, main_computes, decodes_only, options)
         if not rows:
             return None
 
@@ -70,16 +76,16 @@ class StepRunner:
         hidden_states = hidden_by_layer if needs.hidden_states else None
         return StepOutputs(sampled, top, beam_candidates, logits if needs_logits else None, hidden_states)
 
-    def warmup_calls(self, tokens: int, by_layer: bool) -> list[Callable[[], object]]:
+    def warmup_calls(self, tokens: int, wanted: StepOptions) -> list[Callable[[], object]]:
         """Return a call on padding alone for each executable that steps of up to `tokens` tokens can need."""
         bucketing = self._bucketing
         model = self._model_without_layers
         calls: list[Callable[[], object]] = [self._upload_changes]
-        for decodes_only, buckets in ((False, bucketing.steps), (True, bucketing.decodes)):
-            calls += [partial(self._run_model, Decodes(), [], decodes_only, bucket) for bucket in buckets.up_to(tokens)]
-        if by_layer:
-            buckets = bucketing.steps
-            calls += [partial(self._run_model, Decodes(), [], False, bucket, True) for bucket in buckets.up_to(tokens)]
+        for options in product(*(sorted({False, is_wanted}) for is_wanted in wanted)):
+            run_step = partial(self._run_model, Decodes(), [], False, StepOptions(*options))
+            calls += [partial(run_step, bucket) for bucket in bucketing.steps.up_to(tokens)]
+        run_decodes = partial(self._run_model, Decodes(), [], True, StepOptions())
+        calls += [partial(run_decodes, bucket) for bucket in bucketing.decodes.up_to(tokens)]
         max_outputs = self._runner.limits.max_outputs
         hidden = model.parallel.device_put(np.zeros((max_outputs, model.config.hidden), model.dtype), jax.P())
         for bucket in bucketing.outputs.up_to(tokens):
@@ -101,13 +107,10 @@ class StepRunner:
         decodes: Decodes,
         computes: Sequence[Compute],
         decodes_only: bool,
+        options: StepOptions,
         min_bucket: int = 0,
-        by_layer: bool = False,
     ) -> programs.HiddenStates:
-        """Pad the rows to a bucket, and launch `programs.step`, or with `decodes_only` the leaner `programs.decode`.
-
-        `by_layer` asks for the step in which rows may keep their cached KV, even if none of these does.
-        """
+        """Pad the rows to a bucket, and launch `programs.step`, or with `decodes_only` the leaner `programs.decode`."""
         runner = self._runner
         sequences = self.sequences
         max_outputs = runner.limits.max_outputs
@@ -118,9 +121,11 @@ class StepRunner:
         else:
             bucket = self._bucketing.pad(self._bucketing.steps, tokens, min_bucket)
             batch = self._make_batch(decodes, computes, tokens=bucket, sequences=len(sequences), outputs=max_outputs)
-        by_layer = by_layer or any(compute.keeps_cached is not None for compute in computes)
-        if by_layer:
+        if options.by_layer:
             batch = replace(batch, keeps_cached=self._keeps_cached(len(decodes.sequence_ids), computes, bucket))
+        if options.reweighs:
+            exponents = np.array(_attention_exponents(decodes, computes), np.float32)
+            batch = replace(batch, attention_exponents=pad_rows(exponents, len(batch.page_tables), 1))
         sequence_ids = (*decodes.sequence_ids, *(compute.sequence_id for compute in computes))
         sequence_slots = padded([sequences.slot_by_sequence[id] for id in sequence_ids], len(batch.page_tables), 0)
 
@@ -129,7 +134,7 @@ class StepRunner:
         if decodes_only:
             call = self._executables.get(programs.decode, bucket, on_device, from_host, outputs=max_outputs)
         else:
-            call = self._executables.get(programs.step, bucket, on_device, from_host, by_layer=by_layer)
+            call = self._executables.get(programs.step, bucket, on_device, from_host, options=options)
         with uninterrupted():  # the call consumes the old pool and tables
             hidden_states, runner.pool, tables = call()
             sequences.mark_uploaded(tables)
@@ -193,3 +198,9 @@ class StepRunner:
     def _top_tokens(self, logits: jax.Array, inputs: SamplingInputs, penalize: bool) -> TopTokens:
         on_device = (logits, self.sequences.device_tables.token_counts)
         return self._executables.get(programs.top_tokens, len(logits), on_device, (*inputs, np.array(penalize)))()
+
+
+def _attention_exponents(decodes: Decodes, computes: Sequence[Compute]) -> list[float]:
+    """Return the exponent of each of a step's sequences."""
+    all_metadata = (*decodes.metadata, *(compute.sampling_metadata for compute in computes))
+    return list(map(attrgetter("attention_exponent"), all_metadata))

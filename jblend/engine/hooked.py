@@ -9,7 +9,7 @@ from jaxtyping import Bool
 
 from jblend import errors
 from jblend.errors import JblendError
-from jblend.hooks import Encoder, Transform
+from jblend.hooks import Encoder, Method, Transform
 from jblend.hooks.encoder import checked_encoder_preamble
 from jblend.messages.plan import read_only
 from jblend.messages.request import Edit
@@ -78,6 +78,21 @@ def refuse_passes_over_extra_tokens(selector: Selector) -> None:
             "an encoder's extra tokens cannot be computed from ids, so they go with no drift pass and no digest; "
             "take a selector such as QCFuse(ratio, digest=1.0)"
         )
+
+
+def attention_exponent_of(method: Method) -> float:
+    """Return the exponent of a method's transform. The probe's mask marks the reused keys, so no probe can run."""
+    if method.transform is None:
+        return 1.0
+    with errors.running_users_code(f"the transform {type(method.transform).__name__}"):
+        exponent = errors.require_positive("attention_exponent", method.transform.attention_exponent())
+    needs = method.selector.needs()
+    if exponent != 1 and method.selector.ratio > 0 and (needs.drift or needs.attention is not None):
+        raise JblendError(
+            f"the transform {type(method.transform).__name__} has an attention exponent, so it goes only with a "
+            "selector that needs no probe and no drift, such as EPIC"
+        )
+    return exponent
 
 
 def make_edit(transform: Transform, prompt: TokenPrompt, detokenize: Callable[[Sequence[int]], str]) -> Edit:

@@ -22,7 +22,7 @@ from jblend.hooks import AnyMethod, Encoder, Method
 from jblend.hooks.encoder import PROMPTS_PREFIX
 from jblend.hooks.method import NO_RECOMPUTE, as_method
 from jblend.host.hashing import tagged_hash
-from jblend.messages.plan import Warmup
+from jblend.messages.plan import StepOptions, Warmup
 from jblend.messages.request import DRIFT_LAYER, Adapter, Chunk, Edit, Request, Sampling
 from jblend.profiles import Learned, Profile
 from jblend.profiles.correction import Correction, prompt_features
@@ -165,7 +165,9 @@ class InputProcessor:
 
         selector._check(prompt)
         layers = self.probed_layers(selector)
-        chunks = self._chunks(prompt, selector)
+        attention_exponent = hooked.attention_exponent_of(method)
+        # The exponent applies to what is outside the digest, and so needs that empty.
+        chunks = self._chunks(prompt, selector, digest_share=selector.needs().digest if attention_exponent == 1 else 0)
         learned = self._learned_for(selector) if chunks else None
         could_be_learned = chunks and not self.adapter and not self.encoder
         if could_be_learned and selector.needs().calibrated and 0 < selector.ratio < 1 and not learned:
@@ -184,6 +186,7 @@ class InputProcessor:
             staleness=np.exp(edits[0].features @ learned.staleness) if learned else None,
             is_extra=hooked.extra_token_mask(prompt, self.extra_tokens) if chunks else None,
             model_layers=self.config.layers,
+            attention_exponent=attention_exponent if chunks else 1.0,
             continuations=continuations,
             adapter=self.adapter,
         )
@@ -246,7 +249,10 @@ class InputProcessor:
             drifts=any(map(self.needs_drift, blending)),
             edits=[each for each in edits if each],
             encoders=encoders,
-            by_layer=any(selector._selects_for_itself for selector in blending),
+            step_options=StepOptions(
+                by_layer=any(selector._selects_for_itself for selector in blending),
+                reweighs=any(hooked.attention_exponent_of(method) != 1 for method in methods),
+            ),
         )
 
     def tokenize(self, prompt: Prompt | TokenPrompt) -> TokenPrompt:
@@ -359,11 +365,10 @@ class InputProcessor:
     def _without_learned(self) -> "InputProcessor":
         return self.with_profile(replace(self.profile, learned=None))
 
-    def _chunks(self, prompt: TokenPrompt, selector: Selector) -> tuple[Chunk, ...]:
+    def _chunks(self, prompt: TokenPrompt, selector: Selector, digest_share: float) -> tuple[Chunk, ...]:
         """Describe the chunks whose cached KV the request will reuse."""
         if isinstance(selector, FullPrefill):
             return ()
-        digest_share = selector.needs().digest
         needs_digest = self._needs_digest(selector)
         salt = prompt.cache_salt
         chunks = []

@@ -58,6 +58,14 @@ class Transform(Hook):
         """
         raise NotImplementedError
 
+    def attention_exponent(self) -> float:
+        """Return the power that the softmax's sum over all reused keys is raised to. By default it is 1.
+
+        Below 1 it takes attention from the documents as a whole, which no edit of single keys can do.
+        Any other value than 1 takes four passes of attention, and a selector that needs no probe and no drift.
+        """
+        return 1.0
+
     def features(
         self, prompt: TokenPrompt, detokenize: Callable[[Sequence[int]], str]
     ) -> Float[np.ndarray, "chunk_tokens features"] | None:

@@ -106,6 +106,14 @@ class SamplingMetadata(NamedTuple):
     prompt_length: int
     sampling: Sampling
     adapter: Adapter | None
+    attention_exponent: float = 1.0
+
+
+class StepOptions(NamedTuple):
+    """What a step can do beyond the plain one, which pays for neither. Each combination has its own executables."""
+
+    by_layer: bool = False  # rows may keep their cached KV in some layers
+    reweighs: bool = False  # sequences may have an `attention_exponent`
 
 
 @dataclass(frozen=True)
@@ -262,7 +270,7 @@ class Warmup(NamedTuple):
     drifts: bool
     edits: list[tuple[Edit, ...]]  # those of each kind of placement, with no rows of features
     encoders: list[tuple[Encoder, TokenIds]]  # each with its preamble
-    by_layer: bool  # a selector may return a set of tokens for each layer
+    step_options: StepOptions  # each that some request may need
 
 
 class Backend(Protocol):

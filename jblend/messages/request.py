@@ -178,6 +178,7 @@ class Request:
     staleness: Float[np.ndarray, " chunk_tokens"] | None = field(default=None, compare=False)  # for the selector
     is_extra: Bool[np.ndarray, " chunk_tokens"] | None = field(default=None, compare=False)  # an encoder added it
     model_layers: int = 1
+    attention_exponent: float = 1.0  # see `Transform.attention_exponent`
     generates: bool = True  # False if it only scores its continuations
     # Continuations to score after the answer, one by one over the prompt's KV. None is the answer itself.
     continuations: tuple[TokenIds | None, ...] = ()

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from jblend import errors
 from jblend.errors import JblendError
@@ -49,6 +49,8 @@ class Batch:
     decodes_only: bool = struct.field(pytree_node=False, default=False)  # a promise that each run is one token
     # Where a row goes through a layer without writing its KV there, and so attends to what its slot already holds.
     keeps_cached: Bool[Array | np.ndarray, "layers tokens"] | None = None
+    # For each sequence, the power that the softmax's sum over its slots in `Pool.probe_mask` is raised to.
+    attention_exponents: Float[Array | np.ndarray, " sequences"] | None = None
 
 
 def batch(model: Model, pool: Pool, *runs: Run, size: int | None = None) -> Batch:

@@ -37,6 +37,7 @@ class RowMetadata(NamedTuple):
 
     layout: Layout  # the attention kernel's tiles
     adapter_mask: AdapterMask
+    attention_exponents: Float[Array, " tokens"] | None
 
 
 def forward(
@@ -134,8 +135,11 @@ class DecoderLayer:
             group, index_in_group = pool.locate_layers(index)
             layout = replace(rows.layout, tables=self._page_tables[group])
             window = attention_window(self._model, group)
-            mask = pool.probe_mask if self._use_probe_mask else None
-            attended = self._model.kernels.attend(queries, pool.keys, pool.values, index_in_group, layout, window, mask)
+            paged = (queries, pool.keys, pool.values, index_in_group, layout, window)
+            if rows.attention_exponents is None:
+                attended = self._model.kernels.attend(*paged, pool.probe_mask if self._use_probe_mask else None)
+            else:
+                attended = self._model.kernels.attend_reweighed(*paged, pool.probe_mask, rows.attention_exponents)
         return LayerBody(self._model, with_weights, rows.adapter_mask).add_attention_and_mlp(hidden, attended)
 
 
@@ -159,13 +163,16 @@ def attention_window(model: Model, group: Array | int) -> AttentionWindow:
 
 
 def _row_metadata(model: Model, pool: Pool, batch: Batch) -> RowMetadata:
+    def by_row(by_sequence: Any) -> Array:
+        return jnp.asarray(by_sequence).at[batch.sequence_of_row].get(mode="clip")
+
     layout = attention_layout(model, pool, batch)
+    exponents = None if batch.attention_exponents is None else by_row(batch.attention_exponents)
     bank = model.layers[0].bank
     if not bank:
-        return RowMetadata(layout, None)
-    slot_of_row = jnp.asarray(batch.adapter_slots).at[batch.sequence_of_row].get(mode="clip")
+        return RowMetadata(layout, None, exponents)
     slot_count = bank["qkv"].down.shape[1]
-    return RowMetadata(layout, slot_of_row[:, None] == jnp.arange(slot_count)[None])
+    return RowMetadata(layout, by_row(batch.adapter_slots)[:, None] == jnp.arange(slot_count)[None], exponents)
 
 
 def _run_layers(

@@ -55,7 +55,7 @@ def step_with_hidden_states(
 
 @sharded(returns=POOL)
 def copy_pages(model: Model, pool: Pool, page_pairs: Int[Array, "pairs 2"]) -> Pool:
-    """Copy the KV of each pair's first page to its second. A pair past the pool's end is padding."""
+    """Copy the KV and the mask of each pair's first page to its second. A pair past the pool's end is padding."""
     # These index a view of the pool as [layers * kv_heads * pages, page_size, head_dim].
     layer_heads = jnp.arange(pool.keys.shape[0] * pool.keys.shape[1])[:, None, None]
     past_the_end = len(layer_heads) * pool.pages
@@ -67,7 +67,9 @@ def copy_pages(model: Model, pool: Pool, page_pairs: Int[Array, "pairs 2"]) -> P
         sources, flat = lax.optimization_barrier((flat.at[flat_pairs[..., 0]].get(mode="clip"), flat))
         return flat.at[flat_pairs[..., 1]].set(sources, mode="drop").reshape(array.shape)
 
-    return replace(pool, keys=copy_within(pool.keys), values=copy_within(pool.values))
+    sources = pool.probe_mask.at[:, page_pairs[:, 0]].get(mode="clip")
+    probe_mask = pool.probe_mask.at[:, page_pairs[:, 1]].set(sources, mode="drop")
+    return replace(pool, keys=copy_within(pool.keys), values=copy_within(pool.values), probe_mask=probe_mask)
 
 
 @jax.jit

@@ -54,7 +54,7 @@ class Sequence:
         self.priority = (arrival, id)  # the lowest goes first
         child_index = 0 if parent_id is None else id - parent_id - 1
         self.sampling_metadata = SamplingMetadata(
-            self.group_id, child_index, len(prompt.ids), sampling, request.adapter
+            self.group_id, child_index, len(prompt.ids), sampling, request.adapter, request.attention_exponent
         )
 
         self.phase = Phase.WAITING_FOR_PARENT if self.is_child else Phase.WAITING
