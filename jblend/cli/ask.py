@@ -11,8 +11,8 @@ from jblend.cli import options
 from jblend.cli.documents import read_documents
 from jblend.cli.terminal import show
 from jblend.engine import Handle
+from jblend.lookup import find_method
 from jblend.messages.completion import as_record
-from jblend.selectors.named import selector_by_name
 
 
 def ask(
@@ -24,7 +24,7 @@ def ask(
     adapter: options.Adapter = None,
     system: Annotated[str, Option(help="The system prompt.")] = "Answer from the documents.",
     answer_start: options.AnswerStart = "",
-    selector: options.Selector = "default",
+    selector: options.Method = "default",
     ratio: options.Ratio = 0.15,
     max_tokens: Annotated[int, Option(help="The longest answer.")] = 128,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
@@ -35,7 +35,7 @@ def ask(
     as_json: options.Json = False,
 ) -> None:
     """Answer a question over text files, or indexed documents."""
-    token_selector = selector_by_name(selector, ratio)
+    method = find_method(selector, ratio)
     sampling = Sampling(max_tokens, temperature=temperature, seed=seed)
     documents: list[Any] = read_documents(files or [], encoding)
     documents += [{"id": id} for id in ids or []]
@@ -45,7 +45,7 @@ def ask(
     settings: dict[str, Any] = {"dtype": dtype, "store": store, "max_adapters": 0 if adapter is None else 1}
     engine = Engine.from_pretrained(model, **(settings | options.settings(setting)))
     for prompt in prompts:
-        handle = engine.submit(prompt, sampling, token_selector, adapter=adapter)
+        handle = engine.submit(prompt, sampling, method, adapter=adapter)
         characters_printed = _run_to_end(engine, handle, print_text=not as_json)
         completion = handle.result()
         if completion.error:

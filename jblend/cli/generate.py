@@ -18,7 +18,9 @@ from jblend.cli import options
 from jblend.cli.terminal import show
 from jblend.engine import Handle, in_order
 from jblend.errors import EngineDeadError
+from jblend.hooks import AnyMethod, Method
 from jblend.host import files
+from jblend.lookup import at_ratio, find_method
 from jblend.messages.completion import as_record
 from jblend.selectors.named import selector_by_name
 
@@ -37,7 +39,7 @@ def generate(
     model: options.Model = options.EVERYDAY_MODEL,
     output: Annotated[Path | None, Option("--output", "-o", help="A new file, in place of standard output.")] = None,
     store: options.Store = None,
-    selector: options.Selector = "default",
+    selector: options.Method = "default",
     ratio: options.Ratio = 0.15,
     max_tokens: Annotated[int, Option(help="The longest answer, where a line does not say.")] = 128,
     encoding: options.Encoding = None,
@@ -47,9 +49,9 @@ def generate(
 ) -> None:
     """Answer a file of requests as one batch, a JSON line each, in their order."""
     # Check the options now, or every line would be blamed for a bad one.
-    selector_by_name(selector, ratio)
+    method = find_method(selector, ratio)
     Sampling(max_tokens)
-    defaults = {"selector": selector, "ratio": ratio, "max_tokens": max_tokens}
+    defaults = {"selector": method, "ratio": ratio, "max_tokens": max_tokens}
     lines = files.read_lines(file, encoding)
     first_line = next(lines, None)
     if first_line is None:
@@ -109,8 +111,11 @@ def _submit_lines(
             prompt_values = {name: values[name] for name in PROMPT_FIELDS if name in values}
             prompt = errors.build(Prompt, "the prompt", prompt_values)
             sampling = Sampling(**{name: values[name] for name in SAMPLING_FIELDS if name in values})
-            selector = selector_by_name(values["selector"], values["ratio"])
-            yield label, engine.submit(prompt, sampling, selector, adapter=values.get("adapter"))
+            if isinstance(values["selector"], Method):
+                method: AnyMethod = at_ratio(values["selector"], values["ratio"])
+            else:  # a line names only built-in selectors, so that a file of requests runs no code
+                method = selector_by_name(values["selector"], values["ratio"])
+            yield label, engine.submit(prompt, sampling, method, adapter=values.get("adapter"))
         except EngineDeadError:
             raise
         except JblendError as error:

@@ -18,6 +18,10 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Selector = Annotated[
     str, Option(help=f"Who picks the tokens to recompute: {', '.join(BUILT_IN_SELECTORS)} (full prefill).")
 ]
+Method = Annotated[
+    str,
+    Option(help=f"{', '.join(BUILT_IN_SELECTORS)}, ape, your own as FILE.py:NAME, or a trained FILE.safetensors."),
+]
 Store = Annotated[str | None, Option(help="A folder or an fsspec URL that keeps encoded documents between runs.")]
 Adapter = Annotated[str | None, Option(help="A LoRA adapter's hub name or folder.")]
 Encoding = Annotated[str | None, Option(help="Of all the files, such as cp1252. By default UTF-8, -16 or -32.")]

@@ -10,7 +10,6 @@ from jaxtyping import Bool
 from jblend import errors
 from jblend.errors import JblendError
 from jblend.hooks import Encoder, Method, Transform
-from jblend.hooks.encoder import checked_encoder_preamble
 from jblend.messages.plan import read_only
 from jblend.messages.request import Edit
 from jblend.selectors import Selector
@@ -27,14 +26,6 @@ class HookChecks(Protocol):
     def check_encoder(self, encoder: Encoder, tokens: int, preamble_tokens: int) -> None: ...
 
     def check_transform(self, transform: Transform, features: int | None) -> None: ...
-
-
-def preamble_of(encoder: Encoder) -> str | TokenIds | None:
-    with errors.running_users_code(f"the encoder {type(encoder).__name__}"):
-        preamble = encoder.preamble()
-        if preamble is None and not encoder._has_own_encode:
-            raise JblendError("it must define encode(model, chunk) or preamble()")
-        return None if preamble is None else checked_encoder_preamble(preamble)
 
 
 def extra_tokens_of(encoder: Encoder) -> ExtraTokens:

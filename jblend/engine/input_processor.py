@@ -19,7 +19,7 @@ from jblend.config.model import ModelConfig
 from jblend.engine import hooked, request_checks
 from jblend.errors import JblendError
 from jblend.hooks import AnyMethod, Encoder, Method
-from jblend.hooks.encoder import PROMPTS_PREFIX
+from jblend.hooks.encoder import PROMPTS_PREFIX, preamble_of
 from jblend.hooks.method import NO_RECOMPUTE, as_method
 from jblend.host.hashing import tagged_hash
 from jblend.messages.plan import StepOptions, Warmup
@@ -104,7 +104,7 @@ class InputProcessor:
             return self
         if encoder.trained_for() not in (None, self.weights_hash):
             raise JblendError(f"the encoder {type(encoder).__name__} was trained for another model's weights")
-        preamble = hooked.preamble_of(encoder)
+        preamble = preamble_of(encoder)
         if preamble == PROMPTS_PREFIX:
             if prefix is None:
                 raise JblendError("this encoder goes by each prompt's prefix, so it cannot encode a document alone")

@@ -34,9 +34,11 @@ class Evaluator:
     def __init__(self, engine: Engine, methods: Sequence[Method]) -> None:
         """`methods` starts with full prefill. The engine must have been made with the preambles of the others."""
         self._engine = engine
-        self._processors = {methods[0].preamble: engine.input_processor}
-        for method in methods[1:]:
-            self._processors[method.preamble] = engine.input_processor.with_preamble(method.preamble)
+        processor = engine.input_processor
+        self._processors = {
+            method.preamble: processor if method.preamble is None else processor.with_preamble(method.preamble)
+            for method in methods
+        }
 
     def measure(self, task: Task, index: int, methods: Sequence[Method], timed: bool) -> dict[str, Any]:
         """Return the fields of a row that describe one example and its results. If `timed`, requests run alone.
@@ -86,8 +88,10 @@ class Evaluator:
         requests: dict[int, Request] = {}
         for index, method in enumerate(methods):
             processor = self._processors[method.preamble]
+            # The published methods count only the question's own words. Ours was fitted on all after the documents.
+            own_prompt = replace(prompt, question_span=None) if method.selector.needs().calibrated else prompt
             try:
-                requests[index] = processor.make_request(prompt, task.sampling, method.selector, continuations)
+                requests[index] = processor.make_request(own_prompt, task.sampling, method.parts, continuations)
             except JblendError as error:
                 outcomes[index] = Failure(str(error))
 

@@ -61,6 +61,7 @@ def compute_share(config: ModelConfig, request: Request, recomputed: Sequence[in
         return 1.0
     prompt = request.prompt
     all_positions = np.arange(len(prompt.ids))
+    extra_tokens = 0 if request.is_extra is None else int(request.is_extra.sum())  # full prefill has none
     question_start = len(prompt.ids) - len(prompt.question)
     prefix = all_positions[: len(prompt.prefix)]
     question = all_positions[question_start:]
@@ -73,13 +74,18 @@ def compute_share(config: ModelConfig, request: Request, recomputed: Sequence[in
     def forward_cost(positions: np.ndarray, layers: int) -> int:
         return layers * (len(positions) * config.layer_weights + 2 * qk_cost(positions))
 
-    cost = forward_cost(np.concatenate([prefix, np.array(recomputed, int), question]), config.layers)
+    computed = np.concatenate([prefix, np.array(recomputed, int), question])
+    cost = forward_cost(computed, config.layers)
     if request.probed_layers and request.selector.ratio > 0:  # the probe stops after its deepest layer's projection
-        cost += forward_cost(question, max(request.probed_layers)) + len(question) * qkv_cost
-        cost += len(request.probed_layers) * qk_cost(question)
+        offset, length = prompt.question_span or (0, len(question))
+        probed = question[: offset + length]
+        cost += forward_cost(probed, max(request.probed_layers)) + len(probed) * qkv_cost
+        cost += len(request.probed_layers) * qk_cost(probed)
     if request.measures_drift:  # CacheBlend's pass
         cost += forward_cost(all_positions[:question_start], DRIFT_LAYER) + question_start * qkv_cost
-    return cost / forward_cost(all_positions, config.layers)
+    if request.attention_exponent != 1:  # attention runs in two parts, and again for each one's log-sum-exp
+        cost += config.layers * 4 * qk_cost(computed)
+    return cost / forward_cost(np.arange(len(prompt.ids) - extra_tokens), config.layers)
 
 
 @cache

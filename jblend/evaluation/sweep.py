@@ -43,7 +43,7 @@ def evaluate(
     Args:
         config: A TOML or JSON file, or a dict. It needs `models` and `tasks`, and may have `selectors`, `ratios`,
             `preambles`, `metrics`, `timed` and `engine`; docs/evaluation.md describes them.
-            In a dict, `selectors` may hold `Selector` objects, whose `ratio` the sweep sets.
+            In a dict, `selectors` may hold a `Method` or any of its parts. The sweep sets a selector's `ratio`.
             `metrics` are functions of the answer and the list of gold answers, which return a number.
         output: A JSON Lines file that rows are appended to as they come. Only what it lacks is run, so the same call
             resumes a sweep, and a call with one more selector runs that one and full prefill.
@@ -172,14 +172,14 @@ def _score(sweep: Sweep, row: Row) -> Row:
 
 
 def _load_engine(sweep: Sweep, model: str) -> Engine:
-    """Load a model with all the sweep's preambles, and refuse a selector that needs a layer that it lacks."""
-    preambles = list(dict.fromkeys(method.preamble for method in sweep.methods[1:]))
+    """Load a model with all the sweep's preambles, and refuse a method that cannot run on it."""
+    preambles = list(dict.fromkeys(method.preamble for method in sweep.methods if method.preamble is not None))
     engine = Engine.from_settings(sweep.models[model], sweep.settings, preambles=preambles)
     if engine.input_processor.tokenizer is None:
         raise JblendError(f"{model} has no tokenizer.json, and tasks are text")
     for method in sweep.methods:
         with errors.prefixed(method.label):
-            engine.input_processor.probed_layers(method.selector)
+            engine.input_processor.warmup_for([method.parts], max_tokens=None)  # only for its checks
             engine.input_processor.needs_drift(method.selector)
     for task in sweep.tasks:
         warn_of_cut_answers(task, engine.input_processor.tokenizer)

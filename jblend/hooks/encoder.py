@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from jblend import errors
 from jblend.config.settings import checked_preamble
+from jblend.errors import JblendError
 from jblend.hooks.contents import Hook
 
 PROMPTS_PREFIX = "prefix"  # as a preamble, it stands for the tokens before the documents in each prompt
@@ -85,12 +87,16 @@ class Preamble(Encoder):
     text: str | Sequence[int]
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "text", checked_encoder_preamble(self.text))
+        object.__setattr__(self, "text", checked_preamble("preamble", self.text, [PROMPTS_PREFIX]))
 
     def preamble(self) -> str | Sequence[int]:
         return self.text
 
 
-def checked_encoder_preamble(given: Any) -> str | tuple[int, ...]:
-    """Return a preamble's name or its token ids. An encoder has one name more than the setting."""
-    return checked_preamble("preamble", given, more_names=[PROMPTS_PREFIX])
+def preamble_of(encoder: Encoder) -> str | tuple[int, ...] | None:
+    """Return what an encoder's `preamble` returns, checked."""
+    with errors.running_users_code(f"the encoder {type(encoder).__name__}"):
+        preamble = encoder.preamble()
+        if preamble is None and not encoder._has_own_encode:
+            raise JblendError("it must define encode(model, chunk) or preamble()")
+        return None if preamble is None else checked_preamble("preamble", preamble, [PROMPTS_PREFIX])
