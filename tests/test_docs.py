@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import typer
 
+from jblend import JblendError
 from jblend.cli.main import app
 from tests import tiny
 from tests.cli.test_generate import TINY
@@ -51,6 +52,20 @@ def test_the_sweep_example_measures_each_method(folder, tmp_path, monkeypatch):
     small = '"models": ', f'"engine": {ENGINE}, "preambles": ["none"], "models": '
     rows = run_examples("docs/evaluation.md", folder, small)["rows"]
     assert [each["kl"] > 0 for each in rows[0]["results"]] == [False, True, True, True, True]
+
+
+def test_the_hook_examples_are_swept_and_report_what_they_really_compute(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    small = '"models": ', f'"engine": {ENGINE}, "preambles": ["none"], "models": '
+    names = run_examples("docs/hooks.md", folder, small)
+    (row, _) = names["evaluate"](names["sweep"] | {"selectors": [names["ScaleKeys"](0.9)]}, "rows.jsonl")
+    full, scaled, plain = row["results"]
+    assert (scaled["selector"], scaled["ratio"], scaled["compute_share"]) == ("ScaleKeys", 0, plain["compute_share"])
+    assert full["kl"] == 0 < scaled["kl"] != plain["kl"]
+    shares = {(each["selector"], each["ratio"]): each["compute_share"] for each in names["rows"][0]["results"]}
+    assert plain["compute_share"] < shares["AttentionMass", 0.5] < shares["AttentionMass", 0.8]
+    with pytest.raises(JblendError, match="ScaleKeys"):
+        names["evaluate"](names["sweep"] | {"selectors": [names["ScaleKeys"](0.8)]}, "rows.jsonl")
 
 
 def test_the_task_example_asks_its_rows(folder):
