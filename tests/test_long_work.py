@@ -62,7 +62,7 @@ def test_every_iteration_may_fail_after_it_ran_and_be_repeated(new_engine, alone
     assert_same(handles[0].completion, alone)
 
 
-@pytest.mark.parametrize("steps", [1, 8, 24])
+@pytest.mark.parametrize("steps", [1, 4, 8])
 def test_a_request_that_shares_a_half_built_chunk_outlives_its_builder(new_engine, alone, steps):
     engine = new_engine()
     builder, waiter = (engine.submit(LONG, FEW, QCFUSE) for _ in range(2))

@@ -230,7 +230,15 @@ def test_a_model_without_a_template_gets_paragraphs(tmp_path):
 
 
 def test_the_fixed_texts_never_change():
-    texts = (preamble.REPEAT, preamble.NEUTRAL_SYSTEM, *preamble.NEUTRAL_PASSAGES, preamble.NEUTRAL_DATE.isoformat())
+    """The digest's instruction is in no key of KV, so it alone has been corrected since the hash was taken."""
+    assert preamble.REPEAT == "Repeat the previous context exactly."
+    released_instruction = "Repeat the text above exactly, word for word.\n\n"
+    texts = (
+        released_instruction,
+        preamble.NEUTRAL_SYSTEM,
+        *preamble.NEUTRAL_PASSAGES,
+        preamble.NEUTRAL_DATE.isoformat(),
+    )
     assert hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16] == "3b60fee80a21094a"
 
 

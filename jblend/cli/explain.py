@@ -11,20 +11,21 @@ from jblend.cli import options
 from jblend.cli.documents import read_documents
 from jblend.cli.terminal import show
 from jblend.config.settings import Settings
+from jblend.hooks import Method
 from jblend.host import files
-from jblend.selectors import Selector
+from jblend.lookup import find_method
 
 
 class Choice(NamedTuple):
     """A method, as the options give it."""
 
     name: str
-    selector: Selector
+    method: Method
     preamble: str | None = None  # without one, it has the engine's
 
     @property
     def label(self) -> str:
-        label = f"{self.name} at {self.selector.ratio:g}"
+        label = f"{self.name} at {self.method.selector.ratio:g}"
         return f"{label}, preamble {self.preamble}" if self.preamble else label
 
 
@@ -35,7 +36,7 @@ def explain(
     output: Annotated[Path, Option("--output", "-o", help="The page to write.")] = Path("explain.html"),
     system: Annotated[str, Option(help="The system prompt.")] = "Answer from the documents.",
     answer_start: options.AnswerStart = "",
-    selector: Annotated[str, Option(help="A built-in one, or your own as FILE.py:CLASS.")] = "default",
+    selector: options.Method = "default",
     ratio: options.Ratio = 0.15,
     against: Annotated[
         str | None, Option(metavar="SELECTOR[,RATIO[,PREAMBLE]]", help="A second method, such as qcfuse,0.5,none.")
@@ -47,13 +48,12 @@ def explain(
 ) -> None:
     """Draw one or two blends beside full prefill, as an HTML page."""
     from jblend.evaluation.explain import Contender, render_explanation  # loads matplotlib
-    from jblend.evaluation.methods import find_selector
 
     if output.suffix.lower() not in (".html", ".htm") or not os.access(output.parent, os.W_OK):
         raise errors.invalid_value("--output", "an .html file in a folder that can be written to", str(output))
     if os.path.realpath(output) in map(os.path.realpath, documents):
         raise errors.invalid_value("--output", "another file than the documents", str(output))
-    choices = [Choice(selector, find_selector(selector, options={}, resolve_path=Path, ratio=ratio))]
+    choices = [Choice(selector, find_method(selector, ratio))]
     if against is not None:
         with errors.prefixed("--against"):
             choices.append(_parse_method(against, ratio))
@@ -64,7 +64,7 @@ def explain(
     preambles = [choice.preamble or settings.preamble for choice in choices]
     engine = Engine.from_settings(model, settings, preambles=preambles)
     contenders = [
-        Contender(choice.label, choice.selector, engine.input_processor.with_preamble(preamble))
+        Contender(choice.label, choice.method, engine.input_processor.with_preamble(preamble))
         for choice, preamble in zip(choices, preambles, strict=True)
     ]
     page = render_explanation(engine, model, prompt, sampling, contenders)
@@ -75,8 +75,6 @@ def explain(
 
 def _parse_method(spelling: str, default_ratio: float) -> Choice:
     """Read SELECTOR[,RATIO[,PREAMBLE]]. The file of a selector of the user's own may have commas in its name."""
-    from jblend.evaluation.methods import find_selector
-
     file_name, colon, rest = spelling.rpartition(":")
     name, *parts = (part.strip() for part in rest.split(","))
     if len(parts) > 2:
@@ -88,4 +86,4 @@ def _parse_method(spelling: str, default_ratio: float) -> Choice:
     preamble = parts[1] if len(parts) == 2 else None
     Settings.parse({"preamble": preamble})  # to refuse a bad one before the model takes its time to load
     name = file_name + colon + name
-    return Choice(name, find_selector(name, options={}, resolve_path=Path, ratio=ratio), preamble)
+    return Choice(name, find_method(name, ratio), preamble)

@@ -16,9 +16,11 @@ from jblend.engine import Engine, Handle, InputProcessor
 from jblend.errors import JblendError
 from jblend.evaluation import metrics
 from jblend.evaluation.error_map import ErrorMap, draw_error_maps
+from jblend.hooks import Method
+from jblend.lookup import at_ratio
 from jblend.messages.completion import Completion
 from jblend.messages.request import Sampling
-from jblend.selectors import FullPrefill, Selector
+from jblend.selectors import FullPrefill
 from jblend.text.prompt import Prompt, TokenPrompt
 
 CONTROL_PICTURES = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"}  # visible stand-ins
@@ -29,7 +31,7 @@ class Contender(NamedTuple):
     """A method to show."""
 
     label: str
-    selector: Selector
+    method: Method
     processor: InputProcessor  # it has the method's preamble
 
 
@@ -76,8 +78,8 @@ def render_explanation(
     for contender in contenders:
         after = _measure(engine, contender, tokens, sampling, full.handle, true_kv)
         before = after
-        if contender.selector.ratio > 0 and not isinstance(contender.selector, FullPrefill):
-            unmended = contender._replace(selector=replace(contender.selector, ratio=0.0))
+        if after.completion.blend.recomputed:
+            unmended = contender._replace(method=at_ratio(contender.method, 0.0))
             before = _measure(engine, unmended, tokens, Sampling(1), full.handle, true_kv)
         methods.append(Explained(contender, before, after))
 
@@ -111,12 +113,23 @@ def _measure(
 ) -> Outcome:
     """Run one blend, and compare its KV and its log-probabilities with those of full prefill."""
     full_answer_ids = tuple(full.result().token_ids)
-    request = contender.processor.make_request(tokens, sampling, contender.selector, continuations=(full_answer_ids,))
+    request = contender.processor.make_request(tokens, sampling, contender.method, continuations=(full_answer_ids,))
     with engine.inspecting(request) as blended:
-        blended_kv = blended.kv(range(len(tokens.ids)))
+        blended_kv = blended.kv(range(len(request.prompt.ids)))
     completion = blended.handle.result()
+    shown = completion
+    if request.is_extra is not None:  # full prefill has no tokens to compare those with
+        is_real = np.pad(~request.is_extra, (len(tokens.prefix), len(tokens.question)), constant_values=True)
+        blended_kv = blended_kv[:, :, is_real]
+        blend = replace(
+            completion.blend,
+            recomputed=(is_real.cumsum() - 1)[completion.blend.recomputed].tolist(),
+            scores=completion.blend.scores[~request.is_extra],
+            chunks=list(tokens.chunk_spans),
+        )
+        shown = replace(completion, blend=blend)
     return Outcome(
-        completion=completion,
+        completion=shown,
         error=np.stack([_relative_error(*layer) for layer in zip(true_kv, blended_kv, strict=True)], axis=1),
         kl=metrics.kl(full.continuation_logprobs()[0], blended.handle.continuation_logprobs()[0]),
         compute_share=metrics.compute_share(contender.processor.config, request, completion.blend.recomputed),

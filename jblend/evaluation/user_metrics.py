@@ -64,7 +64,6 @@ def add_scores(row: Row, metrics: Sequence[UserMetric], gold: Sequence[str]) -> 
     """
     if not metrics:
         return row
-    gold = [answer for answer in gold if answer.strip()]
     recorded = recorded_metrics(row)
     results = [dict(result) for result in row["results"]]
     for metric in metrics:

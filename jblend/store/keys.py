@@ -43,4 +43,5 @@ def chunk_key(model: bytes, preamble: TokenIds, ids: TokenIds, salt: str) -> byt
 
 def digest_key(model: bytes, instruction: TokenIds, ids: TokenIds, salt: str) -> bytes:
     """Return the key of the ranks that the digest pass gives a chunk's tokens."""
-    return tagged_hash(model=model, scored_by=ids_to_bytes(instruction), ids=ids_to_bytes(ids), salt=salt.encode())
+    queries = ids_to_bytes(instruction) or b"the last token"  # which stands in where a model has no tokenizer
+    return tagged_hash(model=model, instruction=queries, ids=ids_to_bytes(ids), salt=salt.encode())

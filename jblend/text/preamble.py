@@ -1,4 +1,4 @@
-"""The fixed texts that chunks are encoded with. They are part of every stored key: never edit one, add a new name."""
+"""The fixed texts that chunks are encoded with. They are part of stored keys: never edit one, add a new name."""
 
 from collections.abc import Sequence
 from contextlib import suppress

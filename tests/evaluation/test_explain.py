@@ -56,6 +56,14 @@ def test_full_prefill_and_a_selector_of_ones_own_can_be_sides_and_its_name_stays
     assert re.search("keys</th><td>0.000 → 0.000</td>", page)
 
 
+def test_an_encoders_extra_tokens_are_left_off_the_page(explain, tmp_path):
+    source = "from jblend import Method, selectors\nfrom tests.test_hooks import SOFT, Wrapped\n"
+    (path := tmp_path / "mine.py").write_text(source + "mine = Method(selectors.EPIC(), encoder=Wrapped(SOFT))")
+    assert explain("--selector=ape", f"--against={path}:mine,0.1")[0] == 0
+    counts = re.findall(r"(\d+) of (\d+) tokens recomputed", (tmp_path / "page.html").read_text("utf-8"))
+    assert counts == [("0", "27"), ("3", "27"), ("0", "26"), ("2", "26")]
+
+
 @pytest.mark.parametrize(
     ("against", "cause"),
     [

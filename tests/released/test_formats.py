@@ -12,6 +12,7 @@ import pytest
 
 from jblend.config.model import ModelConfig
 from jblend.evaluation import evaluate
+from jblend.evaluation.metrics import ALL_METRICS
 from jblend.selectors.features import features
 from jblend.store import keys
 from tests import tiny
@@ -71,7 +72,12 @@ def test_a_sweep_resumes_from_its_rows_and_they_make_a_report(jblend, folder, tm
     Path("rows.jsonl").write_text(first)
     rows = evaluate(workloads.SWEEP, "rows.jsonl")
     assert Path("rows.jsonl").read_text().startswith(first) and rows[0] == json.loads(first)
-    assert_holds(rows, lines(V1 / "rows.jsonl"))
+    released = lines(V1 / "rows.jsonl")
+    for result in released[1]["results"]:
+        if result["selector"] == "qcfuse":  # its digest has been corrected since
+            for name in ("answer", *ALL_METRICS):
+                del result[name]
+    assert_holds(rows, released)
     status, out, _ = jblend("report", V1 / "rows.jsonl", "--output", "report")
     assert status == 0 and "cacheblend" in out
 
@@ -85,9 +91,10 @@ def test_a_profile_gives_the_same_answers_in_the_same_lines(jblend, folder, tmp_
 
 
 def test_a_trace_is_written_as_it_was(folder):
-    released = lines(V1 / "trace.jsonl")
+    """The digest pass has been corrected, and is shorter. So this is the trace of requests that make no digest."""
+    released = lines(V1 / "trace-without-digest.jsonl")
     assert any(record["plan"]["paused"] for record in released)
-    assert_holds(list(workloads.traced(folder)), released)
+    assert_holds(list(workloads.traced(folder, digest=1.0)), released)
 
 
 def test_a_trace_replays_in_the_simulator(jblend, folder, tmp_path, monkeypatch):

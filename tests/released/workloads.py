@@ -69,10 +69,11 @@ def stored_keys(model, folder):
     return sorted(path.stem for path in (folder / "keys").glob("chunks/*/*"))
 
 
-def traced(model):
+def traced(model, digest):
     """The trace of three requests in a pool so small that one is preempted."""
     engine = Engine.from_pretrained(model, **tiny.SETTINGS | {"pages": 7, "trace": 100})
-    for seed, selector in enumerate((selectors.QCFuse(0.3), selectors.FullPrefill(), selectors.CacheBlend(0.3))):
+    qcfuse = selectors.QCFuse(0.3, digest)
+    for seed, selector in enumerate((qcfuse, selectors.FullPrefill(), selectors.CacheBlend(0.3))):
         engine.submit(tiny.prompt(seed, (8, 6), 5, 4), Sampling(5, ignore_eos=True), selector)
     engine.run()
     return engine.trace
