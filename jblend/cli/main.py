@@ -18,6 +18,7 @@ from jblend.cli.index import index
 from jblend.cli.serve import serve
 from jblend.cli.simulate import simulate
 from jblend.cli.terminal import printable, progress
+from jblend.cli.train import train
 from jblend.errors import JblendError
 
 app = typer.Typer(
@@ -27,7 +28,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, ask, generate, serve, index, check, bench, simulate, evaluate, report, explain, calibrate):
+COMMANDS = (demo, ask, generate, serve, index, check, bench, simulate, evaluate, report, explain, calibrate, train)
+for command in COMMANDS:
     app.command(name="eval" if command is evaluate else command.__name__)(command)
 app.add_typer(store.app, name="store")
 

@@ -31,13 +31,13 @@ Settings = Annotated[
 ]
 
 
-def settings(assignments: list[str] | None) -> dict[str, Any]:
+def settings(assignments: list[str] | None, flag: str = "--set") -> dict[str, Any]:
     """Parse each `--set NAME=VALUE`. A value is read as JSON, or as True or False, or else stays a string."""
     values: dict[str, Any] = {}
     for assignment in assignments or ():
         name, equals_sign, text = assignment.partition("=")
         if not equals_sign:
-            raise errors.invalid_value("--set", "NAME=VALUE", assignment)
+            raise errors.invalid_value(flag, "NAME=VALUE", assignment)
         try:
             values[name] = json.loads(text)
         except ValueError:

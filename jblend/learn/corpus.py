@@ -1,14 +1,17 @@
-"""Read unlabelled passages, and make calibration's prompts of them."""
+"""Read unlabelled passages, and make the prompts of calibration and training from them."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from itertools import chain, cycle
 from pathlib import Path
 from random import Random
+from typing import Any
+from uuid import uuid4
 
+from jblend import errors
 from jblend.engine import Engine
 from jblend.errors import JblendError
 from jblend.evaluation.tasks.task import Task
@@ -33,6 +36,7 @@ QUESTION_LAYOUTS = (  # a template for the question, and the answer's start
     ("Question: {}", 'The answer is "'), ("{}", ""), ("Question: {}", 'The answer is "'), ("{}", 'Answer: "'),
 )  # fmt: skip
 WRITE_A_QUESTION = "Write one short question that the text above answers."
+BLANK_LINE = re.compile(r"\n\s*\n")
 
 Context = list[TokenPrompt]  # prompts that ask different questions of the same system prompt and chunks
 
@@ -61,20 +65,43 @@ def read_passages(paths: Sequence[Path], part: Sequence[float], encoding: str | 
     """
     questions_by_passage: dict[tuple[str, object], list[str]] = defaultdict(list)  # by text and source
     for path in paths:
-        if files.format_suffix(path) in (".json", ".jsonl"):
+        if files.format_suffix(path) in (".json", ".jsonl", ".parquet"):
             for example in Task.parse(path, {"file": str(path), "part": part, "encoding": encoding}).file_examples:
                 for index, document in enumerate(example.documents):
                     questions = questions_by_passage[document, (path, example.source)]  # this also enters the passage
                     if index in example.gold or not example.gold:
                         questions.append(example.question[:MAX_QUESTION_CHARACTERS])
         else:
-            paragraphs = re.split(r"\n\s*\n", files.read_text(path, encoding=encoding))
+            paragraphs = BLANK_LINE.split(files.read_text(path, encoding=encoding))
             start, stop = (round(share * len(paragraphs)) for share in part)
             for paragraph in paragraphs[start:stop]:
                 questions_by_passage.setdefault((paragraph, path), [])
     if not paths:  # every three sample documents count as one source
         questions_by_passage = {(text, index // 3): [] for index, text in enumerate(sample.documents())}
+    return _usable_passages(questions_by_passage)
 
+
+def passages_of(texts: Sequence[Any]) -> list[Passage]:
+    """Return the passages of texts in memory, which count as parts of one source.
+
+    A string is split at blank lines. A dict is one passage, as `text`, and may have its `questions`.
+    """
+    questions_by_passage: dict[tuple[str, object], list[str]] = defaultdict(list)
+    for index, given in enumerate(texts):
+        with errors.prefixed(f"text {index}"):
+            if isinstance(given, Mapping):
+                errors.require_known("field", given, ("text", "questions"))
+                questions = questions_by_passage[errors.require_text("text", given.get("text")), None]
+                for question in errors.require_list("questions", given.get("questions", ()), "strings"):
+                    questions.append(errors.require_text("a question", question)[:MAX_QUESTION_CHARACTERS])
+            else:
+                for paragraph in BLANK_LINE.split(files.unix_line_ends(errors.require_text("it", given))):
+                    questions_by_passage.setdefault((paragraph, None), [])
+    return _usable_passages(questions_by_passage)
+
+
+def _usable_passages(questions_by_passage: Mapping[tuple[str, object], list[str]]) -> list[Passage]:
+    """Drop passages that are short or repeated, and cut long ones. The keys are (text, source)."""
     source_numbers: dict[object, int] = {}
     passages: dict[str, Passage] = {}
     for (text, source), questions in questions_by_passage.items():
@@ -83,7 +110,7 @@ def read_passages(paths: Sequence[Path], part: Sequence[float], encoding: str | 
             passages[text] = Passage(text[:MAX_PASSAGE_CHARACTERS], source_number, tuple(questions))
     if len(passages) < MIN_PASSAGES:
         raise JblendError(
-            f"calibration needs {MIN_PASSAGES} different passages of at least {MIN_PASSAGE_CHARACTERS} characters, "
+            f"learning needs {MIN_PASSAGES} different passages of at least {MIN_PASSAGE_CHARACTERS} characters, "
             f"with blank lines between them, and found {len(passages)}"
         )
     return list(passages.values())
@@ -98,12 +125,17 @@ def split_held_out(passages: list[Passage]) -> tuple[list[Passage], list[Passage
     return passages[:cut], passages[cut:]
 
 
-def make_contexts(passages: list[Passage], engine: Engine) -> Iterator[Context]:
-    """Yield seeded contexts without end. Where none of a context's passages has a question, the model writes some."""
+def make_contexts(
+    passages: list[Passage], engine: Engine, seed: int = 0, written_questions: dict[str, str] | None = None
+) -> Iterator[Context]:
+    """Yield seeded contexts without end. Where none of a context's passages has a question, the model writes some.
+
+    `written_questions` has those that it has written before, by the passage's text. New ones are added to it.
+    """
     processor = engine.input_processor
     max_tokens = min(MAX_CONTEXT_TOKENS, processor.limits.context // 3)
-    random = Random(0)
-    written_questions: dict[str, str] = {}  # by the passage's text
+    random = Random(seed)
+    written_questions = {} if written_questions is None else written_questions
     for kind in cycle([ContextKind.UNRELATED, ContextKind.CUT, ContextKind.UNRELATED, ContextKind.RELATED]):
         drawn = _draw_passages(passages, kind, random)
         while len(drawn) > 1 and sum(len(processor.tokenize_document(passage.text)) for passage in drawn) > max_tokens:
@@ -147,9 +179,10 @@ def _draw_passages(passages: list[Passage], kind: ContextKind, random: Random) -
 
 def _write_questions(engine: Engine, texts: list[str], max_passage_tokens: int) -> dict[str, str]:
     """Have the model write a question about each text, as one batch."""
+    salt = uuid4().hex  # a hit in the prefix cache changes rounding, and a resumed run has another cache
     prompts = []
     for text in texts:
         prompt = engine.tokenize(Prompt(documents=[text], question=WRITE_A_QUESTION, answer_start="Question:"))
-        prompts.append(replace(prompt, chunks=(prompt.chunks[0][:max_passage_tokens],)))
+        prompts.append(replace(prompt, chunks=(prompt.chunks[0][:max_passage_tokens],), cache_salt=salt))
     completions = engine.generate(prompts, Sampling(24, stop=("?", "\n")), FullPrefill())
     return {text: completion.text.strip() + "?" for text, completion in zip(texts, completions, strict=True)}
