@@ -1,6 +1,7 @@
 """Paged attention and key importance: GPU and CPU kernels beside their XLA references. Internal to jblend.
 
 Start at attention.py, the one interface to the back ends: xla.py (the reference), triton.py, mosaic.py and cpu/.
+dense.py is attention with no pages, for gradients.
 
 The words used throughout:
     row: One query head of one token. The `group` heads that share a KV head are packed: row = token * group + head.

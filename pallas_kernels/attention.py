@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from pallas_kernels import grid, xla
+from pallas_kernels import dense, grid, xla
 from pallas_kernels.cpu.library import instruction_sets
 from pallas_kernels.cpu.native import Native
 from pallas_kernels.layout import BatchTilings, Layout, lay_out
@@ -123,6 +123,21 @@ class Kernels:
         share = jax.nn.sigmoid(exponents[:, None, None] * marked_lse - others_lse)
         sees_marked = marked_lse > MASKED / 2  # what a kernel gives a row that sees no key is not defined
         return jnp.where(sees_marked, others + share * (of_marked - others), others).astype(queries.dtype)
+
+    def attend_dense(
+        self,
+        queries: Float[Array, "tokens heads head_dim"],
+        keys: Float[Array, "context kv_heads head_dim"],
+        values: Float[Array, "context kv_heads head_dim"],
+        positions: Int[Array, " tokens"],
+        window: AttentionWindow = CAUSAL,
+    ) -> Float[Array, "tokens heads head_dim"]:
+        """Return attention over one sequence's KV in plain arrays, for queries at ascending positions.
+
+        It needs no `lay_out`, and has a gradient. The GPU back ends leave it to XLA.
+        """
+        attend = self.native.attend_dense if self.native else dense.attend
+        return attend(queries, keys, values, positions, window)
 
     def importance(
         self,

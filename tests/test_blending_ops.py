@@ -9,6 +9,7 @@ import pytest
 
 from jblend import JblendError, ops, selectors
 from jblend.model import dense
+from pallas_kernels import dense as dense_attention
 from tests import tiny
 from tests.reference import Reference
 
@@ -52,16 +53,18 @@ def test_a_blend_equals_the_reference_and_the_engine(model, reference, engine):
     assert np.abs(want.logprobs - reference.full(PROMPT.ids)[-1]).max() > 0.05
 
 
-@pytest.mark.parametrize("unroll", [False, True])
-def test_a_prefill_with_windows_an_adapter_and_blocks_of_queries_equals_the_reference(folder, unroll, monkeypatch):
-    monkeypatch.setattr(dense, "QUERIES_AT_ONCE", 20)
+@pytest.mark.parametrize(("attention", "unroll"), [("auto", False), ("xla", False), ("xla", True)])
+def test_a_prefill_with_windows_an_adapter_and_blocks_of_queries_equals_the_reference(
+    folder, attention, unroll, monkeypatch
+):
+    monkeypatch.setattr(dense_attention, "QUERIES_AT_ONCE", 20)
     windows, sinks, weights = [16, None, 30], [2, 0, 0], tiny.weights()
     for name, (a, b) in LORA.items():
         for layer in range(3):
             weights[f"model.layers.{layer}.{'mlp' if 'up' in name else 'self_attn'}.{name}.weight"] += (
                 b[layer] @ a[layer]
             )
-    model = replace(ops.load(folder, window=windows, sinks=sinks), unroll=unroll)
+    model = replace(ops.load(folder, window=windows, sinks=sinks, attention=attention), unroll=unroll)
     hidden, _ = ops.prefill(model, IDS, adapter=LORA)
     want = Reference(tiny.CONFIG, weights, windows, sinks).full(PROMPT.ids)
     np.testing.assert_allclose(logprobs(model, hidden), want, atol=1e-3)
@@ -82,6 +85,56 @@ def test_the_gradient_equals_finite_differences(model, name):
     # Along the gradient, and so far that the loss moves by about 0.01.
     moved = lambda sign: jax.tree.map(lambda x, slope: x + sign * 0.01 * slope / norm**2, given[name], gradient)
     assert float(loss(moved(1)) - loss(moved(-1))) == pytest.approx(0.02, rel=0.01)
+
+
+def prefill_loss(adapter, model):
+    # Without its own jit, so that no earlier trace hides a changed limit.
+    hidden, kv = ops.prefill.__wrapped__(model, IDS, adapter=adapter)
+    return logprobs(model, hidden)[-3:, 7].mean() + kv.keys[1].mean()
+
+
+@pytest.mark.parametrize(
+    ("attention", "unroll", "limit"), [("auto", False, 0), ("xla", False, 2**30), ("xla", True, 0)]
+)
+def test_every_form_gives_the_same_gradient(model, folder, attention, unroll, limit, monkeypatch):
+    def gradient(model):
+        return jax.tree.leaves(jax.jit(jax.grad(prefill_loss, (0, 1)))(LORA, model))
+
+    want = gradient(model)
+    monkeypatch.setattr(dense, "MAX_KEPT_BYTES", limit)
+    got = gradient(replace(ops.load(folder, attention=attention), unroll=unroll))
+    for each, wanted in zip(got, want, strict=True):
+        np.testing.assert_allclose(each, wanted, atol=1e-3 * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize("adapter", [None, LORA])
+def test_a_gradient_keeps_the_mlps_products_only_below_the_limit(model, adapter, monkeypatch):
+    def keeps_them():
+        run = lambda embeddings: ops.prefill.__wrapped__(model, None, embeddings=embeddings, adapter=adapter)[0]
+        backward = jax.eval_shape(lambda embeddings: jax.vjp(run, embeddings)[1], ops.embed(model, IDS))
+        return (3, len(IDS), 2 * 64) in [kept.shape for kept in jax.tree.leaves(backward)]
+
+    model = replace(model, unroll=False)
+    assert keeps_them()
+    monkeypatch.setattr(dense, "MAX_KEPT_BYTES", 1000)
+    assert not keeps_them()
+
+
+def test_a_step_over_frozen_weights_makes_no_copy_of_them_all(model):
+    def temporary_bytes(layers):
+        config = replace(model.config, layers=layers, windows=model.config.windows[:1] * layers)
+        deep = replace(model, config=config, layers=model.layers[:1] * layers, unroll=False)
+        gradient = jax.grad(lambda embeddings, model: ops.prefill(model, None, embeddings=embeddings)[0].sum())
+        return jax.jit(gradient).lower(ops.embed(model, IDS[:1]), deep).compile().memory_analysis().temp_size_in_bytes
+
+    layer_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model.layers[0]))
+    assert temporary_bytes(6) - temporary_bytes(2) < layer_bytes
+
+
+def test_positions_may_come_in_any_order(model):
+    kv, order = cached(model), np.random.default_rng(0).permutation(len(POSITIONS))
+    hidden, _ = ops.blend(model, IDS, kv, POSITIONS[order])
+    np.testing.assert_allclose(hidden, ops.blend(model, IDS, kv, POSITIONS)[0][order], atol=1e-5)
 
 
 def test_embed_gives_the_checkpoints_rows_and_nan_outside_the_vocabulary(model):

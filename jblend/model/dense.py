@@ -1,5 +1,6 @@
 """The forward pass over plain arrays of KV, with no pages. It is pure and differentiable."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,14 +8,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Float, Int
 
 from jblend.model.layer import LayerBody, bind_weights, rms_norm
+from jblend.model.products import PROJECTED
 from jblend.model.rope import apply_rope, rope_tables
 from jblend.model.weights import Layer, LowRank, Model
-from pallas_kernels.visibility import MASKED, NO_WINDOW, AttentionWindow, visible
+from pallas_kernels.cpu.product import GATE_AND_UP
+from pallas_kernels.visibility import NO_WINDOW, AttentionWindow
 
-QUERIES_AT_ONCE = 256  # bounds the [heads, queries, context] scores that exist at a time
+MAX_KEPT_BYTES = 2**30  # of activations that one call's gradient may keep on a CPU, so as not to compute them again
+ATTENDED = "attended"  # for `jax.checkpoint`: the name of attention's output
 LayerKV = Float[Array, "context kv_heads head_dim"]
 AllKV = Float[Array, "layers context kv_heads head_dim"]
 
@@ -22,7 +27,7 @@ AllKV = Float[Array, "layers context kv_heads head_dim"]
 class _LayerInputs(NamedTuple):
     """What differs from layer to layer."""
 
-    weights: Layer
+    bank: dict[str, LowRank]
     window: AttentionWindow
     keys: LayerKV  # before RoPE
     values: LayerKV
@@ -38,71 +43,73 @@ def dense_forward(
 ) -> tuple[Float[Array, "rows hidden"], AllKV, AllKV]:
     """Run rows through the layers. In each they overwrite their own KV, and then attend by true position.
 
-    `banks` has each layer's LoRA matrices, in one slot. Returns the final hidden states, the keys and the values.
-    A gradient computes each layer again, and so keeps only its input.
+    `positions` must ascend. `banks` has each layer's LoRA matrices, in one slot.
+    Returns the final hidden states, the keys and the values.
+    A gradient computes each layer again from its input, but for what `_worth_keeping` names.
     """
     config = model.config
     row_rope = rope_tables(config, positions)
     context_rope = rope_tables(config, jnp.arange(keys.shape[1]))
     adapter_mask = jnp.ones((len(positions), 1), bool) if banks else None
 
-    @jax.jit  # so that it is traced once
-    @partial(jax.checkpoint, prevent_cse=model.unroll)
-    def run_layer(hidden: Array, layer: _LayerInputs) -> tuple[Array, tuple[LayerKV, LayerKV]]:
-        body = LayerBody(model, bind_weights(layer.weights), adapter_mask)
+    def run_layer(hidden: Array, weights: Layer, layer: _LayerInputs) -> tuple[Array, tuple[LayerKV, LayerKV]]:
+        body = LayerBody(model, bind_weights(replace(weights, bank=layer.bank)), adapter_mask)
         new = body.project_qkv(hidden)
         keys = layer.keys.at[positions].set(new.keys)
         values = layer.values.at[positions].set(new.values)
         queries = apply_rope(new.queries, row_rope)
-        attended = _attend(queries, positions, apply_rope(keys, context_rope), values, layer.window)
-        return body.add_attention_and_mlp(hidden, attended), (keys, values)
+        attended = model.kernels.attend_dense(queries, apply_rope(keys, context_rope), values, positions, layer.window)
+        return body.add_attention_and_mlp(hidden, checkpoint_name(attended, ATTENDED)), (keys, values)
 
-    weights = [replace(layer, bank=banks[index] if banks else {}) for index, layer in enumerate(model.layers)]
+    weights = [replace(layer, bank={}) for layer in model.layers]
+    banks = banks or [{} for _ in weights]
     windows = [AttentionWindow(*jnp.array([size or NO_WINDOW, sinks], jnp.int32)) for size, sinks in config.windows]
     if model.unroll:  # a GPU has no room for a stacked copy of the weights
+        traced_once = jax.jit(jax.checkpoint(run_layer))
         hidden = embeddings
         by_layer = []
-        for layer in map(_LayerInputs, weights, windows, keys, values):
-            hidden, layer_kv = run_layer(hidden, layer)
+        for layer_weights, layer in zip(weights, map(_LayerInputs, banks, windows, keys, values), strict=True):
+            hidden, layer_kv = traced_once(hidden, layer_weights, layer)
             by_layer.append(layer_kv)
         keys, values = _stack(by_layer)
     else:  # a CPU compiles one layer far sooner
-        layers = _LayerInputs(_stack(weights), _stack(windows), keys, values)
-        hidden, (keys, values) = lax.scan(run_layer, embeddings, layers)
+        frozen = lax.stop_gradient(weights)
+
+        @partial(jax.checkpoint, prevent_cse=False, policy=_worth_keeping(model, len(positions)))
+        def loop_body(hidden: Array, inputs: tuple[Array, Layer, _LayerInputs]) -> Any:
+            index, from_stack, layer = inputs
+            chosen = lax.switch(index, [partial(lambda each: each, each) for each in frozen])
+            return run_layer(hidden, jax.tree.map(_with_derivative_of, chosen, from_stack), layer)
+
+        layers = _LayerInputs(_stack(banks), _stack(windows), keys, values)
+        hidden, (keys, values) = lax.scan(loop_body, embeddings, (jnp.arange(len(weights)), _stack(weights), layers))
     return rms_norm(hidden, model.norm, config.norm_epsilon), keys, values
 
 
-def _attend(
-    queries: Float[Array, "rows heads head_dim"],
-    positions: Int[Array, " rows"],
-    keys: LayerKV,
-    values: LayerKV,
-    window: AttentionWindow,
-) -> Float[Array, "rows heads head_dim"]:
-    """Compute grouped-query attention with a dense mask, for a block of queries at a time."""
-    rows, heads, head_dim = queries.shape
-    context, kv_heads, _ = keys.shape
-    block_count = -(-rows // QUERIES_AT_ONCE)
-    block_size = -(-rows // block_count)
-    padding = block_count * block_size - rows
-    einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
-    keys = keys.swapaxes(0, 1)
-    values = values.swapaxes(0, 1)
+def _worth_keeping(model: Model, rows: int) -> Callable[..., bool] | None:
+    """Return the policy for what a gradient keeps of a layer besides its input, or None to keep nothing."""
+    config = model.config
+    outputs = sum(shape[0] for parts in config.projections.values() for shape in parts.values())
+    size = config.layers * rows * (outputs + config.heads * config.head_dim) * model.dtype.itemsize
+    if size > MAX_KEPT_BYTES:
+        return None
+    return jax.checkpoint_policies.save_only_these_names(PROJECTED, GATE_AND_UP, ATTENDED)
 
-    def attend_block(block: tuple[Array, Array]) -> Array:
-        # g: KV heads, q: the block's tokens times the query heads of one KV head, k: keys, d: head_dim
-        block_queries, block_positions = block
-        grouped = block_queries.reshape(block_size, kv_heads, -1).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
-        mask = visible(block_positions.repeat(heads // kv_heads)[:, None], jnp.arange(context)[None], window)
-        scores = einsum("gqd,gkd->gqk", grouped, keys) * head_dim**-0.5
-        probabilities = jax.nn.softmax(jnp.where(mask[None], scores, MASKED))
-        output = einsum("gqk,gkd->gqd", probabilities.astype(values.dtype), values)
-        return output.reshape(kv_heads, block_size, -1).swapaxes(0, 1).astype(queries.dtype)
 
-    padded_queries = jnp.pad(queries, ((0, padding), (0, 0), (0, 0))).reshape(block_count, block_size, heads, head_dim)
-    padded_positions = jnp.pad(positions, (0, padding)).reshape(block_count, block_size)
-    outputs = lax.map(jax.checkpoint(attend_block, prevent_cse=False), (padded_queries, padded_positions))
-    return outputs.reshape(-1, heads, head_dim)[:rows]
+@jax.custom_jvp
+def _with_derivative_of(value: Array, equal: Array) -> Array:
+    """Return `value`, and send its gradient to `equal`, whose own numbers are never read.
+
+    The loop takes a layer's weights from a switch, since stacking them would copy them all, in 32 bits, at every call.
+    But a gradient through a switch fills every other layer's with zeros, in every layer.
+    So the gradient goes to a stack, which the compiler removes from the forward pass.
+    """
+    return value
+
+
+@partial(_with_derivative_of.defjvp, symbolic_zeros=True)
+def _pass_on_derivative(arrays: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Any]:
+    return _with_derivative_of(*arrays), tangents[1]
 
 
 def _stack(trees: list[Any]) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Bool, Float
 
 from jblend.model.weights import Layer, LowRank
@@ -15,6 +16,7 @@ from pallas_kernels.cpu.native import Native
 
 MAX_ROWS_TO_SWAP = 128  # up to this many, a CPU is faster with the operands swapped
 MAX_MEMORY_BOUND_ROWS = 16  # up to this many, the time goes into reading the weights
+PROJECTED = "projected"  # for `jax.checkpoint`: the name of what `matmul_with_adapters` returns
 
 
 def native_for(kernels: Kernels, x: Array) -> Native | None:
@@ -65,7 +67,9 @@ def matmul_with_adapters(
 ) -> Float[Array, "tokens outputs"]:
     """Multiply by the layer's matrix of this name, and add what each row's own adapter adds. There is no bias here."""
     y = matmul(kernels, x, getattr(layer, projection).weight, x.dtype)
-    return y if adapter_mask is None else y + _lora_delta(kernels, layer.bank[projection], x, adapter_mask)
+    if adapter_mask is not None and projection in layer.bank:
+        y += _lora_delta(kernels, layer.bank[projection], x, adapter_mask)
+    return checkpoint_name(y, PROJECTED)
 
 
 def _lora_delta(kernels: Kernels, lora: LowRank, x: Array, adapter_mask: Array) -> Float[Array, "tokens outputs"]:

@@ -92,7 +92,8 @@ def blend(
         model: From `load`, on one device.
         ids: The whole prompt's token ids.
         kv: The KV of its first tokens, or of all: the prefix's and the chunks', joined along the tokens' axis.
-        positions: Those to compute, each once: the selected ones, and all that `kv` does not reach, as the question.
+        positions: Those to compute, each once and in any order: the selected ones, and all that `kv` does not reach,
+            as the question.
         adapter: As in `prefill`.
 
     Returns:
@@ -104,9 +105,12 @@ def blend(
     """
     ids = _checked_ints("ids", ids)
     positions = _checked_ints("positions", positions)
-    is_inside = (positions >= 0) & (positions < len(ids))
-    embeddings = embed(model, jnp.where(is_inside, ids[positions], -1))
-    return _run(model, embeddings, positions, kv, len(ids), adapter)
+    order = jnp.argsort(positions)
+    ascending = positions[order]
+    is_inside = (ascending >= 0) & (ascending < len(ids))
+    embeddings = embed(model, jnp.where(is_inside, ids[ascending], -1))
+    hidden, blended = _run(model, embeddings, ascending, kv, len(ids), adapter)
+    return hidden[jnp.argsort(order)], blended
 
 
 def to_transformers(model: Model, kv: KV) -> Any:
@@ -168,7 +172,10 @@ def _checked_ints(name: str, numbers: Any) -> Array:
 
 
 def _as_banks(model: Model, adapter: Lora) -> list[dict[str, LowRank]]:
-    """Lay an adapter out as each layer's bank of one slot, with zeros for the projections that it leaves alone."""
+    """Lay an adapter out as each layer's bank of one slot, with only the fused projections that it changes.
+
+    The parts of those that it leaves alone get zeros.
+    """
     config = model.config
     projections = {
         fused: {name.partition(".")[2]: shape for name, shape in parts.items()}
@@ -187,6 +194,8 @@ def _as_banks(model: Model, adapter: Lora) -> list[dict[str, LowRank]]:
 
     banks: list[dict[str, LowRank]] = [{} for _ in range(config.layers)]
     for fused, parts in projections.items():
+        if adapter.keys().isdisjoint(parts):
+            continue
         a_by_part, b_by_part = zip(*(matrices(name, *shape) for name, shape in parts.items()), strict=True)
         down = jnp.stack(a_by_part, 1)[:, :, None]
         for layer, bank in enumerate(banks):

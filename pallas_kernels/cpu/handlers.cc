@@ -39,20 +39,34 @@ ffi::Error run(std::string_view name, bool (*Kernels::*kernel)(const Arguments&)
   return ffi::Error::Success();
 }
 
-// Handles jblend_product.
-ffi::Error product(std::string_view name, Floats x, ffi::AnyBuffer weight, bool gated, Out out) {
-  Product p{x.typed_data(), weight.untyped_data(), out->typed_data(), WeightType::kFloat32,
-            x.dimensions()[0], x.dimensions()[1], out->dimensions()[1], gated};
+// Runs a kernel that reads a weight, with the weight's type filled in.
+template <class Arguments>
+ffi::Error run_with_weight(std::string_view name, bool (*Kernels::*kernel)(const Arguments&), Arguments arguments,
+                           ffi::AnyBuffer weight) {
   switch (weight.element_type()) {
-    case ffi::F32: break;
-    case ffi::BF16: p.type = WeightType::kBfloat16; break;
-    case ffi::F16: p.type = WeightType::kFloat16; break;
+    case ffi::F32: arguments.type = WeightType::kFloat32; break;
+    case ffi::BF16: arguments.type = WeightType::kBfloat16; break;
+    case ffi::F16: arguments.type = WeightType::kFloat16; break;
     default: return ffi::Error::InvalidArgument("weights must be float32, bfloat16 or float16");
   }
-  return run(name, &Kernels::product, p);
+  return run(name, kernel, arguments);
 }
 
-// Gathers the buffers and sizes that both attention kernels take.
+// Handles jblend_product.
+ffi::Error product(std::string_view name, Floats x, ffi::AnyBuffer weight, bool gated, Out out) {
+  const Product p{x.typed_data(), weight.untyped_data(), out->typed_data(), {},
+                  x.dimensions()[0], x.dimensions()[1], out->dimensions()[1], gated};
+  return run_with_weight(name, &Kernels::product, p, weight);
+}
+
+// Handles jblend_product_gradient.
+ffi::Error product_gradient(std::string_view name, Floats gradient, ffi::AnyBuffer weight, Out out) {
+  const ProductGradient p{gradient.typed_data(), weight.untyped_data(), out->typed_data(), {},
+                          out->dimensions()[0], out->dimensions()[1], gradient.dimensions()[1]};
+  return run_with_weight(name, &Kernels::product_gradient, p, weight);
+}
+
+// Gathers the buffers and sizes that all attention kernels take.
 PagedQueries paged(Floats queries, Floats keys, Ints layers, Ints tables, Ints tiles, Ints live, Ints visible) {
   const auto shape = queries.dimensions(), pool = keys.dimensions(), table = tables.dimensions();
   return {queries.typed_data(), keys.typed_data(), layers.typed_data(), tables.typed_data(), tiles.typed_data(),
@@ -77,6 +91,16 @@ ffi::Error received(std::string_view name, Floats queries, Floats keys, Ints lay
   return run(name, &Kernels::received, r);
 }
 
+// Handles jblend_attention_gradient.
+ffi::Error attention_gradient(std::string_view name, Floats queries, Floats keys, Ints layers, Ints tables, Ints tiles,
+                              Ints live, Ints visible, Floats values, Floats gradient, Out of_queries, Out of_keys,
+                              Out of_values) {
+  const AttentionGradient a{paged(queries, keys, layers, tables, tiles, live, visible),
+                            values.typed_data(), gradient.typed_data(),
+                            of_queries->typed_data(), of_keys->typed_data(), of_values->typed_data()};
+  return run(name, &Kernels::attention_gradient, a);
+}
+
 // Starts a handler's signature with the attribute that they all take.
 auto bind() { return ffi::Ffi::Bind().Attr<std::string_view>("instruction_set"); }
 
@@ -92,6 +116,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_product, product,
                               bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Attr<bool>("gated").Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_attention, attention, bind_paged().Arg<Floats>().Arg<Bytes>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_received, received, bind_paged().Arg<Floats>().Attr<bool>("peak").Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_product_gradient, product_gradient,
+                              bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_attention_gradient, attention_gradient,
+                              bind_paged().Arg<Floats>().Arg<Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>());
 #pragma GCC visibility pop
 
 // Returns the rows of a full tile, or 0 if the instruction set cannot run here.

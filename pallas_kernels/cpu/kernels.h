@@ -19,7 +19,16 @@ struct Product {
   bool gated;
 };
 
-// The arguments that both attention kernels take: query rows in tiles (see layout.py), and the paged keys.
+// The arguments of out = gradient @ weight, in product_gradient.h.
+struct ProductGradient {
+  const float* gradient;  // [rows, outputs]
+  const void* weight;     // [outputs, inputs]
+  float* out;             // [rows, inputs]
+  WeightType type;
+  int64_t rows, inputs, outputs;
+};
+
+// The arguments that all attention kernels take: query rows in tiles (see layout.py), and the paged keys.
 struct PagedQueries {
   const float* queries;    // [picked, tokens, kv_heads, group, head_dim]; row = token * group + head
   const float* keys;       // [layers, kv_heads, pages, page_size, head_dim]
@@ -44,12 +53,22 @@ struct Received : PagedQueries {
   float* out;           // [picked, sequences, width * page_size]
 };
 
+// The arguments of `attention_gradient`, in attention_gradient.h. It takes one layer of one sequence, whose whole
+// context is one page, with every row in a tile.
+struct AttentionGradient : PagedQueries {
+  const float* values;    // as `keys`
+  const float* gradient;  // of the output; as `queries`
+  float *of_queries, *of_keys, *of_values;
+};
+
 // The kernels of one instruction set. Each returns false if it could not get its scratch memory.
 struct Kernels {
   int tile_rows;
   bool (*product)(const Product&);
   bool (*attention)(const Attention&);
   bool (*received)(const Received&);
+  bool (*product_gradient)(const ProductGradient&);
+  bool (*attention_gradient)(const AttentionGradient&);
 };
 
 extern const Kernels portable, avx2, avx512;

@@ -1,20 +1,21 @@
 """Wrap the C++ kernels as JAX functions, with the interface of `pallas_kernels.xla`.
 
-They work under `jit` and `vmap`. Their derivatives are those of the XLA kernels.
+They work under `jit` and `vmap`. Products and dense attention have native gradients.
+The derivatives of the paged kernels are those of the XLA kernels.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float, Int
 
 from pallas_kernels import xla
-from pallas_kernels.cpu import library
+from pallas_kernels.cpu import dense, library
+from pallas_kernels.cpu.derivatives import call_differentiably
+from pallas_kernels.cpu.product import gated_product, product
 from pallas_kernels.layout import Layout, Tiles, Tiling
 from pallas_kernels.visibility import AttentionWindow, visible_ranges
 
@@ -36,16 +37,15 @@ class Native:
 
         If `gated`, the weight's two halves are a gate and an up projection, and the result is `silu(gate) * up`.
         """
-        out_shape = (len(x), len(weight) // 2 if gated else len(weight))
+        multiply = gated_product if gated else product
+        return multiply(self.instruction_set, x.astype(jnp.float32), weight)
 
-        def native(x: Array, weight: Array) -> Array:
-            return self._call("jblend_product", out_shape, x, weight, gated=gated)
-
-        def reference(x: Array, weight: Array) -> Array:
-            y = jnp.matmul(x, weight.astype(x.dtype).T, precision=lax.Precision.HIGHEST)
-            return jax.nn.silu(y[:, : out_shape[1]]) * y[:, out_shape[1] :] if gated else y
-
-        return _call_differentiably(native, reference, x.astype(jnp.float32), weight)
+    def attend_dense(
+        self, queries: Array, keys: Array, values: Array, positions: Array, window: AttentionWindow
+    ) -> Array:
+        """Return attention over plain arrays of KV, as `Kernels.attend_dense` describes."""
+        widened = (array.astype(jnp.float32) for array in (queries, keys, values))
+        return dense.attend(self.instruction_set, *widened, positions, window).astype(queries.dtype)
 
     def attend(
         self,
@@ -75,7 +75,7 @@ class Native:
             return by_token.swapaxes(1, 2).reshape(queries.shape).astype(queries.dtype)
 
         reference = partial(xla.attend, interpret=interpret)
-        return _call_differentiably(native, reference, queries, keys, values, layers, layout, tiles, window, probe_mask)
+        return call_differentiably(native, reference, queries, keys, values, layers, layout, tiles, window, probe_mask)
 
     def received(
         self,
@@ -102,13 +102,10 @@ class Native:
             return self._call("jblend_received", out_shape, *paged, shifts.astype(jnp.float32), peak=take_max)
 
         reference = partial(xla.received, take_max=take_max, tiling=tiling, interpret=interpret)
-        return _call_differentiably(native, reference, queries, keys, layers, layout, window, shifts)
+        return call_differentiably(native, reference, queries, keys, layers, layout, window, shifts)
 
     def _call(self, handler: str, out_shape: tuple[int, ...], *arrays: Array, **attributes: Any) -> Array:
-        """Call a handler of handlers.cc, which returns one float32 array of `out_shape`."""
-        library.load()
-        function = jax.ffi.ffi_call(handler, jax.ShapeDtypeStruct(out_shape, jnp.float32), vmap_method="sequential")
-        return function(*arrays, instruction_set=self.instruction_set, **attributes)
+        return library.call(self.instruction_set, handler, out_shape, *arrays, **attributes)
 
 
 def _paged_queries(
@@ -121,11 +118,3 @@ def _paged_queries(
     picked, kv_heads, _, head_dim = queries.shape
     by_token = queries.reshape(picked, kv_heads, -1, layout.group, head_dim).swapaxes(1, 2)
     return [by_token.astype(jnp.float32), keys.astype(jnp.float32), *indices]
-
-
-def _call_differentiably(native: Callable[..., Array], reference: Callable[..., Array], *arguments: Any) -> Array:
-    """Call `native`, or `reference` if JAX is taking a derivative, which it cannot do through C++."""
-    leaves, tree = jax.tree.flatten(arguments)
-    function = jax.custom_jvp(lambda *leaves: native(*jax.tree.unflatten(tree, leaves)))
-    function.defjvp(partial(jax.jvp, lambda *leaves: reference(*jax.tree.unflatten(tree, leaves))))
-    return function(*leaves)

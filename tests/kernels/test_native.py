@@ -1,6 +1,7 @@
-"""The native products against float64, and the native kernels' threads. Attention is in test_conformance.py."""
+"""The native products and gradients against references, and the threads. Paged attention is in test_conformance.py."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,10 @@ import pytest
 from scipy.special import expit
 
 from jblend.model import products
-from pallas_kernels import conformance
+from pallas_kernels import conformance, dense
 from pallas_kernels.attention import Kernels
 from pallas_kernels.conformance import Case
+from pallas_kernels.cpu import library
 from pallas_kernels.visibility import AttentionWindow, visible, visible_ranges
 from tests.kernels.test_conformance import NATIVE, interpret, native
 
@@ -43,6 +45,90 @@ def test_a_product_equals_float64_to_the_precision_of_float32(backend, dtype):
         assert conformance.error(multiply(backend, x, weight), want) < 1e-5
         gate, up = np.split(want, 2, 1)
         assert conformance.error(multiply(backend, x, weight, gated=True), gate * expit(gate) * up) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("backend", NATIVE)
+def test_a_products_gradient_equals_float64(backend, dtype):
+    random = np.random.default_rng(0)
+    for rows, outputs, inputs in SHAPES:
+        gradient = random.standard_normal((rows, outputs), np.float32)
+        weight = random.standard_normal((outputs, inputs)).astype(jnp.dtype(dtype))
+        _, backward = jax.vjp(partial(native(backend).product, weight=jnp.asarray(weight)), jnp.ones((rows, inputs)))
+        assert (
+            conformance.error(np.asarray(backward(gradient)[0]), gradient.astype(float) @ weight.astype(float)) < 1e-5
+        )
+
+
+def attention_inputs(tokens, context, heads, kv_heads, head_dim):
+    """The queries, the keys, the values and a gradient of the output; and scattered positions."""
+    random = np.random.default_rng(0)
+    shapes = [(tokens, heads), (context, kv_heads), (context, kv_heads), (tokens, heads)]
+    arrays = [jnp.asarray(random.standard_normal((*shape, head_dim), np.float32)) for shape in shapes]
+    return arrays, jnp.asarray(np.sort(random.choice(context, tokens, replace=False)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [
+        ((1, 1, 1, 1, 2), AttentionWindow()),
+        ((70, 301, 9, 3, 64), AttentionWindow()),
+        ((131, 131, 2, 2, 22), AttentionWindow(17, 0)),
+        ((45, 400, 7, 1, 80), AttentionWindow(150, 3)),
+    ],
+)
+@pytest.mark.parametrize("backend", NATIVE)
+def test_dense_attention_and_its_gradients_equal_xlas(backend, shape, window):
+    (*qkv, gradient), positions = attention_inputs(*shape)
+
+    def results(attend):
+        output, backward = jax.vjp(lambda *qkv: attend(*qkv, positions, window), *qkv)
+        return output, *backward(gradient)
+
+    got, want = (jax.jit(partial(results, attend))() for attend in (native(backend).attend_dense, dense.attend))
+    for each, wanted in zip(got, want, strict=True):
+        np.testing.assert_allclose(each, wanted, atol=3e-5)
+
+
+def along_ones(function):
+    return lambda *arrays: jax.jvp(function, arrays, jax.tree.map(jnp.ones_like, arrays))[1]
+
+
+def by_both(function):
+    return jax.grad(function, (0, 1))
+
+
+TRANSFORMS = {
+    "forward mode": jax.jacfwd,
+    "gradient": by_both,
+    "map of gradients": lambda f: lambda x, w: jax.vmap(by_both(f), (1, None))(jnp.stack([x, -x], 1), w),
+    "gradient of a map": lambda f: by_both(lambda x, w: jax.vmap(f, (None, 1))(x, jnp.stack([w, -w], 1)).prod()),
+    "forward over reverse": lambda f: along_ones(by_both(f)),
+    "reverse over reverse": lambda f: by_both(lambda x, w: (jax.grad(f)(x, w) ** 2).sum()),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_the_native_derivatives_compose_as_xlas_do(name):
+    random = np.random.default_rng(0)
+    x, weight = (jnp.asarray(random.normal(0, 0.5, shape), jnp.float32) for shape in ((9, 6), (12, 6)))
+    kernels = Kernels.of("native", "float32", 64).native
+
+    def xla_product(x, weight, gated=False):
+        gate, up = jnp.split(x @ weight.T, 2, 1)
+        return jax.nn.silu(gate) * up if gated else x @ weight.T
+
+    def loss(product, attend, x, weight):
+        queries = product(x, weight).reshape(9, 2, 6)
+        keys = product(x, weight, gated=True)[:, None]
+        return jnp.sin(attend(queries, keys, x[:, None], jnp.arange(9), AttentionWindow(4, 1))).sum()
+
+    got, want = (
+        jax.tree.leaves(jax.jit(TRANSFORMS[name](partial(loss, *functions)))(x, weight))
+        for functions in ((kernels.product, kernels.attend_dense), (xla_product, dense.attend))
+    )
+    for each, wanted in zip(got, want, strict=True):
+        assert conformance.error(np.asarray(each), np.asarray(wanted)) < 1e-4
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -80,6 +166,11 @@ def test_only_many_bfloat16_rows_go_to_xla_and_only_where_the_cpu_has_instructio
     cases = [(1, "bfloat16"), (100, "float32"), (100, "float16"), (100, "bfloat16")]
     to_xla = [products.native_for(kernels, jnp.ones((rows, 4), dtype)) is None for rows, dtype in cases]
     assert to_xla == [False, False, False, instructions]
+
+
+def test_a_library_that_lacks_a_kernel_says_how_to_get_it():
+    with pytest.raises(library.NotBuilt, match="lacks jblend_newer; build or install jblend again"):
+        library.call("portable", "jblend_newer", (1,))
 
 
 def test_callers_on_several_threads_get_the_same_bits_as_one():
