@@ -14,9 +14,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jblend import errors
-from jblend.config.limits import Limits
-from jblend.config.model import ModelConfig
 from jblend.engine import hooked, request_checks
+from jblend.engine.tokenizing import PromptTokenizer
 from jblend.errors import JblendError
 from jblend.hooks import AnyMethod, Encoder, Method
 from jblend.hooks.encoder import PROMPTS_PREFIX, preamble_of
@@ -31,12 +30,10 @@ from jblend.selectors.named import BUILT_IN_SELECTORS
 from jblend.store.keys import DIGEST_OPENING, chunk_key, digest_key, digest_size
 from jblend.text.preamble import preamble_ids
 from jblend.text.prompt import Prompt, TokenIds, TokenPrompt, checked_document
-from jblend.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from jblend.engine.adapters import Adapters
     from jblend.store.documents import Document
-    from jblend.store.tiers import Tiers
 
 log = logging.getLogger(__name__)
 
@@ -47,21 +44,17 @@ NO_PROFILE = (
 
 
 @dataclass(frozen=True)
-class InputProcessor:
+class InputProcessor(PromptTokenizer):
     """Tokenizes prompts, gives their chunks keys, and checks that requests can run.
 
     It never touches the scheduler, so other threads may use it while the engine steps.
     The `with_` methods return a variant, whose requests can share a batch with any other's.
     """
 
-    config: ModelConfig
-    limits: Limits
-    tokenizer: Tokenizer | None
     model_key: bytes  # stands for the weights, the config, the dtypes and any adapter or encoder in chunk keys
     preamble: TokenIds  # each chunk is encoded behind these tokens
     instruction: TokenIds  # the digest pass puts these after a chunk
     profile: Profile
-    tiers: "Tiers | None" = None
     adapters: "Adapters | None" = None  # reads adapters by name
     seed_source: Random = field(default_factory=SystemRandom)  # for requests that have no seed
     adapter: Adapter | None = None
@@ -261,42 +254,6 @@ class InputProcessor:
         self.link_indexed(indexed, tokenized.cache_salt)
         return tokenized
 
-    def _lay_out(self, prompt: Prompt | TokenPrompt) -> tuple[TokenPrompt, list["Document"]]:
-        """Return a prompt's tokens, and the records of the indexed documents that it names."""
-        if isinstance(prompt, TokenPrompt):
-            return prompt, []
-        if not isinstance(prompt, Prompt):
-            raise errors.invalid_value("the prompt", "a Prompt, such as Prompt(question=...)", prompt)
-        texts = [prompt.system or "", prompt.question, prompt.answer_start]
-        characters = sum(map(len, texts)) + sum(len(turn["content"]) for turn in prompt.history)
-        documents: list[str] = []
-        indexed = []
-        for document in prompt.documents:
-            if not isinstance(document, str):
-                indexed.append(self.find_indexed(document["id"]))
-            chunks = [document] if isinstance(document, str) else indexed[-1].chunks
-            characters += sum(len(text.rstrip()) for text in chunks)
-            self._tokenizer_for(characters)  # so that a prompt is refused before its other ids are looked up
-            documents += chunks
-        return self._tokenizer_for(characters).lay_out(replace(prompt, documents=documents)), indexed
-
-    def tokenize_document(self, document: str) -> TokenIds:
-        """Return the ids that a document has as a chunk of any prompt."""
-        return self._tokenizer_for(len(document.rstrip())).chunk(document)
-
-    def detokenize(self, ids: Sequence[int]) -> str:
-        checked = errors.require_token_ids("the list", ids)
-        errors.require_in_vocabulary("the list", checked, self.config.vocabulary)
-        return self._tokenizer_for().decode(checked)
-
-    def find_indexed(self, name: str) -> "Document":
-        """Look up an indexed document in the store. If `name` is that of one chunk, the record has only that one."""
-        records = self.tiers.documents if self.tiers else None
-        if self.tiers is None or records is None:
-            raise errors.UnknownDocument(f"the document {name[:200]!r} is named by id, and the engine has no `store`")
-        document, named_chunks = self.tiers.by_deadline(lambda: records.resolve(name))
-        return replace(document, chunks=document.chunks[named_chunks])
-
     def link_indexed(self, documents: Sequence["Document"], salt: str) -> None:
         """In the background, add the keys that documents have here to their records, so that `rm` finds that KV."""
         new_keys: dict[str, set[bytes]] = defaultdict(set)
@@ -404,12 +361,3 @@ class InputProcessor:
         record = self.find_indexed(checked["id"])
         self.link_indexed([record], salt)
         return [self.tokenize_document(text) for text in record.chunks]
-
-    def _tokenizer_for(self, characters: int = 0) -> Tokenizer:
-        """Return the tokenizer, unless so much text cannot fit: tokenizing takes a second for every few megabytes."""
-        if self.tokenizer is None:
-            raise JblendError("this model has no tokenizer.json, so it takes only Prompt.from_ids")
-        if characters > self.limits.context * self.tokenizer.longest_token:
-            limit = request_checks.describe_context(self.config, self.limits)
-            raise JblendError(f"the prompt has {characters:,} characters, far over {limit} tokens")
-        return self.tokenizer

@@ -7,9 +7,10 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jblend import Engine, Sampling, ops
+from jblend import Engine, Method, Sampling, ops
 from jblend.selectors import CacheBlend, Calibrated, QCFuse
 from tests import tiny
+from tests.test_hooks import SHIFT, ByPlace
 
 SETTINGS = tiny.SETTINGS | {"max_batched_tokens": 16, "max_adapters": 1, "max_adapter_rank": 2}
 
@@ -19,6 +20,7 @@ def answers(folder, store, everything=True, **settings):
     given = {"store": folder / store, "store_dtype": "int8"} if store else {}
     engine = Engine.from_pretrained(folder, **SETTINGS, profile=folder / "profile.json", **given, **settings)
     work = [(Calibrated(0.2), None), (QCFuse(0.3, 0.3, (1, 2)), folder / "adapter"), (CacheBlend(0.3), None)]
+    work.append((Method(QCFuse(0.3, 1.0, (1, 2), reduce="max"), transform=ByPlace(SHIFT)), None))
     for selector, adapter in work if everything else work[:1]:
         engine.submit(tiny.prompt(0), Sampling(4, ignore_eos=True), selector, adapter=adapter)
     done = [*engine.run(), engine.generate(tiny.prompt(0, ()), Sampling(4, temperature=9))]

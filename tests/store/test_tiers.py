@@ -221,7 +221,10 @@ def test_a_store_of_format_version_1_opens(new_engine, tmp_path):
         engine, prompt = new_engine(store=store), Prompt(documents=[{"id": "ferry"}], question="When?")
         done = engine.generate(prompt, FEW, QCFUSE)
         assert dict(engine.passages()) == {"ferry#1": "The ferry leaves.", "ferry#2": "It is at noon."}
-        assert (done.usage.encoded, "digest" in done.blend.times, engine.stats.store_errors) == (0, False, 0)
+        # Its digests were scored by a second copy of the chunk, so they are made once more. Its KV serves.
+        assert (done.usage.encoded, "digest" in done.blend.times, engine.stats.store_errors) == (0, True, 0)
+        engine.flush()
+        assert not {"encode", "digest"} & new_engine(store=store).generate(prompt, FEW, QCFUSE).blend.times.keys()
         want = new_engine(store_dtype=dtype).generate(engine.tokenize(prompt), FEW, QCFUSE)
         assert done.token_ids == want.token_ids
         np.testing.assert_allclose(done.logprobs, want.logprobs, atol=0.02 if dtype else 1e-4)

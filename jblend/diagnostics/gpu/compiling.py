@@ -165,8 +165,12 @@ def check_options(card: Card, backend: str, config_file: Path) -> Iterator[Findi
     hidden = Shape((MAX_SEQUENCES, config.hidden), "bfloat16")
     logits = Shape((MAX_SEQUENCES, config.vocabulary), "float32")
     sampling = (np.zeros((MAX_SEQUENCES, SAMPLING_RECORD.itemsize // 4), np.int32), np.zeros(MAX_SEQUENCES, np.int32))
+    batch, *others = _step_inputs(192, 64)
+    keeps_cached = np.zeros((config.layers, len(batch.ids)), bool)
+    batch = replace(batch, keeps_cached=keeps_cached, attention_exponents=np.ones(64, np.float32))
     calls = {
         "step with windows and adapters": _Call(programs.step, (model, pool, tables), _step_inputs(128, 64), {}, 1),
+        "step with layers' sets and an exponent": _Call(programs.step, (model, pool, tables), (batch, *others), {}, 1),
         "copy": _Call(programs.copy, (model, pool), np.zeros((COPIED_AT_ONCE, 2), np.int32), {}, num_kernels=0),
         "update": _Call(programs.update, (tables,), TABLE_CHANGES, {}, num_kernels=0),
         "list the best": _Call(programs.top_tokens, (logits, tables.token_counts), (*sampling, np.array(True)), {}, 0),
