@@ -171,7 +171,7 @@ def test_a_preamble_as_an_encoder_has_the_keys_that_it_has_as_a_setting(engine):
     assert engine.generate(prompt, FOUR, Preamble(tiny.PREAMBLE)).usage.encoded == 0
 
 
-@pytest.mark.parametrize("chosen", [[40, 3], {3, 40}, np.isin(np.arange(72), [3, 40]), jnp.array([3, 40, 3])])
+@pytest.mark.parametrize("chosen", [[40, 3], {3, 40}, np.isin(np.arange(72), [3, 40]), np.array([3, 40, 3])])
 def test_a_selector_that_wants_two_tokens_gets_two(engine, reference, chosen):
     prompt = tiny.prompt(9)
     done = engine.generate(prompt, FOUR, Chosen(chosen=chosen))

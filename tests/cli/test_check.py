@@ -20,8 +20,9 @@ def test_a_sound_model_passes(jblend, folder):
 
 def test_misplaced_keys_and_a_token_left_out_fail(jblend, folder, monkeypatch):
     place, select = Runner.place, selection.select
-    monkeypatch.setattr(Runner, "place", lambda self, kv, positions, *rest: place(self, kv, positions[::-1], *rest))
-    monkeypatch.setattr(selection, "select", lambda *given: (select(*given)[0][:-9], select(*given)[1]))
+    backwards = lambda rows: rows._replace(positions=rows.positions[::-1])
+    monkeypatch.setattr(Runner, "place", lambda self, kv, rows, *rest: place(self, kv, backwards(rows), *rest))
+    monkeypatch.setattr(selection, "select", lambda *given: (select(*given)[0][:-9], *select(*given)[1:]))
     status, out, _ = jblend("check", folder, *SET, "--set=preamble=none")
     assert "2 of 3 checks failed" in status and out.count("FAILED") == 2
 
