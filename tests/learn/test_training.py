@@ -23,6 +23,7 @@ from tests.methods.test_learned import packet, sempic
 
 pytestmark = pytest.mark.xdist_group("training")
 TEXTS = passages(10)
+ASKED = [{"text": text, "questions": ["Why?"]} for text in TEXTS]
 SHORT = {"steps": 4, "answer_tokens": 4, "learning_rate": 0.05}
 PROMPTS = [replace(tiny.prompt(50, (23, 70, 9)), question=tiny.prompt(n, question=n).question) for n in (1, 7)]
 
@@ -120,11 +121,11 @@ def test_other_lengths_in_the_same_buckets_compile_nothing(engine):
 
 def test_training_lowers_the_held_out_kl_that_the_engine_measures(engine, tmp_path):
     seen = []
-    trained = learn.train(engine, GAINS, TEXTS, **SHORT, progress=seen.append)
+    trained = learn.train(engine, GAINS, ASKED, **SHORT, progress=seen.append)
     assert [each.step for each in seen] == [0, 1, 2, 3, 4] and seen[-1].held_out_kl < seen[0].held_out_kl
     assert trained.order.tolist() == [1, 0] and GAINS.gains.tolist() == [0.5, 1.5]
 
-    contexts = islice(corpus.make_contexts([corpus.Passage(text, 0) for text in TEXTS[7:]], engine), 2)
+    contexts = islice(corpus.make_contexts([corpus.Passage(text, 0, ("Why?",)) for text in TEXTS[7:]], engine), 2)
     targets = [target for prompts in contexts for target in teacher.make_example(engine, GAINS, prompts, 4).targets]
     measured = [np.mean(engines_kls(engine, encoder, targets)) for encoder in (GAINS, trained)]
     assert [seen[0].held_out_kl, seen[-1].held_out_kl] == pytest.approx(measured, abs=1e-3)
@@ -256,8 +257,7 @@ def test_the_command_refuses_bad_input_before_it_loads_the_model(jblend, tmp_pat
     ],
 )
 def test_what_cannot_be_trained_is_refused_and_writes_no_result(engine, tmp_path, change, message):
-    texts = [{"text": text, "questions": ["Why?"]} for text in TEXTS]
-    arguments = {"model": engine, "encoder": packet(), "texts": texts, "output": tmp_path / "a.safetensors"}
+    arguments = {"model": engine, "encoder": packet(), "texts": ASKED, "output": tmp_path / "a.safetensors"}
     with pytest.raises(JblendError, match=message):
         learn.train(**arguments | SHORT | change)
     assert not arguments["output"].exists()
