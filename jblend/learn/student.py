@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from jblend import ops
 from jblend.config.buckets import Buckets
@@ -44,7 +44,7 @@ class _Question(NamedTuple):
     ids: Int[np.ndarray, " context"]
     positions: Int[np.ndarray, " rows"]  # those to compute
     answer_rows: Int[np.ndarray, " answer"]  # those of the computed rows that predict the answer
-    is_answer: Bool[np.ndarray, " answer"]
+    answer_length: int
     teacher_logprobs: Float[np.ndarray, "answer vocabulary"]
 
 
@@ -80,11 +80,18 @@ class Student:
 
     def kls(self, parameters: Parameters, example: Example) -> list[float]:
         """Return each question's KL, as a mean over its answer's tokens."""
-        kls, _ = self._answer(parameters, example)
-        return kls
+        kv, questions = self._lay_out(parameters, example)
+        return [float(_summed_kl(kv, self._model, question)) / question.answer_length for question in questions]
 
     def loss(self, parameters: Parameters, example: Example) -> Loss:
-        kls, kv_gradient = self._answer(parameters, example)
+        kv, questions = self._lay_out(parameters, example)
+        kls = []
+        kv_gradient = jax.tree.map(jnp.zeros_like, kv)
+        for question in questions:
+            summed_kl, question_gradient = _summed_kl_and_gradient(kv, self._model, question)
+            kls.append(float(summed_kl) / question.answer_length)
+            kv_gradient = add(kv_gradient, question_gradient)
+
         gradient = jax.tree.map(jnp.zeros_like, parameters)
         for chunk in example.chunks:
             ids, length, past = self._encoder_input(chunk)
@@ -94,8 +101,8 @@ class Student:
             )
         return Loss(kls, gradient)
 
-    def _answer(self, parameters: Parameters, example: Example) -> tuple[list[float], KV]:
-        """Encode the chunks and answer over them. Returns the KLs, and the gradient at the prompt's KV."""
+    def _lay_out(self, parameters: Parameters, example: Example) -> tuple[KV, list[_Question]]:
+        """Return the KV of the prefix and the encoded chunks, and the questions that read it, all padded."""
         config = self._model.config
         start = len(example.prefix) + sum(len(chunk.ids) for chunk in example.chunks)
         most_rows = max(len(target.prompt.question) + len(target.answer) - 1 for target in example.targets)
@@ -109,14 +116,7 @@ class Student:
         for chunk in example.chunks:
             chunk_kv = _encode(parameters, self._traced, self._model, *self._encoder_input(chunk))
             kv = _write_rows(kv, chunk_kv, chunk.start, len(chunk.ids))
-
-        kls = []
-        kv_gradient = KV(zeros, zeros)
-        for target in example.targets:
-            summed_kl, gradient = _kl_and_gradient(kv, self._model, self._pad(target, start, rows, context))
-            kls.append(float(summed_kl) / len(target.answer))
-            kv_gradient = add(kv_gradient, gradient)
-        return kls, kv_gradient
+        return kv, [self._pad(target, start, rows, context) for target in example.targets]
 
     def _pad(self, target: Target, start: int, rows: int, context: int) -> _Question:
         """Lay out a question that stands at `start`. The rows that pad it come after it, so it does not see them."""
@@ -129,7 +129,7 @@ class Student:
             ids=ids,
             positions=np.minimum(np.arange(start, start + rows, dtype=np.int32), context - 1),  # the last is unused
             answer_rows=np.minimum(len(question) - 1 + offsets, len(computed) - 1),
-            is_answer=offsets < len(target.answer),
+            answer_length=len(target.answer),
             teacher_logprobs=np.pad(target.logprobs, ((0, self._answer_tokens - len(target.answer)), (0, 0))),
         )
 
@@ -181,13 +181,15 @@ def _encoder_gradient(
 
 
 @jax.jit
-@jax.value_and_grad
-def _kl_and_gradient(kv: KV, model: Model, question: _Question) -> Array:
+def _summed_kl(kv: KV, model: Model, question: _Question) -> Array:
     """Sum KL(full prefill || blend) over the answer's tokens."""
     hidden, _ = ops.blend(model, question.ids, kv, question.positions)
     logprobs = jax.nn.log_softmax(ops.logits(model, hidden[question.answer_rows]))
     kls = (jnp.exp(question.teacher_logprobs) * (question.teacher_logprobs - logprobs)).sum(1)
-    return jnp.where(question.is_answer, kls, 0).sum()
+    return jnp.where(jnp.arange(len(kls)) < question.answer_length, kls, 0).sum()
+
+
+_summed_kl_and_gradient = jax.jit(jax.value_and_grad(_summed_kl))
 
 
 @jax.jit

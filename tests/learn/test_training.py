@@ -16,6 +16,7 @@ from jblend.evaluation.metrics import kl
 from jblend.learn import corpus, student, teacher
 from jblend.methods import KVPacket, SemPIC
 from jblend.selectors import FullPrefill
+from pallas_kernels.attention import Kernels
 from tests import tiny
 from tests.cli.test_generate import TINY
 from tests.learn.test_calibration import passages
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.xdist_group("training")
 TEXTS = passages(10)
 ASKED = [{"text": text, "questions": ["Why?"]} for text in TEXTS]
 SHORT = {"steps": 4, "answer_tokens": 4, "learning_rate": 0.05}
-PROMPTS = [replace(tiny.prompt(50, (23, 70, 9)), question=tiny.prompt(n, question=n).question) for n in (1, 7)]
+PROMPTS = [replace(tiny.prompt(50, (23, 100, 9)), question=tiny.prompt(n, question=n).question) for n in (1, 7)]
 
 
 @dataclass(frozen=True)
@@ -95,13 +96,15 @@ def test_the_gradient_is_the_slope_of_the_references_kl(engine, reference):
     encoder = packet()
     example = teacher.make_example(engine, encoder, PROMPTS, 4)
     pupil = student.Student(engine.info.model, encoder, 4)
-    gradient = np.array(pupil.loss(pupil.initial_parameters(), example).gradient)
+    kls, gradient = pupil.loss(pupil.initial_parameters(), example)
+    gradient = np.array(gradient)
 
     def loss(header, trailer):
         wrapped = ([*header, *reference.embed(chunk), *trailer] for chunk in PROMPTS[0].chunks)
         return summed_kl(reference, example, np.concatenate(list(map(reference.encode_embeddings, wrapped)), 2))
 
     tokens = np.array([encoder.header, encoder.trailer], float)
+    assert 4 * sum(kls) == pytest.approx(loss(*tokens), abs=1e-3)
     for step in np.random.default_rng(0).normal(0, 1e-5, (2, *tokens.shape)):
         slope = (loss(*tokens + step) - loss(*tokens - step)) / 2
         assert (gradient * step).sum() == pytest.approx(slope, rel=0.01)
@@ -112,11 +115,21 @@ def test_other_lengths_in_the_same_buckets_compile_nothing(engine):
     parameters = pupil.initial_parameters()
     first, second = (
         teacher.make_example(engine, packet(), prompts, 4)
-        for prompts in (PROMPTS, [tiny.prompt(52, (75, 4, 40, 11), prefix=9, question=20)])
+        for prompts in (PROMPTS, [tiny.prompt(52, (90, 4, 40, 11), prefix=9, question=20)])
     )
     pupil.loss(parameters, first)
     with jax.no_tracing():
         assert pupil.loss(parameters, second).kls[0] > 0
+
+
+def test_a_gpus_form_in_bfloat16_has_about_the_same_gradient(engine):
+    example = teacher.make_example(engine, packet(), [tiny.prompt(53)], 4)
+    narrow = jax.tree.map(lambda array: array.astype(jnp.bfloat16), engine.info.model)
+    gradients = []
+    for model in (engine.info.model, replace(narrow, kernels=Kernels(), unroll=True)):
+        pupil = student.Student(model, packet(), 4)
+        gradients.append(np.ravel(pupil.loss(pupil.initial_parameters(), example).gradient))
+    assert gradients[1].dtype == np.float32 and 0.98 < np.corrcoef(gradients)[0, 1] < 1 - 1e-6
 
 
 def test_training_lowers_the_held_out_kl_that_the_engine_measures(engine, tmp_path):
@@ -180,14 +193,14 @@ def test_the_command_trains_on_a_tasks_questions_and_never_overwrites(jblend, fo
     rows = [{"input": f"Is {text[:5]} here?", "context": [text]} for text in TEXTS]
     (task := tmp_path / "task.jsonl").write_text("\n".join(map(json.dumps, rows)))
     output = tmp_path / "sempic.safetensors"
-    flags = "--steps=2", "--answer-tokens=4", "--learning-rate=0.01", "--option=alpha=4", "--seed=3", "-o", output
+    flags = "--steps=2", "--answer-tokens=4", "--learning-rate=0.01", "--option=seed=5", "--seed=3", "-o", output
     status, out, progress = jblend("train", "sempic", folder, task, *flags, *TINY)
     with safe_open(output, "numpy") as file:
         notes = json.loads(file.metadata()["notes"])
     assert status == 0 and "step 2 of 2" in progress and notes["learning_rate"] == 0.01
     assert f"after training   {notes['held_out']['after']:.4f}" in out
 
-    start = SemPIC.untrained(engine.info.model, alpha=4, seed=3)
+    start = SemPIC.untrained(engine.info.model, seed=5)
     same = learn.train(engine, start, [task], steps=2, answer_tokens=4, learning_rate=0.01, seed=3)
     assert methods.load(output)._fingerprint == same._fingerprint and same.lora_b["o_proj"].any()
     assert "exists" in jblend("train", "sempic", folder, task, *flags, *TINY)[0]
