@@ -47,10 +47,9 @@ def find(given: Any, options: Mapping[str, Any], resolve_path: PathResolver) -> 
     if ":" in name:
         file_name, _, attribute = name.rpartition(":")
         path = resolve_path(file_name)
-        source = files.read_text(path)  # first, since its errors are clearer than runpy's
         part = _from_file(path, attribute, options)
         has_own_selector = as_method(part).selector is not NO_RECOMPUTE
-        return Found(part, attribute, short_hash(source) if has_own_selector else "")
+        return Found(part, attribute, short_hash(files.read_text(path)) if has_own_selector else "")
     if name.lower() == "ape":
         from jblend.methods import APE  # loads jax
 
@@ -75,13 +74,20 @@ def at_ratio(method: Method, ratio: float) -> Method:
         return replace(method, selector=replace(selector, ratio=ratio))
 
 
+def run_users_file(path: Path) -> dict[str, Any]:
+    """Run a Python file, and return the names that it defines."""
+    files.read_text(path)  # for its errors, which are clearer than runpy's
+    with errors.running_users_code(path):
+        # Under its own name, a "select.py" would pass for the standard library, whose code is in no chunk's key.
+        return runpy.run_path(str(path), run_name="users_file")
+
+
 def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _from_file(path: Path, name: str, options: Mapping[str, Any]) -> AnyMethod:
-    with errors.running_users_code(path):
-        found = runpy.run_path(str(path), run_name=path.stem).get(name)
+    found = run_users_file(path).get(name)
     if isinstance(found, type) and issubclass(found, AnyMethod):
         return _instance_of(found, options)
     if not isinstance(found, AnyMethod):

@@ -294,8 +294,8 @@ def test_an_encoders_key_follows_its_code_and_all_that_it_reads():
     assert len(set(map(fingerprint, sources))) == len(sources)
 
 
-def test_an_encoders_key_is_the_same_in_another_process_and_after_a_comment():
-    program = "# a comment\n" + USERS_FILE + "print(mine._fingerprint.hex())"
+def test_an_encoders_key_is_the_same_in_another_process_and_beside_code_that_it_does_not_read():
+    program = "ids = keys = [1]  # named as the attributes that it reads\n" + USERS_FILE + "print(mine._fingerprint.hex())"
     printed = subprocess.check_output([sys.executable, "-c", program], text=True, cwd=Path(__file__).parents[1])
     assert printed.strip() == fingerprint(USERS_FILE)
 

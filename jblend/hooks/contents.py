@@ -1,6 +1,7 @@
 """What encoders and transforms share: their arrays are data to an executable, and their contents have a hash."""
 
 import copy
+import dis
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import FrozenInstanceError, dataclass, field
@@ -143,6 +144,7 @@ def _is_library_code(value: type | FunctionType) -> bool:
 
 
 def _names_in(code: CodeType) -> set[str]:
-    """Return the global names that a function may read, in its inner functions too."""
+    """Return the global names that a function reads, in its inner functions too."""
+    own = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*map(_names_in, inner))
+    return own.union(*map(_names_in, inner))
