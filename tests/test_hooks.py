@@ -295,7 +295,9 @@ def test_an_encoders_key_follows_its_code_and_all_that_it_reads():
 
 
 def test_an_encoders_key_is_the_same_in_another_process_and_beside_code_that_it_does_not_read():
-    program = "ids = keys = [1]  # named as the attributes that it reads\n" + USERS_FILE + "print(mine._fingerprint.hex())"
+    program = (
+        "ids = keys = [1]  # named as the attributes that it reads\n" + USERS_FILE + "print(mine._fingerprint.hex())"
+    )
     printed = subprocess.check_output([sys.executable, "-c", program], text=True, cwd=Path(__file__).parents[1])
     assert printed.strip() == fingerprint(USERS_FILE)
 

@@ -1,7 +1,6 @@
 """`jblend train`: fit a learned encoder, and write it to a file."""
 
 import os
-import runpy
 from collections.abc import Callable
 from functools import partial
 from inspect import signature
@@ -15,7 +14,7 @@ from jblend.cli import options
 from jblend.cli.terminal import quiet, show
 from jblend.config.settings import Settings
 from jblend.config.training import CHECKPOINT_EVERY, TrainingSettings
-from jblend.host.files import read_text
+from jblend.lookup import run_users_file
 
 
 def train(
@@ -90,9 +89,7 @@ def _users_encoder(method: str, method_options: dict[str, Any]) -> Encoder | Cal
     """Run FILE.py, and return its NAME: an encoder, a class to make one of, or a function of the model."""
     file_name, _, name = method.rpartition(":")
     path = Path(file_name).expanduser()
-    read_text(path)  # for its errors, which are clearer than runpy's
-    with errors.running_users_code(path):
-        found = runpy.run_path(str(path), run_name=path.stem).get(name)
+    found = run_users_file(path).get(name)
     if isinstance(found, Encoder):
         if method_options:
             raise JblendError(f"{name} is an instance, so it takes no --option")

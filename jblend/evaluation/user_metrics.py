@@ -3,12 +3,10 @@
 import hashlib
 import inspect
 import reprlib
-import runpy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from traceback import format_exception_only
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from jblend import errors
 from jblend.errors import JblendError
 from jblend.evaluation.rows import RESULT_FIELDS, Row, recorded_metrics
 from jblend.host import files
+from jblend.lookup import run_users_file
 
 MetricFunction = Callable[[str, list[str]], Any]
 
@@ -32,10 +31,8 @@ class UserMetric:
     def score(self, answer: str, gold: Sequence[str]) -> float:
         """Call the function, and refuse anything but a finite number. True and False count as 1 and 0."""
         with errors.prefixed(f"the metric {self.name}, on the answer {reprlib.repr(answer)}"):
-            try:
+            with errors.running_users_code("it"):
                 value = self.function(answer, list(gold))
-            except Exception as error:
-                raise JblendError(f"it failed: {_describe_exception(error)}") from error
             if getattr(value, "shape", None) == ():  # a scalar of NumPy, JAX or torch
                 value = value.item()
             return errors.require_finite("its value", int(value) if isinstance(value, bool) else value)
@@ -103,10 +100,7 @@ def _load_metric(name: Any, entry: Any, folder: Path) -> UserMetric:
 
 
 def _load_function(path: Path, name: str) -> MetricFunction:
-    try:
-        function = runpy.run_path(str(path), run_name=path.stem).get(name)
-    except Exception as error:
-        raise JblendError(f"{path} failed: {_describe_exception(error)}") from error
+    function = run_users_file(path).get(name)
     if not callable(function):
         raise JblendError(f"{path} defines no function named {name!r}")
     return function
@@ -148,7 +142,3 @@ def _describe_constants(values: Mapping[Any, Any]) -> str:
     """Describe the numbers and strings among these values. The text of another object may differ from run to run."""
     constants = {name: value for name, value in values.items() if isinstance(value, str | int | float | np.number)}
     return ", ".join(sorted(f"{name}={value!r}" for name, value in constants.items()))
-
-
-def _describe_exception(error: Exception) -> str:
-    return "".join(format_exception_only(error)).strip()
