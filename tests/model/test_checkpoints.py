@@ -17,7 +17,12 @@ from jblend.selectors import FullPrefill
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]
-PUBLISHED = {"Llama-3.1-8B-Instruct": (14, 13, 17), "Mistral-7B-Instruct-v0.3": (16, 19, 15), "Qwen3-8B": (20, 21, 18)}
+PUBLISHED = {
+    "Llama-3.1-8B-Instruct": (14, 13, 16),
+    "Mistral-7B-Instruct-v0.3": (15, 19, 18),
+    "Qwen3-8B": (20, 21, 19),
+    "Qwen3-32B": (48, 45, 50),
+}
 OLD = {"original_max_position_embeddings": 64}
 ROPES = {
     "default": {"rope_type": "default"},
