@@ -4,7 +4,9 @@ import subprocess
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -302,6 +304,46 @@ def test_an_encoders_key_is_the_same_in_another_process_and_beside_code_that_it_
     assert printed.strip() == fingerprint(USERS_FILE)
 
 
+def test_fields_of_a_librarys_types_are_in_the_key():
+    values = [
+        range(4),
+        range(8),
+        slice(4),
+        Path("a"),
+        Path("b"),
+        np.sin,
+        np.cos,
+        SimpleNamespace(a=SOFT),
+        SimpleNamespace(a=-SOFT),
+    ]
+    assert len({ScaleKeys(value)._fingerprint for value in values}) == len(values)
+    assert ScaleKeys((SOFT, SOFT))._skeleton != ScaleKeys([SOFT, SOFT])._skeleton
+
+
+FACTOR = 0.5
+
+
+def test_a_hook_follows_a_global_that_changes_after_its_first_use(engine, monkeypatch):
+    by_global, prompt = (
+        hook(Transform, apply=lambda self, keys, values, place: (keys * FACTOR, values)),
+        tiny.prompt(16),
+    )
+    halved = engine.score(prompt, [5], by_global)
+    monkeypatch.setitem(globals(), "FACTOR", 1.0)
+    np.testing.assert_allclose(halved, engine.score(prompt, [5], ScaleKeys(0.5)), atol=1e-5)
+    np.testing.assert_allclose(engine.score(prompt, [5], by_global), engine.score(prompt, [5], Method()), atol=1e-5)
+
+
+def with_slots():
+    @dataclass(frozen=True, slots=True)
+    class Mine(ScaleKeys):
+        other: int = 1
+
+
+def on_the_host(self, keys, values, place):
+    return jax.pure_callback(np.negative, keys, keys), values
+
+
 def hook(base, **methods):
     return type("Mine", (base,), methods)()
 
@@ -314,6 +356,10 @@ def hook(base, **methods):
         (lambda: hook(Transform, apply=lambda self, keys, values, place: keys), "must return the keys and the values"),
         (lambda: hook(ScaleKeys, features=lambda *_: np.ones(72)), r"features must be \(72, 1 to"),
         (lambda: hook(ScaleKeys, features=lambda *_: np.full((72, 1), np.nan)), "not all finite"),
+        (with_slots, "Mine has slots"),
+        (lambda: hook(Transform, apply=on_the_host), "Mine failed: .*vmap"),
+        (lambda: BehindSoftTokens(jax.random.key(0)), "hashing the fields and the globals of BehindSoftTokens"),
+        (lambda: hook(Dense, trained_for=lambda self: b"other"), "trained for another model"),
         (lambda: hook(Encoder), "must define encode"),
         (lambda: hook(Encoder, encode=lambda self, model, chunk: ops.prefill(model, chunk.ids)), "not a tuple"),
         (lambda: hook(Encoder, encode=lambda self, model, chunk: chunk.past), "a row for each of chunk.ids"),

@@ -62,7 +62,14 @@ class HookRunner:
         by_row = jax.ShapeDtypeStruct((rows,), np.int32)
         feature_rows = None if features is None else self._shape(rows, features)
         place = Place(jax.ShapeDtypeStruct((), np.int32), by_row, by_row, by_row, by_row, feature_rows)
-        self._check("transform", transform, run_transform, (kv, kv, place), sizes=(features,))
+
+        def run_as_placing_does(hook: TracedHook, kv: jax.Array, place: Place) -> Any:
+            def one_layer(layer: jax.Array, kv: jax.Array) -> Any:
+                return run_transform(hook, kv, kv, place._replace(layer=layer))
+
+            return jax.vmap(one_layer)(place.layer[None], kv[None])
+
+        self._check("transform", transform, run_as_placing_does, (kv, place), sizes=(features,))
 
     def _check(self, kind: str, hook: Hook, run: Any, arguments: tuple[Any, ...], sizes: tuple[Any, ...]) -> None:
         key = (kind, hook._skeleton, *sizes)

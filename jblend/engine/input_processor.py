@@ -95,7 +95,9 @@ class InputProcessor(PromptTokenizer):
         """
         if encoder is None:
             return self
-        if encoder.trained_for() not in (None, self.weights_hash):
+        with errors.running_users_code(f"the encoder {type(encoder).__name__}"):
+            is_for_other_weights = encoder.trained_for() not in (None, self.weights_hash)
+        if is_for_other_weights:
             raise JblendError(f"the encoder {type(encoder).__name__} was trained for another model's weights")
         preamble = preamble_of(encoder)
         if preamble == PROMPTS_PREFIX:
@@ -110,6 +112,7 @@ class InputProcessor(PromptTokenizer):
             raise JblendError(
                 "an encoder with its own `encode` gets the model without adapters, so it takes no adapter"
             )
+        encoder._refresh()
         key = tagged_hash(model=self.model_key, encoder=encoder._fingerprint)
         return replace(variant._without_learned(), model_key=key, encoder=encoder, extra_tokens=extra_tokens)
 
@@ -313,6 +316,7 @@ class InputProcessor(PromptTokenizer):
         transforms = [transform for transform in (correction, method.transform) if transform is not None]
         edits = tuple(hooked.make_edit(transform, prompt, self.detokenize) for transform in transforms)
         if method.transform and self.hook_checks:
+            method.transform._refresh()
             self.hook_checks.check_transform(method.transform, edits[-1].feature_count)
         return edits
 

@@ -4,7 +4,7 @@ import gc
 import json
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
@@ -116,6 +116,7 @@ def _run_model(
         if scored != stored[key]:
             yield scored
 
+    _warn_of_earlier_digests([row for key, row in stored.items() if key.model == model], to_run.values())
     evaluator = Evaluator(engine, sweep.methods)
     started = perf_counter()
     failed = 0
@@ -140,6 +141,19 @@ def _run_model(
         seconds_per_example = (perf_counter() - started) / done
         left = timedelta(seconds=round(seconds_per_example * (len(to_run) - done)))
         log.info("%s, %s: %d of %d done, %d with failures, about %s left", model, task, done, len(to_run), failed, left)
+
+
+def _warn_of_earlier_digests(stored: Iterable[Row], to_run: Iterable[list[Method]]) -> None:
+    """Warn if a method with digests goes on from rows that may have had other ones. Those have no question span."""
+    earlier = [row for row in stored if "question_span" not in row["settings"]["task"]]
+    earlier_methods = {key for row in earlier for key in joining.results_by_key(row)}
+    continued = {method for methods in to_run for method in methods if method.key in earlier_methods}
+    for label in sorted({method.label for method in continued if 0 < method.selector.needs().digest < 1}):
+        log.warning(
+            "%s: if release 03cfd6c wrote the earlier rows, their digests were not those of QCFuse's authors, which "
+            "the new rows have; give it another `label` to measure it again on every example",
+            label,
+        )
 
 
 def _methods_to_run(sweep: Sweep, stored: Row | None) -> list[Method]:

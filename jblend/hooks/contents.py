@@ -2,18 +2,22 @@
 
 import copy
 import dis
+import re
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import FrozenInstanceError, dataclass, field
+from collections.abc import Mapping
+from dataclasses import FrozenInstanceError, dataclass, field, is_dataclass
 from functools import cached_property
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
 
+from jblend import errors
+from jblend.errors import JblendError
 from jblend.host.hashing import tagged_hash
 
 CACHED = ("_fingerprint", "_skeleton")  # these lie among a hook's fields, and are none of them
+ADDRESS = re.compile(" at 0x[0-9a-f]+")  # in a repr; it differs from process to process
 # Their code goes by name, so that an upgrade changes no key.
 LIBRARIES = sys.stdlib_module_names | {"jblend", "jax", "jaxlib", "flax", "optax", "numpy", "scipy", "ml_dtypes"}
 
@@ -24,6 +28,10 @@ class Hook:
     A field that holds an array, or dicts, tuples or lists of arrays, is an argument of the executable.
     Any other field is compiled in. Do not change an array in place: `dataclasses.replace` makes another hook.
     """
+
+    def __init_subclass__(cls) -> None:
+        if vars(cls).get("__slots__"):
+            raise JblendError(f"{cls.__name__} has slots, which a hook cannot have; leave out slots=True")
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise FrozenInstanceError(f"cannot set {name}: make {type(self).__name__} a @dataclass(frozen=True)")
@@ -45,17 +53,26 @@ class Hook:
     @cached_property
     def _fingerprint(self) -> bytes:
         """A hash of its code and its fields, which is the same in every process."""
-        contents = _describe(self, _array_contents, seen={})
-        return tagged_hash(hook=repr(contents).encode())
+        return tagged_hash(hook=repr(self._contents()).encode())
 
     @cached_property
     def _skeleton(self) -> "Skeleton":
         """All of it but the values in its arrays. Hooks with equal skeletons share their executables."""
         arrays = self._arrays()
         without_arrays = self._with_arrays(dict.fromkeys(arrays))
-        compiled_in = _describe(without_arrays, _array_contents, seen={})
-        shapes = _describe(arrays, _array_shape, seen={})
-        return Skeleton(type(self), tagged_hash(hook=repr((compiled_in, shapes)).encode()), without_arrays)
+        compiled_in = repr((without_arrays._contents(), _shapes(arrays)))
+        return Skeleton(type(self), tagged_hash(hook=compiled_in.encode()), without_arrays)
+
+    def _refresh(self) -> None:
+        """Take both hashes again if a global that its code reads has changed, as happens in a notebook."""
+        earlier = vars(self).pop("_skeleton", None)
+        if earlier != self._skeleton:
+            vars(self).pop("_fingerprint", None)
+        self._fingerprint  # noqa: B018 (so that what cannot be hashed is refused now)
+
+    def _contents(self) -> Any:
+        with errors.running_users_code(f"hashing the fields and the globals of {type(self).__name__}"):
+            return _describe(self, seen={})
 
 
 @dataclass(frozen=True)
@@ -80,15 +97,16 @@ def _holds_only_arrays(value: Any) -> bool:
     return _is_array(value)
 
 
-def _array_shape(array: Any) -> Any:
-    return tuple(array.shape), str(array.dtype)
+def _shapes(arrays: Any) -> Any:
+    """Return the structure, the shapes and the dtypes of nested arrays."""
+    if _is_array(arrays):
+        return tuple(arrays.shape), str(arrays.dtype)
+    if isinstance(arrays, dict):
+        return {repr(key): _shapes(arrays[key]) for key in sorted(arrays, key=repr)}
+    return type(arrays).__name__, [_shapes(item) for item in arrays]
 
 
-def _array_contents(array: Any) -> Any:
-    return _array_shape(array), tagged_hash(array=np.asarray(array).tobytes())
-
-
-def _describe(value: Any, describe_array: Callable[[Any], Any], seen: dict[int, Any]) -> Any:
+def _describe(value: Any, seen: dict[int, Any]) -> Any:
     """Return plain data that differs wherever the value does. Stored chunks are found by it, so it must not change.
 
     The user's own classes and functions go by their code, with the variables that it reads.
@@ -96,12 +114,12 @@ def _describe(value: Any, describe_array: Callable[[Any], Any], seen: dict[int, 
     """
 
     def describe(item: Any) -> Any:
-        return _describe(item, describe_array, seen)
+        return _describe(item, seen)
 
     if value is None or isinstance(value, str | bytes | bool | int | float | complex | np.generic):
         return value.item() if isinstance(value, np.generic) else value
     if _is_array(value):
-        return describe_array(value)
+        return _shapes(value), tagged_hash(array=np.asarray(value).tobytes())
     if isinstance(value, tuple | list):
         return [describe(item) for item in value]
     if isinstance(value, set | frozenset):
@@ -135,8 +153,10 @@ def _parts_of(value: Any) -> Any:
         return value.__wrapped__
     # A partial's function and arguments, a method's object, a property's getter, or an instance's attributes.
     wrapped = [getattr(value, name, None) for name in ("func", "args", "keywords", "__func__", "__self__", "fget")]
-    is_plain_data = not _is_library_code(type(value)) or hasattr(value, "__dataclass_fields__")
-    return type(value), wrapped, getattr(value, "__dict__", None) if is_plain_data else None
+    is_plain_data = is_dataclass(value) or isinstance(value, SimpleNamespace) or not _is_library_code(type(value))
+    if is_plain_data and hasattr(value, "__dict__"):
+        return type(value), wrapped, vars(value)
+    return type(value), wrapped, ADDRESS.sub("", repr(value))  # such as a range, a path or a ufunc
 
 
 def _is_library_code(value: type | FunctionType) -> bool:

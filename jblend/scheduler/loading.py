@@ -125,7 +125,8 @@ def _missing_parts(state: State, sequence: Sequence) -> Iterator[tuple[bytes, Pa
     def is_missing(key: bytes) -> bool:
         return key not in state.cache and key not in blend.loaded
 
-    can_use_outlines = blend.awaits_probe and not request.measures_drift and not request.encode_only
+    reads_whole_chunks = request.measures_drift or request.edits or request.encode_only
+    can_use_outlines = blend.awaits_probe and not reads_whole_chunks
     for index, chunk in enumerate(request.chunks[blend.num_placed :], blend.num_placed):
         if chunk.digest_key and blend.selected is None and is_missing(chunk.digest_key):
             yield chunk.digest_key, Part("ranks", chunk.key, chunk.ids, chunk.digest_key)

@@ -65,13 +65,14 @@ def test_the_18_features_keep_their_values_and_order():
     np.testing.assert_allclose(now[workloads.FEATURES_ROWS], released, atol=1e-6)
 
 
-def test_a_sweep_resumes_from_its_rows_and_they_make_a_report(jblend, folder, tmp_path, monkeypatch):
+def test_a_sweep_resumes_from_its_rows_and_they_make_a_report(jblend, folder, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(folder, "tiny")
     first = (V1 / "rows.jsonl").read_text().splitlines(keepends=True)[0]
     Path("rows.jsonl").write_text(first)
     rows = evaluate(workloads.SWEEP, "rows.jsonl")
     assert Path("rows.jsonl").read_text().startswith(first) and rows[0] == json.loads(first)
+    assert caplog.text.count("another `label`") == 1 and "qcfuse: if release" in caplog.text
     released = lines(V1 / "rows.jsonl")
     for result in released[1]["results"]:
         if result["selector"] == "qcfuse":  # its digest has been corrected since
