@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from jblend import JblendError, Prompt, Sampling, selectors
+from jblend import JblendError, Method, Prompt, Sampling, Transform, selectors
 from jblend.store.folder import chunk_name
 from tests import tiny
 from tests.scheduler.world import check_plan, check_state
@@ -148,6 +148,22 @@ def test_any_order_of_arrival_and_of_failure_gives_the_same_answers(new_engine, 
             assert_same(handle.completion, want)
     assert engine.stats.preemptions and engine.stats.store_hits and engine.stats.store_errors
     assert engine.stats.chunk_cache_bytes == 0
+
+
+def test_a_transform_gets_whole_chunks_however_late_they_arrive(new_engine, remote):
+    """An outline has zeros for most values, and would arrive first."""
+
+    class KeysByValues(Transform):
+        def apply(self, keys, values, place):
+            return keys * abs(values), values
+
+    url, hook = remote
+    method = Method(QCFUSE, transform=KeysByValues())
+    first = new_engine(store=url)
+    want = first.generate(PROMPT, FEW, method)
+    first.flush()
+    hook(before_read=lambda path, start, end: time.sleep(0.3 * bool(end and end - start >= WHOLE)))
+    assert_same(new_engine(store=url).generate(PROMPT, FEW, method), want)
 
 
 def test_a_stalled_tier_gives_way_to_encoding_even_after_the_selection(new_engine, remote):
