@@ -1,6 +1,5 @@
 """Load the metrics that are the user's own functions, and score a row's answers with them."""
 
-import hashlib
 import inspect
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +14,7 @@ from jblend import errors
 from jblend.errors import JblendError
 from jblend.evaluation.rows import RESULT_FIELDS, Row, recorded_metrics
 from jblend.host import files
-from jblend.lookup import run_users_file
+from jblend.lookup import run_users_file, short_hash
 
 MetricFunction = Callable[[str, list[str]], Any]
 
@@ -96,7 +95,7 @@ def _load_metric(name: Any, entry: Any, folder: Path) -> UserMetric:
     if not errors.require_text("its name", name).strip():
         raise errors.invalid_value("its name", "some text", name)
     _require_two_arguments(name, function)
-    return UserMetric(name, function, hashlib.sha256(ascii(source).encode()).hexdigest()[:16])
+    return UserMetric(name, function, short_hash(ascii(source)))
 
 
 def _load_function(path: Path, name: str) -> MetricFunction:

@@ -1,11 +1,11 @@
 """Run a request's selector on its evidence, and keep what that chose."""
 
-from traceback import format_exception_only
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jblend import errors
 from jblend.host.clock import Clock
 from jblend.messages.plan import PlanResult, join_attention
 from jblend.scheduler.kv_state import EMPTY
@@ -22,7 +22,7 @@ class Selection(NamedTuple):
     keeps_cached: Bool[np.ndarray, "layers chunk_tokens"] | None = None
     seconds: float = 0
     error: str | None = None
-    cause: Exception | None = None
+    cause: BaseException | None = None
 
 
 def needs_evidence(sequence: Sequence) -> bool:
@@ -46,11 +46,10 @@ def run_selector(sequence: Sequence, result: PlanResult, clock: Clock) -> Select
         return Selection(EMPTY, sequence.blend.scores)
     evidence = _evidence(sequence, result)
     try:
-        indices, scores, keeps_cached = select(request.selector, evidence, request.is_extra)
-    except Exception as error:
-        description = "".join(format_exception_only(error)).strip()  # which survives a broken __str__
-        message = f"the selector {type(request.selector).__name__} failed: {description}"
-        return Selection(EMPTY, sequence.blend.scores, error=message, cause=error)
+        with errors.running_users_code(f"the selector {type(request.selector).__name__}"):
+            indices, scores, keeps_cached = select(request.selector, evidence, request.is_extra)
+    except errors.JblendError as error:
+        return Selection(EMPTY, sequence.blend.scores, error=str(error), cause=error.__cause__)
     return Selection(indices, scores, keeps_cached, clock.now() - started)
 
 
