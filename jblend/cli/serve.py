@@ -33,6 +33,9 @@ def serve(
     warmup: Annotated[bool, Option(help="Compile before the first request.")] = True,
     dtype: options.Dtype = None,
     setting: options.Settings = None,
+    detect_documents: Annotated[
+        bool | None, Option(help="Find the store's indexed text in plain prompts, and blend it.", show_default=False)
+    ] = None,
 ) -> None:
     """Serve the OpenAI API, with documents that blend."""
     for package in ("fastapi", "uvicorn", "prometheus_client"):
@@ -45,7 +48,8 @@ def serve(
         api_key = os.environ.get(API_KEY_VARIABLE)
     if api_key is not None and not re.fullmatch("[!-~]+", api_key):
         raise JblendError("the API key must be one or more ASCII characters, with no spaces")
-    settings = {name: value for name, value in (("dtype", dtype), ("store", store)) if value is not None}
+    flags = {"dtype": dtype, "store": store, "detect_documents": detect_documents}
+    settings = {name: value for name, value in flags.items() if value is not None}
     overrides: dict[str, Any] = {
         "adapters": _parse_adapters(adapter or []),
         "separator": separator,
