@@ -7,6 +7,7 @@ from jblend.hooks import Encoder, EncoderInput, Method, Place, Preamble, Transfo
 from jblend.messages.completion import Answer, Blend, Completion, Usage
 from jblend.messages.request import Sampling
 from jblend.text.prompt import Prompt, TokenPrompt
+from jblend.text.tool_calls import ToolCall
 
 __all__ = [
     "Answer",
@@ -25,6 +26,7 @@ __all__ = [
     "Sampling",
     "Stats",
     "TokenPrompt",
+    "ToolCall",
     "Transform",
     "Usage",
     "selectors",

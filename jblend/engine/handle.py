@@ -11,6 +11,7 @@ from jblend.messages.completion import Completion, Usage
 from jblend.messages.request import Request
 from jblend.scheduler import results
 from jblend.scheduler.sequence import Sequence
+from jblend.text.tool_calls import ToolCall
 
 
 class TokenLogprobs(NamedTuple):
@@ -38,6 +39,11 @@ class PartialAnswer:
     @property
     def finish_reason(self) -> str | None:
         return self._sequence.finish_reason
+
+    @property
+    def tool_calls(self) -> list[ToolCall] | None:
+        """Its calls, which come whole once it has finished."""
+        return results.answer(self._sequence).tool_calls if self.finish_reason else None
 
     def tokens_from(self, start: int) -> list[TokenLogprobs]:
         """Return the generated tokens from index `start` on."""

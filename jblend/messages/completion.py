@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jblend.messages.request import Sampling
+from jblend.text.tool_calls import ToolCall
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Answer:
         top_logprobs: For each token, the likeliest ids in its place and their log-probabilities, best first.
         logits: Row i is the one that token i was chosen from.
         hidden_states: For each of `hidden_layers`, that layer's output at those same rows.
+        tool_calls: The calls that it makes, which `text` leaves out. None if it makes none.
     """
 
     text: str
@@ -85,6 +87,7 @@ class Answer:
     hidden_states: dict[int, Float[np.ndarray, "tokens hidden"]] | None = field(
         default=None, kw_only=True, repr=False, compare=False
     )
+    tool_calls: list[ToolCall] | None = field(default=None, kw_only=True, repr=False)
 
 
 @dataclass(frozen=True)
@@ -141,13 +144,15 @@ def _stack(rows: list[Any]) -> np.ndarray:
 def _json_fields(result: Answer | Blend) -> dict[str, Any]:
     """Return the fields by name, without the optional (keyword-only) outputs that were not asked for."""
     return {
-        spec.name: _arrays_to_lists(getattr(result, spec.name))
+        spec.name: _as_json(getattr(result, spec.name))
         for spec in fields(result)
         if getattr(result, spec.name) is not None or not spec.kw_only
     }
 
 
-def _arrays_to_lists(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _arrays_to_lists(item) for key, item in value.items()}
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list) and value and isinstance(value[0], ToolCall):
+        return list(map(asdict, value))
     return value.tolist() if isinstance(value, np.ndarray) else value

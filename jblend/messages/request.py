@@ -1,9 +1,9 @@
 """What a caller asks for: the sampling parameters, and the checked request that the scheduler runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -13,6 +13,7 @@ from jblend.config.limits import BuildCall, Limits
 from jblend.errors import JblendError
 from jblend.hooks import Encoder, Transform
 from jblend.selectors import Selector
+from jblend.text.answer_options import checked_response_format, checked_tool_choice
 from jblend.text.prompt import TokenIds, TokenPrompt
 
 DRIFT_LAYER = 1  # the first whose KV depends on other tokens
@@ -50,6 +51,11 @@ class Sampling:
         logits: Report the logits that each token was chosen from.
         hidden_layers: Report these layers' outputs at the same rows. They count from 0, and the last is before
             the final norm.
+        response_format: Holds the answer to JSON: `{"type": "json_object"}`, or
+            `{"type": "json_schema", "json_schema": {"schema": ...}}`.
+        tool_choice: For a prompt with `tools`: "auto" lets the model choose, "none" reads no calls, "required"
+            forces a call, and `{"type": "function", "function": {"name": ...}}` forces one to that tool.
+        parallel_tool_calls: Whether an answer may hold several calls.
 
     Example:
         engine.generate(prompt, Sampling(64, temperature=0.7, top_p=0.9, seed=1, stop="."))
@@ -74,6 +80,9 @@ class Sampling:
     logits: bool = field(default=False, kw_only=True)
     hidden_layers: Sequence[int] = field(default=(), kw_only=True)
     stop_token_ids: Sequence[int] = field(default=(), kw_only=True)
+    response_format: Mapping[str, Any] | None = field(default=None, kw_only=True, hash=False)
+    tool_choice: str | Mapping[str, Any] = field(default="auto", kw_only=True, hash=False)
+    parallel_tool_calls: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         errors.require_int("max_tokens", self.max_tokens, 1)
@@ -85,7 +94,7 @@ class Sampling:
         errors.require_finite("frequency_penalty", self.frequency_penalty, -100, 100)
         errors.require_finite("length_penalty", self.length_penalty, -10, 10)
         errors.require_int("top_logprobs", self.top_logprobs, 0, MAX_TOP_TOKENS)
-        for name in ("ignore_eos", "prompt_logprobs", "logits"):
+        for name in ("ignore_eos", "prompt_logprobs", "logits", "parallel_tool_calls"):
             errors.require_bool(name, getattr(self, name))
         is_beam_search = errors.require_int("beams", self.beams, 1, MAX_BEAMS) > 1
         if self.n is not None:
@@ -104,6 +113,8 @@ class Sampling:
         object.__setattr__(self, "stop", _checked_stop_strings(self.stop))
         stop_token_ids = () if self.stop_token_ids is None else self.stop_token_ids
         object.__setattr__(self, "stop_token_ids", errors.require_token_ids("stop_token_ids", stop_token_ids))
+        object.__setattr__(self, "response_format", checked_response_format(self.response_format))
+        object.__setattr__(self, "tool_choice", checked_tool_choice(self.tool_choice))
 
 
 def _checked_stop_strings(stop: str | Sequence[str] | None) -> tuple[str, ...]:

@@ -15,12 +15,12 @@ def completion(sequence: Sequence) -> Completion:
     if sequence.beam_search:
         answers = sequence.beam_search.answers(sequence.finish_reason)
     else:
-        answers = [_answer(sample) for sample in sequence.children or [sequence]]
+        answers = [answer(sample) for sample in sequence.children or [sequence]]
     wants_prompt_top = sampling.prompt_logprobs and sampling.top_logprobs
     return Completion(
         **vars(replace(answers[0], finish_reason=sequence.finish_reason)),
         ttft=sequence.timings.ttft,
-        usage=replace(usage(sequence), completion_tokens=sum(len(answer.token_ids) for answer in answers)),
+        usage=replace(usage(sequence), completion_tokens=sum(len(each.token_ids) for each in answers)),
         blend=_blend(sequence),
         error=sequence.error,
         answers=answers,
@@ -63,7 +63,8 @@ def _blend(sequence: Sequence) -> Blend:
     )
 
 
-def _answer(sequence: Sequence) -> Answer:
+def answer(sequence: Sequence) -> Answer:
+    """Return the result of one sample that has ended."""
     tokens = sequence.tokens
     details = sequence.outputs.details[: len(tokens.logprobs)]  # a row that was NaN has a detail, and no token
     optional_outputs = requested_outputs(details, sequence.request.sampling)
