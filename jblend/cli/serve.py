@@ -36,6 +36,9 @@ def serve(
     detect_documents: Annotated[
         bool | None, Option(help="Find the store's indexed text in plain prompts, and blend it.", show_default=False)
     ] = None,
+    generation_config: Annotated[
+        str | None, Option(metavar="auto|PATH", help="Take sampling defaults from the model's own, or from this one.")
+    ] = None,
 ) -> None:
     """Serve the OpenAI API, with documents that blend."""
     for package in ("fastapi", "uvicorn", "prometheus_client"):
@@ -53,6 +56,7 @@ def serve(
     overrides: dict[str, Any] = {
         "adapters": _parse_adapters(adapter or []),
         "separator": separator,
+        "generation_config": generation_config,
         "selectors": allow_selector or None,
         "engine": settings | options.settings(setting),
         "warmup": None if warmup else [],

@@ -11,8 +11,10 @@ from time import monotonic
 from jblend.engine import Engine
 from jblend.errors import EngineDeadError, JblendError
 from jblend.messages.request import Request
+from jblend.selectors import FullPrefill
 from jblend.server.api_error import CLIENT_CLOSED_REQUEST, SHUTTING_DOWN, APIError
 from jblend.server.request_state import ChoiceCursor, RequestState
+from jblend.server.reuse import ReuseMonitor
 
 log = logging.getLogger(__name__)
 MAX_STEP_SECONDS = 600  # after this, the device counts as hung
@@ -25,8 +27,9 @@ class AsyncEngine:
     Other threads may call `admit`, `add_request`, `abort` and `drain`, and read the attributes. None of that waits.
     """
 
-    def __init__(self, engine: Engine, max_requests: int) -> None:
+    def __init__(self, engine: Engine, max_requests: int, detects_documents: bool = False) -> None:
         self.stats = engine.stats  # a snapshot, renewed after each step
+        self.reuse = ReuseMonitor(detects_documents)
         self.open_choices = 0  # of all admitted requests; `max_requests` bounds it
         self.warmed_up = False
         self.closed = False
@@ -99,6 +102,7 @@ class AsyncEngine:
                     self._step()
                 self.stats = self._engine.stats
                 self._process_outputs()
+                self.reuse.log_if_due()
         except Exception as error:
             self.mark_failed(error)
 
@@ -170,6 +174,7 @@ class AsyncEngine:
         for handle in state.handles:
             if not handle.request.encode_only:
                 self.record_latencies(handle.ttft, self._engine.now - state.arrival)
+                self.reuse.record(handle.usage, wants_reuse=not isinstance(handle.request.selector, FullPrefill))
         del self._in_engine[state]
         self._free_queue_room(state)
         state.finish([handle.usage for handle in state.handles])

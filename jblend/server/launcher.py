@@ -18,6 +18,7 @@ from jblend.errors import JblendError
 from jblend.selectors.named import selector_by_name
 from jblend.server.async_engine import IDLE_POLL_SECONDS, AsyncEngine
 from jblend.server.connection import Connection
+from jblend.server.generation_config import read_generation_config
 from jblend.server.middleware import CLIENT_TIMEOUT_SECONDS
 from jblend.server.options import ServerOptions
 from jblend.server.preprocessor import Preprocessor
@@ -40,11 +41,13 @@ def run_server(
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             log.warning("anyone who can reach %s can use this server; give it an --api-key", address)
+        generation_config = read_generation_config(options.generation_config, model, settings)
         engine = Engine.from_settings(model, settings)
         if engine.spans_hosts:
             raise JblendError("a server runs on one host, since the others would not see its requests")
-        async_engine = AsyncEngine(engine, options.max_requests)
-        app = build_app(async_engine, Preprocessor(engine.input_processor, options), options, api_key)
+        async_engine = AsyncEngine(engine, options.max_requests, getattr(settings, "detect_documents", False))
+        preprocessor = Preprocessor(engine.input_processor, options, generation_config)
+        app = build_app(async_engine, preprocessor, options, api_key)
 
         def on_signal(number: int, frame: object) -> None:
             """Start the drain. A second signal cuts it short."""

@@ -38,9 +38,13 @@ class Metrics(Collector):
         self._responses.labels(route, status).inc()
 
     def collect(self) -> Iterator[Metric]:
-        """Yield the length of the queue, and each field of `engine.stats`. The registry calls this at each scrape."""
+        """Yield the queue's length, the tokens reused, and each field of `engine.stats`. Each scrape calls this."""
         open_choices = self._async_engine.open_choices
         yield GaugeMetricFamily("jblend_open_requests", "The places taken in the queue.", open_choices)
+        total = self._async_engine.reuse.total
+        yield CounterMetricFamily("jblend_prompt_tokens", "Of the prompts that were answered.", total.tokens)
+        yield CounterMetricFamily("jblend_prompt_tokens_cached", "Those of them whose KV was reused.", total.cached)
+        yield GaugeMetricFamily("jblend_prompt_reuse_share", "The second over the first.", total.cached_share)
         for name, value in asdict(self._async_engine.stats).items():
             family = GaugeMetricFamily if name.startswith(GAUGE_PREFIXES) else CounterMetricFamily
             yield family(f"jblend_{name}", f"engine.stats.{name}", value)

@@ -14,6 +14,7 @@ from jblend.errors import JblendError
 from jblend.host import files
 from jblend.host.schema import Schema
 from jblend.selectors.named import BUILT_IN_SELECTORS, selector_by_name
+from jblend.server.generation_config import MODELS_OWN
 
 MAX_DOCUMENTS = 4096  # in one request: validating more would hold up other clients
 MAX_DEFAULT_ADAPTER_SLOTS = 8  # the engine's `max_adapters` may ask for more
@@ -28,6 +29,7 @@ class ServerOptions(Schema):
     selectors: list[str] | None = None  # read it through `allowed_selectors`
     ratio: float = Field(0.15, ge=0, le=1)
     separator: str | None = None  # a text that marks off documents inside a prompt
+    generation_config: SkipValidation[str | None] = None  # "auto", or a path, which need not be valid Unicode
     warmup: list[str] | None = None  # read it through `warmup_selectors`
     max_requests: int = Field(256, ge=1)  # running and waiting; each choice counts as one
     max_body_bytes: BodyBytes = 4 * 2**20
@@ -90,5 +92,8 @@ def _read_config(path: Path) -> dict[str, Any]:
         folder = files.beside(path.parent, errors.require_text(f"{path}: the adapter {name}", location))
         if os.path.exists(folder):  # otherwise it may be a hub name
             table["adapters"][name] = str(folder)
+    if table.get("generation_config", MODELS_OWN) != MODELS_OWN:
+        location = errors.require_text(f"{path}: generation_config", table["generation_config"])
+        table["generation_config"] = str(files.beside(path.parent, location))
     table["engine"] = files.settings_beside(path.parent, table["engine"])
     return table

@@ -13,6 +13,7 @@ from jblend.messages.request import Request, Sampling
 from jblend.selectors import FullPrefill, Selector
 from jblend.selectors.named import selector_by_name
 from jblend.server.api_error import CLIENT_CLOSED_REQUEST, APIError
+from jblend.server.generation_config import GenerationConfig
 from jblend.server.options import ServerOptions
 from jblend.server.protocol import ChatBody, CompletionBody, Document, DocumentsBody, GenerationBody, Message
 from jblend.store.documents import Document as IndexedDocument
@@ -34,7 +35,9 @@ class Preprocessor:
     Its methods run in threads, which cannot be cancelled. So they look at `abandoned`, which says that nobody waits.
     """
 
-    def __init__(self, processor: InputProcessor, options: ServerOptions) -> None:
+    def __init__(
+        self, processor: InputProcessor, options: ServerOptions, generation_config: GenerationConfig | None = None
+    ) -> None:
         if processor.tokenizer is None:
             raise JblendError("a server answers in text, and this model has no tokenizer.json")
         self.tokenizer = processor.tokenizer
@@ -45,6 +48,7 @@ class Preprocessor:
         context = processor.limits.context
         self._max_prompt_tokens = min(options.max_prompt_tokens or context, context)
         self._max_answer_tokens = options.max_answer_tokens or context
+        self._generation_config = generation_config or GenerationConfig()
 
     def processor_for(self, model: str | None) -> InputProcessor:
         """Return the input processor of the base model or of an adapter, by the name that requests give it."""
@@ -86,7 +90,9 @@ class Preprocessor:
     def completion_requests(self, body: CompletionBody, abandoned: Event) -> list[Request]:
         """Make a request for each prompt of a completion. Each gets all of `body.documents`."""
         processor = self.processor_for(body.model)
-        default_tokens = min(DEFAULT_COMPLETION_TOKENS, self._max_answer_tokens)
+        default_tokens = min(
+            self._generation_config.max_new_tokens or DEFAULT_COMPLETION_TOKENS, self._max_answer_tokens
+        )
         max_tokens = default_tokens if body.max_tokens is None else max(body.max_tokens, 1)  # the engine takes no 0
         scores_prompt = body.echo and body.logprobs is not None
         # The first and the last part of a text prompt are no documents.
@@ -153,6 +159,8 @@ class Preprocessor:
         if max_tokens > self._max_answer_tokens:
             message = f"max_tokens is over this server's limit of {self._max_answer_tokens:,}"
             raise APIError(400, message, param="max_tokens")
+        defaults = self._generation_config.sampling_defaults()
+        body = body.model_copy(update={name: defaults[name] for name in defaults.keys() - body.model_fields_set})
         stop_strings = [body.stop] if isinstance(body.stop, str) else body.stop or []
         sampling = Sampling(
             max_tokens,
@@ -174,7 +182,7 @@ class Preprocessor:
         max_tokens = bisect_right(range(1, self._max_answer_tokens + 1), processor.limits.pages, key=pages_needed)
         if top_logprobs is not None:
             max_tokens = min(max_tokens, MAX_LOGPROBS // (n * (top_logprobs + 1)))
-        return max(max_tokens, 1)
+        return max(min(max_tokens, self._generation_config.max_new_tokens or max_tokens), 1)
 
     def _selector(self, body: DocumentsBody) -> Selector:
         """Return the selector and ratio that the body asks for, or else the server's."""

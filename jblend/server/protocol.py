@@ -1,13 +1,14 @@
 """The bodies of requests. Their names, fields and docstrings are published in the OpenAPI document."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from jblend.messages.request import MAX_TOP_TOKENS
 from jblend.selectors.named import BUILT_IN_SELECTORS
 from jblend.server.api_error import APIError
+from jblend.server.no_op_fields import IGNORED_FIELDS, UNSUPPORTED_FIELDS, UNSUPPORTED_MESSAGE_FIELDS, NoOpValues
 from jblend.server.options import MAX_DOCUMENTS
 
 Item = TypeVar("Item")
@@ -19,30 +20,12 @@ TopLogprobsCount = Annotated[int, Field(ge=0, le=MAX_TOP_TOKENS)]
 StopString = Annotated[str, Field(max_length=256)]
 TokenIds = NonEmptyList[Annotated[int, Field(ge=0)]]
 
-# OpenAI's fields that cannot change an answer.
-IGNORED_FIELDS = {
-    "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention",
-    "parallel_tool_calls",
-}  # fmt: skip
-# OpenAI's fields for what this server cannot do, each with the values that ask for nothing and so are accepted.
-UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "logit_bias": ({},),
-    "best_of": (1,),
-    "suffix": ("",),
-    "tool_calls": ([],),
-    "annotations": ([],),
-}
-
 
 class OpenAIBaseModel(BaseModel):
     """A strict JSON object. A null counts as left out. An unknown field is refused: it might change the answer."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    unsupported_fields: ClassVar[NoOpValues] = UNSUPPORTED_FIELDS
 
     @model_validator(mode="before")
     @classmethod
@@ -50,16 +33,23 @@ class OpenAIBaseModel(BaseModel):
         """Drop the fields that ask for nothing, and all unknown ones but the first, which is enough for an error."""
         if not isinstance(raw, dict):
             return raw
-        fields = {name: value for name, value in raw.items() if value is not None and name not in IGNORED_FIELDS}
-        for name, no_op_values in UNSUPPORTED_FIELDS.items():
-            if name in fields and fields.pop(name) not in no_op_values:
-                raise APIError(400, f"{name} is not supported", code="unsupported_parameter", param=name)
         known = cls.model_fields
-        first_unknown = next((name for name in fields if name not in known), None)
+        fields = {name: value for name, value in raw.items() if value is not None}
+        for name, no_op_values in cls.unsupported_fields.items():
+            if name in fields and name not in known and fields.pop(name) not in no_op_values:
+                raise APIError(400, f"{name} is not supported", code="unsupported_parameter", param=name)
+        first_unknown = next((name for name in fields if name not in known and name not in IGNORED_FIELDS), None)
         return {name: value for name, value in fields.items() if name in known or name == first_unknown}
 
 
-class Document(OpenAIBaseModel):
+class LenientModel(OpenAIBaseModel):
+    """A JSON object in which clients keep things of their own. An unknown field is ignored."""
+
+    model_config = ConfigDict(extra="ignore")
+    unsupported_fields: ClassVar[NoOpValues] = {}
+
+
+class Document(LenientModel):
     """A text, with any title; or only the id of a document that the server's store has indexed."""
 
     text: str | None = None
@@ -74,8 +64,10 @@ class TextPart(BaseModel):
     text: str
 
 
-class Message(OpenAIBaseModel):
+class Message(LenientModel):
     """One turn of a conversation. The role `developer` counts as `system`."""
+
+    unsupported_fields: ClassVar[NoOpValues] = UNSUPPORTED_MESSAGE_FIELDS
 
     role: Literal["system", "developer", "user", "assistant"]
     content: str | FailFastList[TextPart]

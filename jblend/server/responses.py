@@ -15,6 +15,7 @@ from jblend.messages.completion import Usage
 from jblend.server.api_error import APIError
 from jblend.server.protocol import ChatBody, CompletionBody, GenerationBody
 from jblend.server.request_state import Delta, RequestState
+from jblend.server.reuse import cached_tokens
 from jblend.text.stream import where_answer_starts
 from jblend.text.tokenizer import REPLACEMENT_CHARACTER, Tokenizer
 
@@ -73,17 +74,16 @@ class ResponseWriter:
         raise NotImplementedError
 
     def _usage(self) -> Json:
-        """Add up the engine requests' usage. A reused token that had to be encoded first does not count as cached."""
+        """Add up the engine requests' usage."""
         usages = self._state.usages
         totals = {field.name: sum(getattr(usage, field.name) for usage in usages) for field in fields(Usage)}
         prompt_tokens = totals.pop("prompt_tokens")
         completion_tokens = totals.pop("completion_tokens")
-        cached_tokens = sum(usage.prefix_hit + max(usage.reused - usage.encoded, 0) for usage in usages)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": sum(map(cached_tokens, usages))},
             "prompt_tokens_breakdown": totals,
         }
 
