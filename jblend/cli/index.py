@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def index(
-    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Text, Markdown, JSON Lines or CSV; or folders.")],
+    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Text, HTML, PDF or tables; or folders.")],
     store: Annotated[str, Option(help="A folder, or an fsspec URL.")],
     model: options.Model = options.EVERYDAY_MODEL,
     adapter: options.Adapter = None,
@@ -26,7 +26,7 @@ def index(
     digests: Annotated[bool, Option(help="Only QCFuse needs them. They triple the time.")] = True,
     store_dtype: Annotated[str | None, Option(help="For a new store: float16, bfloat16 or int8.")] = None,
     limit: Annotated[str | None, Option(metavar="SIZE", help="The store's quota from now on, such as 200GB.")] = None,
-    text_column: Annotated[str | None, Option(help="In CSV and JSON Lines, where it is not `text`.")] = None,
+    text_column: Annotated[str | None, Option(help="In a table, where it is not `text`.")] = None,
     id_column: Annotated[str | None, Option(help="Likewise, where it is not `id`.")] = None,
     cache_salt: Annotated[str, Option(help="That of the prompts that will use these documents.")] = "",
     shard: Annotated[str | None, Option(metavar="I/N", help="Index only the Ith of N parts of the documents.")] = None,

@@ -30,11 +30,21 @@ NOT_UNICODE = "it is not Unicode text; save the file as UTF-8, or name its encod
 
 def read_text(path: Path, limit: int = LARGEST_TEXT, encoding: str | None = None) -> str:
     """Return a whole file's text, with Unix line ends. A binary file, or one over `limit` bytes, is refused."""
+    return decode_text(read_bytes(path, limit), path, encoding)
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    """Return a whole file's bytes, unzipped if its name ends in .gz. More than `limit` of them are refused."""
     with _reading(path) as file:
         too_large = os.fstat(file.fileno()).st_size > limit  # a pipe has no size, so the read is bounded too
         data = b"" if too_large else file.read(limit + 1)
     if too_large or len(data) > limit:
         raise JblendError(f"{path} is over the limit of {limit // 2**20:,} MiB")
+    return data
+
+
+def decode_text(data: bytes, path: Path, encoding: str | None = None) -> str:
+    """Return the text in the bytes of the file `path`, with Unix line ends. Binary data is refused."""
     try:
         text = data.decode(require_encoding(encoding) or json.detect_encoding(data))
     except UnicodeError as error:

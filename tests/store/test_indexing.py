@@ -76,7 +76,7 @@ def test_files_as_people_save_them_give_the_same_documents(encoding, end, tmp_pa
         ("a.jsonl", '{"text": 5}\n{"text": "x"}', "line 1: 'text' must be a string", 1),
         ("a.jsonl", '{"text": "x"}\n{"text', "line 2: it is not valid JSON", 1),
         ("a.json", '[{"text": "x"}, "y"]', "row 2: it is not a JSON object", 1),
-        ("a.pdf", "%PDF-1.4", "not a text file", 0),
+        ("a.txt", "%PDF-1.4", "not a text file", 0),
     ],
 )
 def test_a_bad_file_or_row_is_named_and_costs_no_other(name, data, message, kept, tmp_path):

@@ -1,4 +1,4 @@
-"""Read the rows of a table: a CSV or TSV file, or a .json file as pandas writes one."""
+"""Read the rows of a table: a CSV, TSV or Parquet file, or a .json file as pandas writes one."""
 
 import csv
 import logging
@@ -13,7 +13,7 @@ from jblend import errors
 from jblend.engine.indexing.columns import Columns
 from jblend.engine.indexing.quoting import RowReader
 from jblend.errors import JblendError
-from jblend.host import files
+from jblend.host import files, parquet
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +65,21 @@ def read_json_rows(
     for _, value in files.read_values(path, MAX_JSON_BYTES, encoding):
         for row in _rows_of(value, columns):
             yield None, (row if isinstance(row, dict) else JblendError("it is not a JSON object"))
+
+
+def read_parquet_rows(path: Path, columns: Columns) -> Iterator[tuple[int, dict[str, Any] | JblendError]]:
+    """Yield each row's number, with the cells that hold its document. Other columns, as of embeddings, are not read."""
+
+    def pick_columns(header: list[str]) -> list[str]:
+        with errors.prefixed(path):
+            return [name for name in dict.fromkeys(columns.pick(header)) if name is not None]
+
+    for number, row in parquet.read_rows(path, pick_columns):
+        cells = row.values() if isinstance(row, dict) else ()
+        if any(isinstance(cell, str) and len(cell) > files.LARGEST_TEXT for cell in cells):
+            yield number, JblendError(f"it is over the limit of {files.LARGEST_TEXT:,} characters")
+        else:
+            yield number, row
 
 
 def _rows_of(value: Any, columns: Columns) -> list[Any]:

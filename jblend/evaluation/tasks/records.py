@@ -9,10 +9,9 @@ import numpy as np
 
 from jblend import errors
 from jblend.errors import JblendError
-from jblend.host import files
+from jblend.host import files, parquet
 
 MAX_FILE_BYTES = 2**30
-PARQUET_BATCH_ROWS = 256
 
 Record = dict[str, Any]  # one object of a file: an article of SQuAD, or one question of the other forms
 LocatedRecords = Iterator[tuple[str, Any]]  # where each record is, for messages, and the record
@@ -49,16 +48,10 @@ def _json_records(path: Path, encoding: str | None) -> LocatedRecords:
 
 
 def _parquet_rows(path: Path) -> Iterator[Record]:
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise JblendError(f'{path} is Parquet, which needs pyarrow: pip install "jblend[parquet]"') from None
-    with files.reporting_errors("read", path), path.open("rb") as file:
-        try:
-            for batch in pyarrow.parquet.ParquetFile(file).iter_batches(PARQUET_BATCH_ROWS):
-                yield from batch.to_pylist()
-        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-            raise JblendError(f"{path} is not a readable Parquet file: {error}") from None
+    for number, row in parquet.read_rows(path):
+        if isinstance(row, JblendError):
+            raise JblendError(f"{path} is not a readable Parquet file: row {number}: {row}")
+        yield row
 
 
 def _as_json(value: Any) -> Any:
