@@ -6,12 +6,14 @@ from jblend.errors import JblendError
 from jblend.hooks import Encoder, EncoderInput, Method, Place, Preamble, Transform
 from jblend.messages.completion import Answer, Blend, Completion, Usage
 from jblend.messages.request import Sampling
+from jblend.text.chat import ChatPrompt
 from jblend.text.prompt import Prompt, TokenPrompt
 from jblend.text.tool_calls import ToolCall
 
 __all__ = [
     "Answer",
     "Blend",
+    "ChatPrompt",
     "Completion",
     "Encoder",
     "EncoderInput",

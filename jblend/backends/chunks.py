@@ -78,8 +78,14 @@ class ChunkRunner:
             if chunk.encoder:
                 return [self._runner.encode_by_hook(chunk.encoder, chunk.ids, preamble, chunk.preamble_length)]
             self._place_blocks(preamble, self.rows_of(chunk.preamble[: chunk.preamble_length]), build.pages)
-        runs = (_run_of(chunk.ids, call.rows, chunk.preamble_length, build.pages) for call in build.calls)
-        return [self._runner.encode([run], [chunk.adapter]) for run in runs]
+        context_size = len(chunk.context)
+        blocks_by_call = []
+        for call in build.calls:
+            rows = range(call.rows.start + context_size, call.rows.stop + context_size)
+            run = _run_of(chunk.context + chunk.ids, rows, chunk.preamble_length, build.pages)
+            blocks = self._runner.encode([run], [chunk.adapter])
+            blocks_by_call.append(blocks if call.rows.start >= 0 else [])  # the context's KV is not kept
+        return blocks_by_call
 
     def join_encoded(self, chunk: Chunk, blocks_by_call: Sequence[list[KV]]) -> EncodedChunk:
         """Make the cache's entry from what all of a chunk's calls of `encode` gave."""
@@ -117,30 +123,41 @@ class ChunkRunner:
         """Place chunks of one request. A call takes a fixed number of blocks, whichever chunks they are of."""
         blocks: list[StoredKV] = []
         rows_by_chunk = []
+        block_size = self._bucketing.block
         for placement in placements:
             chunk = placement.chunk
             ranks = cast(np.ndarray | None, placement.ranking)
             if ranks is None:  # the digest is then all of the chunk or none of it, so any order does
                 ranks = np.arange(len(chunk.ids))[None]
-            blocks += cast(EncodedChunk, placement.kv).blocks
-            ids = placement.tokens[chunk.start : chunk.start + len(chunk.ids)]
-            rows_by_chunk.append(self.rows_of(ids, chunk.start, chunk.index, (ranks < chunk.digest_size).T))
+            in_digest = ranks[:, chunk.rows.start : chunk.rows.stop] < chunk.digest_size
+            first_block, skipped = divmod(chunk.rows.start, block_size)
+            blocks += cast(EncodedChunk, placement.kv).blocks[first_block : self._bucketing.blocks(chunk.rows.stop)]
+            ids = placement.tokens[chunk.start : chunk.stop]
+            rows_by_chunk.append(self.rows_of(ids, chunk.start, chunk.index, in_digest.T, skipped))
         rows = PlacedRows(*map(np.concatenate, zip(*rows_by_chunk, strict=True)))
-        edits_by_chunk = (placement.edits for placement in placements)
-        edits = [self._join_edits(of_one_transform) for of_one_transform in zip(*edits_by_chunk, strict=True)]
+        edits = [self._join_edits(placements, index) for index in range(len(placements[0].edits))]
         self._place_blocks(blocks, rows, placements[0].pages, edits)
 
     def rows_of(
-        self, ids: TokenIds | np.ndarray, start: int = 0, chunk: int = 0, in_digest: np.ndarray | bool = True
+        self,
+        ids: TokenIds | np.ndarray,
+        start: int = 0,
+        chunk: int = 0,
+        in_digest: np.ndarray | bool = True,
+        skipped: int = 0,
     ) -> PlacedRows:
-        """Describe the rows of a text that goes to the position `start`, padded to whole blocks."""
+        """Describe the rows of a text that goes to the position `start`, padded to whole blocks.
+
+        A slice of a chunk starts `skipped` rows into its first block.
+        """
         offsets = np.arange(len(ids))
+        pad = partial(self._pad_to_blocks, skipped=skipped)
         return PlacedRows(
-            positions=self._pad_to_blocks(offsets + start, -1),
-            ids=self._pad_to_blocks(np.asarray(ids, np.int32)),
-            chunk=self._pad_to_blocks(np.full(len(ids), chunk)),
-            offset_in_chunk=self._pad_to_blocks(offsets),
-            in_digest=self._pad_to_blocks(np.broadcast_to(in_digest, (len(ids), self._runner.model.config.layers))),
+            positions=pad(offsets + start, filler=-1),
+            ids=pad(np.asarray(ids, np.int32)),
+            chunk=pad(np.full(len(ids), chunk)),
+            offset_in_chunk=pad(offsets),
+            in_digest=pad(np.broadcast_to(in_digest, (len(ids), self._runner.model.config.layers))),
         )
 
     def drift(self, placement: Placement) -> list[jax.Array]:
@@ -189,20 +206,26 @@ class ChunkRunner:
             part_of_rows = PlacedRows(*(column[part] for column in rows))
             self._runner.place(blocks[first:stop], part_of_rows, pages, [edit.of_rows(part) for edit in edits])
 
-    def _join_edits(self, by_chunk: Sequence[Edit]) -> Edit:
+    def _join_edits(self, placements: Sequence[Placement], index: int) -> Edit:
         """Lay one transform's features for several chunks end to end, as their blocks are."""
-        features = [self._pad_to_blocks(edit.features) for edit in by_chunk if edit.features is not None]
-        return Edit(by_chunk[0].transform, np.concatenate(features) if features else None)
+        features = []
+        for placement in placements:
+            own = placement.edits[index].features
+            if own is not None:
+                features.append(self._pad_to_blocks(own, skipped=placement.chunk.rows.start % self._bucketing.block))
+        return Edit(placements[0].edits[index].transform, np.concatenate(features) if features else None)
 
-    def _pad_to_blocks(self, rows: np.ndarray, filler: int = 0) -> np.ndarray:
-        """Pad the first axis to whole blocks."""
+    def _pad_to_blocks(self, rows: np.ndarray, filler: int = 0, skipped: int = 0) -> np.ndarray:
+        """Put `skipped` rows of filler first, and pad the first axis to whole blocks."""
+        if skipped:
+            rows = np.concatenate([np.full((skipped, *rows.shape[1:]), filler, rows.dtype), rows])
         return pad_rows(rows, self._bucketing.blocks(len(rows)) * self._bucketing.block, filler)
 
 
 def join_drift(placement: Placement, drift_by_call: list[np.ndarray]) -> Float[np.ndarray, "2 tokens"]:
     """Return the drift of the chunk's keys and values. Its tokens end the pass, and only the last call is padded."""
     stop = len(placement.drift_positions)
-    return np.concatenate(drift_by_call, 1)[:, stop - len(placement.chunk.ids) : stop]
+    return np.concatenate(drift_by_call, 1)[:, stop - len(placement.chunk.rows) : stop]
 
 
 def _run_of(ids: TokenIds, rows: range, start: int, pages: PageTable) -> Run:

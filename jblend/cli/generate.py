@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from jblend import Engine, JblendError, Prompt, Sampling, errors
+from jblend import ChatPrompt, Engine, JblendError, Prompt, Sampling, errors
 from jblend.cli import options
 from jblend.cli.terminal import show
 from jblend.engine import Handle, in_order
@@ -28,13 +28,18 @@ log = logging.getLogger(__name__)
 
 PROMPT_FIELDS = [field.name for field in fields(Prompt)]
 SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
-LINE_FIELDS = ("id", *PROMPT_FIELDS, *SAMPLING_FIELDS, "selector", "ratio", "adapter")
+CHAT_FIELDS = [field.name for field in fields(ChatPrompt)]
+ANY_PROMPTS_FIELDS = list(dict.fromkeys(PROMPT_FIELDS + CHAT_FIELDS))
+LINE_FIELDS = ("id", *ANY_PROMPTS_FIELDS, *SAMPLING_FIELDS, "selector", "ratio", "adapter")
 DEFAULT_TRACED_ITERATIONS = 10_000
 
 
 def generate(
     file: Annotated[
-        Path, Argument(metavar="FILE.jsonl", help='A request a line: {"question": ..., "documents": [...]}')
+        Path,
+        Argument(
+            metavar="FILE.jsonl", help='A request a line: {"question": ..., "documents": [...]}, or {"messages": [...]}'
+        ),
     ],
     model: options.Model = options.EVERYDAY_MODEL,
     output: Annotated[Path | None, Option("--output", "-o", help="A new file, in place of standard output.")] = None,
@@ -94,6 +99,15 @@ def _check_new_files(*paths: Path | None) -> None:
             raise JblendError(f"{path} must be a new file of its own, in a folder that can be written to")
 
 
+def _prompt_of(values: dict[str, Any]) -> Prompt | ChatPrompt:
+    """Make a line's prompt, of its `messages` or else of its `question`."""
+    has_messages = "messages" in values
+    for name in values:
+        if name not in (CHAT_FIELDS if has_messages else PROMPT_FIELDS):
+            raise JblendError(f"{name} does not go with messages" if has_messages else f"{name} needs messages")
+    return ChatPrompt(**values) if has_messages else errors.build(Prompt, "the prompt", values)
+
+
 def _submit_lines(
     engine: Engine, lines: Iterator[tuple[int, str]], defaults: dict[str, Any]
 ) -> Iterator[tuple[dict[str, Any], Handle | JblendError]]:
@@ -108,8 +122,7 @@ def _submit_lines(
                 label["id"] = id if isinstance(id, str) else errors.require_int("id", id, -(2**63))
             errors.require_known("field", values, LINE_FIELDS)
             values = defaults | values
-            prompt_values = {name: values[name] for name in PROMPT_FIELDS if name in values}
-            prompt = errors.build(Prompt, "the prompt", prompt_values)
+            prompt = _prompt_of({name: values[name] for name in ANY_PROMPTS_FIELDS if name in values})
             sampling = Sampling(**{name: values[name] for name in SAMPLING_FIELDS if name in values})
             if isinstance(values["selector"], Method):
                 method: AnyMethod = at_ratio(values["selector"], values["ratio"])

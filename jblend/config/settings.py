@@ -130,6 +130,7 @@ class Settings:
     compilation_cache: Annotated[bool, errors.require_bool] = True
     max_model_len: Annotated[int | None, _positive_int] = None
     revision: Annotated[str | None, _revision] = None
+    detect_documents: Annotated[bool, errors.require_bool] = False
 
     @staticmethod
     def parse(given: dict[str, Any]) -> "Settings":
@@ -139,6 +140,8 @@ class Settings:
         values = {name: checks[name](name, value) for name, value in given.items() if value is not None}
         if "store_bytes" in values and "store" not in values:
             raise JblendError("store_bytes limits a store, and no store is given")
+        if values.get("detect_documents") and "store" not in values:
+            raise JblendError("detect_documents finds the documents of a store, and no store is given")
         return Settings(**values)
 
     def page_size_on(self, cpu: bool) -> int:

@@ -4,6 +4,7 @@ The server, the commands, sweeps, calibration, the simulator and the diagnostics
 Users get those that `jblend` exports.
 """
 
+from jblend.engine.corpus import IndexedChunks
 from jblend.engine.engine import Engine
 from jblend.engine.feeding import in_order
 from jblend.engine.handle import Handle, PartialAnswer, TokenLogprobs, raise_first_error
@@ -16,6 +17,7 @@ __all__ = [
     "Engine",
     "EngineInfo",
     "Handle",
+    "IndexedChunks",
     "InputProcessor",
     "Inspection",
     "Inspector",

@@ -27,7 +27,7 @@ from jblend.messages.request import Request, Sampling
 from jblend.scheduler.loop import Loop
 from jblend.scheduler.stats import Stats, stats
 from jblend.scheduler.trace import Trace
-from jblend.text.prompt import Prompt, TokenPrompt
+from jblend.text.prompt import AnyPrompt, TokenPrompt
 
 if TYPE_CHECKING:
     from jax.typing import DTypeLike
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-AnyPrompt = Prompt | TokenPrompt
 NameOrPath = str | os.PathLike[str]
 BatchAdapters = NameOrPath | Sequence[NameOrPath | None] | None
 Logprobs = Float[np.ndarray, "ids vocabulary"]
@@ -91,6 +90,7 @@ class Engine:
         store_bytes: int | str | None = None,
         store_dtype: Literal["float16", "bfloat16", "int8"] | None = None,
         store_deadline: float | None = None,
+        detect_documents: bool = False,
         random_weights: bool = False,
         compilation_cache: bool = True,
         **misspelled: Never,
@@ -126,6 +126,7 @@ class Engine:
             store_bytes: The most that the store may hold.
             store_dtype: The type that cached KV is rounded to.
             store_deadline: Seconds to wait for a stored chunk before encoding it again.
+            detect_documents: Find indexed text in plain prompts, and blend it. It needs a `store`.
             random_weights: Read only the config, which `model` may then name directly.
             compilation_cache: Keep compiled executables on disk.
             misspelled: Any other keyword is refused, with the nearest setting's name.

@@ -1,5 +1,6 @@
 """Ask a method's encoder and transform what a request needs of them, and check their answers."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
@@ -45,9 +46,16 @@ def with_extra_ids(ids: TokenIds, extra: ExtraTokens) -> TokenIds:
 
 
 def with_extra_tokens(prompt: TokenPrompt, extra: ExtraTokens) -> TokenPrompt:
+    """Return the prompt with the extra tokens in its chunks, and the ends of its rounds moved to match."""
     if not any(extra):
         return prompt
-    return replace(prompt, chunks=tuple(with_extra_ids(ids, extra) for ids in prompt.chunks))
+    starts = [start for start, stop in prompt.chunk_spans if start < stop]
+    return replace(
+        prompt,
+        chunks=tuple(with_extra_ids(ids, extra) for ids in prompt.chunks),
+        round_ends=tuple(end + sum(extra) * bisect_left(starts, end) for end in prompt.round_ends),
+        sources=tuple(source._replace(ids=with_extra_ids(source.ids, extra)) for source in prompt.sources),
+    )
 
 
 def extra_token_mask(prompt: TokenPrompt, extra: ExtraTokens) -> Bool[np.ndarray, " chunk_tokens"] | None:

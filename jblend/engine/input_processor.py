@@ -14,7 +14,10 @@ import numpy as np
 from jaxtyping import Float
 
 from jblend import errors
+from jblend.config.sizing import ROOM_FOR_A_PREAMBLE
 from jblend.engine import hooked, request_checks
+from jblend.engine.corpus import IndexedChunks
+from jblend.engine.rounds import with_rounds
 from jblend.engine.tokenizing import PromptTokenizer
 from jblend.errors import JblendError
 from jblend.hooks import AnyMethod, Encoder, Method
@@ -28,18 +31,22 @@ from jblend.profiles.correction import Correction, prompt_features
 from jblend.selectors import FullPrefill, Selector
 from jblend.selectors.named import BUILT_IN_SELECTORS
 from jblend.store.keys import DIGEST_OPENING, chunk_key, digest_key, digest_size
+from jblend.text.document import checked_document
 from jblend.text.preamble import preamble_ids
-from jblend.text.prompt import Prompt, TokenIds, TokenPrompt, checked_document
+from jblend.text.prompt import AnyPrompt, Source, TokenIds, TokenPrompt
 
 if TYPE_CHECKING:
     from jblend.engine.adapters import Adapters
-    from jblend.store.documents import Document
 
 log = logging.getLogger(__name__)
 
 NO_PROFILE = (
     "this model and preamble have no learned profile, so the default selector goes by attention alone; "
     "`jblend calibrate` learns one"
+)
+TOO_LONG_TO_SLICE = (
+    f"an indexed chunk is over {ROOM_FOR_A_PREAMBLE:,} tokens with its preamble and its link, so what is found of it "
+    "is encoded anew; index with fewer chunk_tokens"
 )
 
 
@@ -62,6 +69,7 @@ class InputProcessor(PromptTokenizer):
     weights_hash: bytes = b""
     encoder: Encoder | None = None  # one with an `encode` of its own
     extra_tokens: hooked.ExtraTokens = (0, 0)
+    follows_links: bool = True  # not under any encoder, which says itself what a chunk is encoded behind
     already_said: set[str] = field(default_factory=set)  # all variants share it
     named_preambles: dict[str | None, TokenIds] = field(default_factory=dict)  # and this
 
@@ -104,7 +112,7 @@ class InputProcessor(PromptTokenizer):
             if prefix is None:
                 raise JblendError("this encoder goes by each prompt's prefix, so it cannot encode a document alone")
             preamble = prefix
-        variant = self if preamble is None else self.with_preamble(preamble)
+        variant = replace(self if preamble is None else self.with_preamble(preamble), follows_links=False)
         extra_tokens = hooked.extra_tokens_of(encoder)
         if not encoder._has_own_encode:
             return variant
@@ -121,7 +129,7 @@ class InputProcessor(PromptTokenizer):
 
     def make_request(
         self,
-        prompt: Prompt | TokenPrompt,
+        prompt: AnyPrompt,
         sampling: Sampling | None = None,
         selector: AnyMethod | None = None,
         continuations: tuple[TokenIds | None, ...] = (),
@@ -131,8 +139,9 @@ class InputProcessor(PromptTokenizer):
         `continuations` are scored after the answer, over the same KV. None among them stands for the answer itself.
         """
         created_at = time.time()
-        prompt, indexed = self._lay_out(prompt)
         method = as_method(selector)
+        scores_prompt = isinstance(sampling, Sampling) and sampling.prompt_logprobs  # so every row must be computed
+        prompt, indexed = self._lay_out(prompt, detect=not scores_prompt)
         variant = self.with_encoder(method.encoder, prompt.prefix)
         variant.link_indexed(indexed, prompt.cache_salt)
         if variant.extra_tokens[1] and any(prompt.chunks) and not prompt.question:
@@ -148,7 +157,7 @@ class InputProcessor(PromptTokenizer):
         selector = method.selector
         if any(self.extra_tokens):
             hooked.refuse_passes_over_extra_tokens(selector)
-        prompt = hooked.with_extra_tokens(prompt, self.extra_tokens)
+        prompt = hooked.with_extra_tokens(self._with_usable_sources(prompt), self.extra_tokens)
         sampling = Sampling() if sampling is None else sampling
         if not isinstance(sampling, Sampling):
             raise errors.invalid_value("sampling", "a Sampling", sampling)
@@ -191,9 +200,9 @@ class InputProcessor(PromptTokenizer):
         if self.encoder and self.hook_checks:
             for chunk in chunks:
                 self.hook_checks.check_encoder(self.encoder, len(chunk.ids), chunk.preamble_length)
-        return request
+        return with_rounds(request)
 
-    def scoring_request(self, prompt: Prompt | TokenPrompt, ids: Sequence[int], selector: AnyMethod | None) -> Request:
+    def scoring_request(self, prompt: AnyPrompt, ids: Sequence[int], selector: AnyMethod | None) -> Request:
         """Make a request that generates nothing, and scores the continuation `ids`."""
         continuation = errors.require_token_ids("the continuation", ids)
         request = self.make_request(prompt, Sampling(1), selector, (continuation,))
@@ -203,17 +212,22 @@ class InputProcessor(PromptTokenizer):
         """Make a request for each chunk of these documents, which only fills the chunk cache."""
         created_at = time.time()
         salt = errors.require_text("cache_salt", salt)
+        variant = self.with_encoder(as_method(selector).encoder)
+        requests = []
+        for index, document in enumerate(errors.require_list("documents", documents, "strings or lists of token ids")):
+            with errors.prefixed(f"document {index}"):
+                requests += self.source_requests(variant._sources_of(document, salt), selector, salt)
+        return [replace(request, created_at=created_at) for request in requests]
+
+    def source_requests(self, sources: Sequence[Source], selector: AnyMethod | None, salt: str) -> list[Request]:
+        """Make a request for each of these whole chunks, which only fills the chunk cache."""
+        created_at = time.time()
         given = as_method(selector)
         variant = self.with_encoder(given.encoder)
         needs_more_than_kv = variant._needs_digest(given.selector) or isinstance(given.selector, FullPrefill)
         method = Method(given.selector if needs_more_than_kv else NO_RECOMPUTE)
-        requests = []
-        for index, document in enumerate(errors.require_list("documents", documents, "strings or lists of token ids")):
-            with errors.prefixed(f"document {index}"):
-                for ids in variant._chunk_ids(document, salt):
-                    prompt = Prompt.from_ids((), [ids], (), cache_salt=salt)
-                    if prompt.ids:
-                        requests.append(variant._request(prompt, Sampling(1), method, ()))
+        prompts = (TokenPrompt((), (each.ids,), (), cache_salt=salt, sources=(each,)) for each in sources if each.ids)
+        requests = [variant._request(prompt, Sampling(1), method, ()) for prompt in prompts]
         return [replace(request, encode_only=True, created_at=created_at) for request in requests if request.chunks]
 
     def warmup_for(self, given: Sequence[AnyMethod] | None, max_tokens: int | None) -> Warmup:
@@ -251,29 +265,29 @@ class InputProcessor(PromptTokenizer):
             ),
         )
 
-    def tokenize(self, prompt: Prompt | TokenPrompt) -> TokenPrompt:
+    def tokenize(self, prompt: AnyPrompt) -> TokenPrompt:
         """Lay the prompt out by the chat template, with indexed documents replaced by their chunks."""
         tokenized, indexed = self._lay_out(prompt)
         self.link_indexed(indexed, tokenized.cache_salt)
         return tokenized
 
-    def link_indexed(self, documents: Sequence["Document"], salt: str) -> None:
+    def link_indexed(self, documents: Sequence[IndexedChunks], salt: str) -> None:
         """In the background, add the keys that documents have here to their records, so that `rm` finds that KV."""
         new_keys: dict[str, set[bytes]] = defaultdict(set)
-        for document in documents:
-            chunks = (
-                hooked.with_extra_ids(self.tokenize_document(text), self.extra_tokens) for text in document.chunks
-            )
-            keys = {self.chunk_key(ids, salt) for ids in chunks}
-            new_keys[document.id] |= keys - document.keys
+        for record, _, sources in documents:
+            for source in sources:
+                context = source.context if self.follows_links else ()
+                key = self.chunk_key(hooked.with_extra_ids(source.ids, self.extra_tokens), salt, context)
+                new_keys[record.id] |= {key} - record.keys
         for id, keys in new_keys.items():
             if keys:
                 assert self.tiers is not None and self.tiers.documents is not None
                 self.tiers.later(partial(self.tiers.documents.link, id, keys))
 
-    def chunk_key(self, ids: TokenIds, salt: str) -> bytes:
-        """Return the key of a chunk's KV. A long chunk is encoded behind only as much of the preamble as fits."""
-        return chunk_key(self.model_key, self.preamble[: self.config.context - len(ids)], ids, salt)
+    def chunk_key(self, ids: TokenIds, salt: str, context: TokenIds = ()) -> bytes:
+        """Return the key of a chunk's KV. `context` is its document's earlier text, if it is linked to that."""
+        preamble, context = self._encoded_behind(ids, context)
+        return chunk_key(self.model_key, preamble + context, ids, salt)
 
     def features(self, prompt: TokenPrompt) -> Float[np.ndarray, "chunk_tokens features"]:
         """Compute the features of each chunk token, which a profile's correction and staleness are weights on."""
@@ -333,35 +347,62 @@ class InputProcessor(PromptTokenizer):
         needs_digest = self._needs_digest(selector)
         salt = prompt.cache_salt
         chunks = []
-        for index, (ids, (start, _)) in enumerate(zip(prompt.chunks, prompt.chunk_spans, strict=True)):
-            if not ids:
+        first_token = 0
+        for index, (source, (start, stop)) in enumerate(zip(prompt.chunk_sources, prompt.chunk_spans, strict=True)):
+            if start == stop:
                 continue
+            ids = source.ids
             needs_ranking = needs_digest and len(ids) > DIGEST_OPENING
+            preamble, context = self._encoded_behind(ids, source.context)
             chunk = Chunk(
                 start=start,
                 ids=ids,
-                key=self.chunk_key(ids, salt),
+                rows=range(source.offset, source.offset + stop - start),
+                key=self.chunk_key(ids, salt, context),
                 preamble=self.preamble,
-                preamble_length=min(len(self.preamble), self.config.context - len(ids)),
+                preamble_length=len(preamble),
                 digest_size=digest_size(len(ids), digest_share),
                 digest_key=digest_key(self.model_key, self.instruction, ids, salt) if needs_ranking else None,
                 adapter=self.adapter,
                 encoder=self.encoder,
                 index=index,
+                first_token=first_token,
+                context=context,
+                is_stored=source.is_stored,
             )
             chunks.append(chunk)
+            first_token += stop - start
         return tuple(chunks)
 
-    def _chunk_ids(self, document: Any, salt: str) -> list[Any]:
-        """Return the ids of each of a document's chunks: a text is one, and an indexed one has those that were cut.
+    def _encoded_behind(self, ids: TokenIds, context: TokenIds) -> tuple[TokenIds, TokenIds]:
+        """Return as much of the preamble's start, and then of the context's end, as fits before a chunk."""
+        preamble = self.preamble[: self.config.context - len(ids)]
+        room = min(self.config.context - len(ids), ROOM_FOR_A_PREAMBLE) - len(preamble)
+        return preamble, context[max(len(context) - room, 0) :]
 
-        What is neither a text nor an id is taken for token ids.
+    def _with_usable_sources(self, prompt: TokenPrompt) -> TokenPrompt:
+        """Make each chunk its own source where the indexed one cannot serve.
+
+        That is so under an encoder, and for a slice of a chunk that could not be encoded again in the scratch pages.
         """
+        if not prompt.sources:
+            return prompt
+        scratch_tokens = min(ROOM_FOR_A_PREAMBLE, self.config.context)
+        sources = []
+        for ids, source in zip(prompt.chunks, prompt.chunk_sources, strict=True):
+            pass_length = sum(map(len, self._encoded_behind(source.ids, source.context))) + len(source.ids)
+            fits = len(ids) == len(source.ids) or pass_length <= scratch_tokens
+            if not fits:
+                self._say_once(TOO_LONG_TO_SLICE)
+            is_stored = source.is_stored and len(ids) == len(source.ids)
+            sources.append(source if self.follows_links and fits else Source(ids, is_stored=is_stored))
+        return replace(prompt, sources=tuple(sources))
+
+    def _sources_of(self, document: Any, salt: str) -> Sequence[Source]:
+        """Return a document's chunks. What is neither a text nor a dict is taken for token ids."""
         if not isinstance(document, str | Mapping):
-            return [document]
-        checked = checked_document("it", document)
-        if isinstance(checked, str):
-            return [self.tokenize_document(checked)]
-        record = self.find_indexed(checked["id"])
-        self.link_indexed([record], salt)
-        return [self.tokenize_document(text) for text in record.chunks]
+            return [self.source_of(errors.require_token_ids("chunk 0", document), salt)]
+        indexed: list[IndexedChunks] = []
+        sources = self.document_sources(checked_document("it", document), salt, indexed)
+        self.link_indexed(indexed, salt)
+        return sources

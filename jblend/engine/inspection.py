@@ -75,8 +75,6 @@ class Inspector:
         prompt_length = len(prompt.ids)
         kv = self.kv(range(prompt_length))
 
-        offset, length = prompt.question_span or (0, len(prompt.question))
-        start = prompt_length - len(prompt.question) + offset
-        attention = self.attention(range(start, start + length), length)[0]
+        attention = self.attention(prompt.question_positions, len(prompt.question_positions))[0]
         attention = np.pad(attention, ((0, 0), (0, 0), (0, prompt_length - attention.shape[-1])))
         return Inspection(prompt, self.handle.result().blend, KV(kv[:, 0], kv[:, 1]), attention)  # type: ignore[arg-type]

@@ -12,6 +12,7 @@ from jblend import errors
 from jblend.config.model import ModelConfig
 from jblend.config.settings import Settings
 from jblend.config.sizing import choose_limits
+from jblend.engine.corpus import Corpus
 from jblend.engine.input_processor import InputProcessor
 from jblend.errors import JblendError
 from jblend.host.clock import WallClock
@@ -73,6 +74,8 @@ def start(
     cache_dtype = folder.dtype if folder else settings.store_dtype
     checkpoint = Checkpoint.open(model, settings.max_model_len, settings.revision)
     tokenizer = checkpoint.tokenizer
+    if settings.detect_documents and tokenizer is None:
+        raise JblendError("detect_documents finds indexed text, and this model has no tokenizer.json")
     eos = checkpoint.eos
     context = checkpoint.config.context
     preamble_tokens = [preamble_ids(given, tokenizer)[: context - 1] for given in preambles or [settings.preamble]]
@@ -123,6 +126,8 @@ def start(
         instruction=instruction,
         profile=profile,
         tiers=tiers,
+        corpus=Corpus(tiers, tokenizer.chunk) if tiers and folder and tokenizer else None,
+        detects_documents=settings.detect_documents,
         adapters=adapters,
         hook_checks=runner.hooks,
         weights_hash=weights_hash,

@@ -1,6 +1,6 @@
 """Turn a caller's prompt into token ids, with its indexed documents looked up in the store."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -8,12 +8,15 @@ from jblend import errors
 from jblend.config.limits import Limits
 from jblend.config.model import ModelConfig
 from jblend.engine import request_checks
+from jblend.engine.corpus import Corpus, IndexedChunks
 from jblend.errors import JblendError
-from jblend.text.prompt import Prompt, TokenIds, TokenPrompt
+from jblend.text.chat import ChatPrompt
+from jblend.text.document import CheckedDocument
+from jblend.text.layout import Layout, lay_out, texts_in
+from jblend.text.prompt import AnyPrompt, Found, Prompt, Source, TokenIds, TokenPrompt
 from jblend.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from jblend.store.documents import Document
     from jblend.store.tiers import Tiers
 
 
@@ -25,25 +28,28 @@ class PromptTokenizer:
     limits: Limits
     tokenizer: Tokenizer | None
     tiers: "Tiers | None" = field(default=None, kw_only=True)
+    corpus: Corpus | None = field(default=None, kw_only=True)  # None without a store, or without a tokenizer
+    detects_documents: bool = field(default=False, kw_only=True)
 
-    def _lay_out(self, prompt: Prompt | TokenPrompt) -> tuple[TokenPrompt, list["Document"]]:
-        """Return a prompt's tokens, and the records of the indexed documents that it names."""
+    def _lay_out(self, prompt: AnyPrompt, detect: bool = True) -> tuple[TokenPrompt, list[IndexedChunks]]:
+        """Return a prompt's tokens, and the indexed documents that it names by id."""
+        indexed: list[IndexedChunks] = []
         if isinstance(prompt, TokenPrompt):
-            return prompt, []
-        if not isinstance(prompt, Prompt):
+            if self.corpus is None or prompt.sources or prompt.round_ends:  # `tokenize` has made it
+                return prompt, indexed
+            layout = Layout.of(prompt)
+            salt = prompt.cache_salt
+            chunks = (chunk._replace(source=self.source_of(chunk.source.ids, salt)) for chunk in layout.chunks)
+            layout = replace(layout, chunks=tuple(chunks))
+        elif isinstance(prompt, Prompt | ChatPrompt):
+            layout = self._apply_template(prompt, indexed)
+        else:
             raise errors.invalid_value("the prompt", "a Prompt, such as Prompt(question=...)", prompt)
-        texts = [prompt.system or "", prompt.question, prompt.answer_start]
-        characters = sum(map(len, texts)) + sum(len(turn["content"]) for turn in prompt.history)
-        documents: list[str] = []
-        indexed = []
-        for document in prompt.documents:
-            if not isinstance(document, str):
-                indexed.append(self.find_indexed(document["id"]))
-            chunks = [document] if isinstance(document, str) else indexed[-1].chunks
-            characters += sum(len(text.rstrip()) for text in chunks)
-            self._tokenizer_for(characters)  # so that a prompt is refused before its other ids are looked up
-            documents += chunks
-        return self._tokenizer_for(characters).lay_out(replace(prompt, documents=documents)), indexed
+        if detect and self.detects_documents:
+            layout = layout.with_found(list(self._find(layout)))
+        if isinstance(prompt, TokenPrompt) and layout == Layout.of(prompt):
+            return prompt, indexed
+        return layout.token_prompt(), indexed
 
     def tokenize_document(self, document: str) -> TokenIds:
         """Return the ids that a document has as a chunk of any prompt."""
@@ -54,13 +60,48 @@ class PromptTokenizer:
         errors.require_in_vocabulary("the list", checked, self.config.vocabulary)
         return self._tokenizer_for().decode(checked)
 
-    def find_indexed(self, name: str) -> "Document":
-        """Look up an indexed document in the store. If `name` is that of one chunk, the record has only that one."""
-        records = self.tiers.documents if self.tiers else None
-        if self.tiers is None or records is None:
+    def find_indexed(self, name: str, salt: str = "") -> IndexedChunks:
+        """Look up an indexed document in the store, or one of its chunks."""
+        self._tokenizer_for()
+        if self.corpus is None:
             raise errors.UnknownDocument(f"the document {name[:200]!r} is named by id, and the engine has no `store`")
-        document, named_chunks = self.tiers.by_deadline(lambda: records.resolve(name))
-        return replace(document, chunks=document.chunks[named_chunks])
+        return self.corpus.resolve(name, salt)
+
+    def source_of(self, ids: TokenIds, salt: str) -> Source:
+        """Return the cached chunk that serves these ids: an indexed one with its link, or else one of their own."""
+        return self.corpus.source_of(ids, salt) if self.corpus and ids else Source(ids)
+
+    def document_sources(self, document: CheckedDocument, salt: str, indexed: list[IndexedChunks]) -> Sequence[Source]:
+        """Return a document's chunks: a text is one. If it is named by id, its record is added to `indexed`."""
+        if isinstance(document, str) or "text" in document:
+            ids = self.tokenize_document(document if isinstance(document, str) else document["text"])
+            return [self.source_of(ids, salt)._replace(is_stored=isinstance(document, str))]
+        indexed.append(self.find_indexed(document["id"], salt))
+        return indexed[-1].sources
+
+    def _apply_template(self, prompt: Prompt | ChatPrompt, indexed: list[IndexedChunks]) -> Layout:
+        """Lay a prompt out. One that is far too long is refused before the rest of its ids are looked up."""
+        tokenizer = self._tokenizer_for(sum(len(text.rstrip()) for text in texts_in(vars(prompt))))
+        characters = 0
+
+        def chunks_of(document: CheckedDocument) -> Sequence[Source]:
+            nonlocal characters
+            sources = self.document_sources(document, prompt.cache_salt, indexed)
+            if not isinstance(document, str) and "id" in document:
+                characters += sum(map(len, indexed[-1].texts))
+                self._tokenizer_for(characters)
+            return sources
+
+        return lay_out(tokenizer, prompt, chunks_of)
+
+    def _find(self, layout: Layout) -> Iterator[Found]:
+        """Yield the runs of the prompt's plain text that are slices of indexed chunks."""
+        assert self.corpus is not None
+        if len(layout.ids) > self.limits.context or max(layout.ids, default=0) >= self.config.vocabulary:
+            return  # it will be refused
+        for run in layout.searchable():
+            for start, stop, source in self.corpus.find(layout.ids[run.start : run.stop], layout.cache_salt):
+                yield Found(run.start + start, run.start + stop, source)
 
     def _tokenizer_for(self, characters: int = 0) -> Tokenizer:
         """Return the tokenizer, unless so much text cannot fit: tokenizing takes a second for every few megabytes."""

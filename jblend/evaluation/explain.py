@@ -21,7 +21,7 @@ from jblend.lookup import at_ratio
 from jblend.messages.completion import Completion
 from jblend.messages.request import Sampling
 from jblend.selectors import FullPrefill
-from jblend.text.prompt import Prompt, TokenPrompt
+from jblend.text.prompt import Prompt, TokenPrompt, positions_in
 
 CONTROL_PICTURES = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"}  # visible stand-ins
 DARKEST_SHADE = 20  # explain.html has a class for each shade from 0 to this
@@ -119,7 +119,8 @@ def _measure(
     completion = blended.handle.result()
     shown = completion
     if request.is_extra is not None:  # full prefill has no tokens to compare those with
-        is_real = np.pad(~request.is_extra, (len(tokens.prefix), len(tokens.question)), constant_values=True)
+        is_real = np.ones(len(request.prompt.ids), bool)
+        is_real[request.prompt.chunk_positions] = ~request.is_extra
         blended_kv = blended_kv[:, :, is_real]
         blend = replace(
             completion.blend,
@@ -148,7 +149,7 @@ def _describe_chunks(token_texts: list[str], method: Explained) -> Iterator[list
     blend = method.after.completion.blend
     error_before = method.before.error.mean((0, 1))
     error_after = method.after.error.mean((0, 1))
-    first_position = blend.chunks[0][0]  # where `scores` starts
+    index_of = {position: index for index, position in enumerate(positions_in(blend.chunks).tolist())}
     recomputed = set(blend.recomputed)
     quantiles = (rankdata(blend.scores, "min") - 1) / max(len(blend.scores) - 1, 1)
     for start, stop in blend.chunks:
@@ -156,8 +157,8 @@ def _describe_chunks(token_texts: list[str], method: Explained) -> Iterator[list
             {
                 "text": token_texts[position],
                 "position": position,
-                "score": blend.scores[position - first_position],
-                "shade": round(DARKEST_SHADE * quantiles[position - first_position] ** 3),  # only the top is dark
+                "score": blend.scores[index_of[position]],
+                "shade": round(DARKEST_SHADE * quantiles[index_of[position]] ** 3),  # only the top is dark
                 "recomputed": position in recomputed,
                 "error_before": error_before[position],
                 "error_after": error_after[position],

@@ -62,9 +62,6 @@ def compute_share(config: ModelConfig, request: Request, recomputed: Sequence[in
     prompt = request.prompt
     all_positions = np.arange(len(prompt.ids))
     extra_tokens = 0 if request.is_extra is None else int(request.is_extra.sum())  # full prefill has none
-    question_start = len(prompt.ids) - len(prompt.question)
-    prefix = all_positions[: len(prompt.prefix)]
-    question = all_positions[question_start:]
     qkv_cost = config.hidden * (config.heads + 2 * config.kv_heads) * config.head_dim  # of one token in one layer
 
     def qk_cost(positions: np.ndarray) -> int:
@@ -74,15 +71,16 @@ def compute_share(config: ModelConfig, request: Request, recomputed: Sequence[in
     def forward_cost(positions: np.ndarray, layers: int) -> int:
         return layers * (len(positions) * config.layer_weights + 2 * qk_cost(positions))
 
-    computed = np.concatenate([prefix, np.array(recomputed, int), question])
+    computed = np.concatenate([np.delete(all_positions, prompt.chunk_positions), np.array(recomputed, int)])
     cost = forward_cost(computed, config.layers)
-    if request.probed_layers and request.selector.ratio > 0:  # the probe stops after its deepest layer's projection
-        offset, length = prompt.question_span or (0, len(question))
-        probed = question[: offset + length]
-        cost += forward_cost(probed, max(request.probed_layers)) + len(probed) * qkv_cost
-        cost += len(request.probed_layers) * qk_cost(probed)
-    if request.measures_drift:  # CacheBlend's pass
-        cost += forward_cost(all_positions[:question_start], DRIFT_LAYER) + question_start * qkv_cost
+    for round in request.rounds:
+        if request.needs_probe(round):  # the probe stops after its deepest layer's projection
+            probed = np.concatenate([round.gaps, all_positions[round.stop : round.question.stop]])
+            cost += forward_cost(probed, max(request.probed_layers)) + len(probed) * qkv_cost
+            cost += len(request.probed_layers) * qk_cost(probed)
+        if request.measures_drift and round.chunks:  # CacheBlend's pass, which takes the prefix along
+            passed = all_positions[round.start if round.number else 0 : round.stop]
+            cost += forward_cost(passed, DRIFT_LAYER) + len(passed) * qkv_cost
     if request.attention_exponent != 1:  # attention runs in two parts, and again for each one's log-sum-exp
         cost += config.layers * 4 * qk_cost(computed)
     return cost / forward_cost(np.arange(len(prompt.ids) - extra_tokens), config.layers)

@@ -75,6 +75,12 @@ class Hook:
             return _describe(self, seen={})
 
 
+def contents_hash(value: Any) -> bytes:
+    """Hash any object's code and fields, as a hook's are. Raises a `JblendError` if they cannot be read."""
+    with errors.running_users_code(f"hashing {type(value).__name__}"):
+        return tagged_hash(contents=repr(_describe(value, seen={})).encode())
+
+
 @dataclass(frozen=True)
 class Skeleton:
     """The part of a hook that is compiled in, as a key."""

@@ -93,7 +93,7 @@ class Placement(NamedTuple):
 
     @property
     def cost(self) -> int:
-        placing = ceil(len(self.chunk.ids) / PLACED_TOKENS_PER_BUDGET_TOKEN)
+        placing = ceil(len(self.chunk.rows) / PLACED_TOKENS_PER_BUDGET_TOKEN)
         drift_pass = ceil(len(self.drift_positions) / DRIFT_TOKENS_PER_BUDGET_TOKEN)
         return placing + drift_pass
 

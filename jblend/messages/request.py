@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from jblend import errors
 from jblend.config.limits import BuildCall, Limits
@@ -14,7 +15,7 @@ from jblend.errors import JblendError
 from jblend.hooks import Encoder, Transform
 from jblend.selectors import Selector
 from jblend.text.answer_options import checked_response_format, checked_tool_choice
-from jblend.text.prompt import TokenIds, TokenPrompt
+from jblend.text.prompt import TokenIds, TokenPrompt, positions_in
 
 DRIFT_LAYER = 1  # the first whose KV depends on other tokens
 MAX_TOP_TOKENS = 128  # how many of a row's best tokens the device lists
@@ -140,7 +141,8 @@ class Chunk:
     """A document in a prompt, or a piece of one, whose KV is encoded alone and cached."""
 
     start: int  # its position in this prompt
-    ids: TokenIds
+    ids: TokenIds  # all that its cached KV has
+    rows: range  # those of `ids` that the prompt has: all of them, or a slice that was found
     key: bytes  # of its KV in the chunk cache
     preamble: TokenIds
     preamble_length: int  # it is encoded behind so many tokens of `preamble`
@@ -149,13 +151,62 @@ class Chunk:
     adapter: Adapter | None
     encoder: Encoder | None = field(default=None, compare=False)  # one with an `encode` of its own; it is in `key`
     index: int = 0  # among the prompt's chunks
+    first_token: int = 0  # the number of its first token among all of the prompt's chunk tokens
+    context: TokenIds = ()  # its document's earlier tokens, which are encoded between the preamble and it
+    is_stored: bool = True  # if not, its KV is never written to the tiers below the device
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.rows)
 
     def build_calls(self, limits: Limits, is_digest: bool) -> tuple[BuildCall, ...]:
-        """Return the calls that encode it, or digest it. An encoder takes the whole chunk in one."""
+        """Return the calls that encode it, or digest it. An encoder takes the whole chunk in one.
+
+        The calls for its context come first, and have rows below 0. So its own start a block, as the cache keeps them.
+        """
         tokens = range(len(self.ids))
-        if self.encoder and not is_digest:
+        if is_digest:
+            return limits.build_calls(len(tokens), is_digest)
+        if self.encoder:
             return (BuildCall(tokens, tokens),)
-        return limits.build_calls(len(tokens), is_digest)
+        size = len(self.context)
+        pieces = (call.rows for call in limits.build_calls(size, is_digest))
+        context_calls = (BuildCall(tokens, range(rows.start - size, rows.stop - size)) for rows in pieces)
+        return (*context_calls, *limits.build_calls(len(tokens), is_digest))
+
+
+@dataclass(frozen=True)
+class Round:
+    """The chunks that are selected together, by the text that follows them up to the next turn of the assistant.
+
+    A prompt that is no conversation is one round. The last round ends with the prompt, and may have no chunks.
+    """
+
+    number: int  # from 0
+    chunks: tuple[Chunk, ...]  # those whose cached KV is reused
+    spans: tuple[tuple[int, int], ...]  # the (start, stop) positions of the prompt's chunks, blank ones too
+    tokens: slice  # its rows in the arrays that have one for each chunk token
+    question: range  # the positions whose attention the probe measures
+    end: int
+    key: bytes | None = None  # of its blended KV, given all that stands before it. Without one, none is shared.
+
+    @property
+    def start(self) -> int:
+        return self.spans[0][0]
+
+    @property
+    def stop(self) -> int:
+        return self.spans[-1][1]
+
+    @cached_property
+    def positions(self) -> Int[np.ndarray, " chunk_tokens"]:
+        """The positions of its chunk tokens."""
+        return positions_in(self.spans)
+
+    @cached_property
+    def gaps(self) -> Int[np.ndarray, " gap_tokens"]:
+        """The positions between its chunks."""
+        return positions_in([(stop, start) for (_, stop), (start, _) in pairwise(self.spans) if stop < start])
 
 
 class Edit(NamedTuple):
@@ -181,6 +232,7 @@ class Request:
     selector: Selector
     probed_layers: tuple[int, ...]  # at which the selector wants the question's attention
     chunks: tuple[Chunk, ...]  # those whose cached KV is reused: none under full prefill
+    rounds: tuple[Round, ...] = ()  # at least one, once the input processor is done
     measures_drift: bool = False  # placing a chunk also recomputes its KV at `DRIFT_LAYER`, to see how it changes
     edits: tuple[Edit, ...] = field(default=(), compare=False)  # made in this order as its chunks are placed
     # The probe's weights for the whole question, and for its ending. By default, the mean over the whole question.
@@ -207,6 +259,10 @@ class Request:
     def keys(self) -> frozenset[bytes]:
         """The cache keys of its chunks' KV and of their rankings."""
         return self.chunk_keys.union(chunk.digest_key for chunk in self.chunks if chunk.digest_key)
+
+    def needs_probe(self, round: Round) -> bool:
+        """Say whether a round's selection is made from its question's attention."""
+        return bool(round.chunks and self.probed_layers and round.question and self.selector.ratio > 0)
 
     @property
     def max_slots(self) -> int:

@@ -39,7 +39,8 @@ def prompt_features(
 ) -> Float[np.ndarray, "chunk_tokens features"]:
     """Compute the features of each chunk token, which a profile's correction and staleness are weights on."""
     starts_mid_line = []
+    chunk_stops = {stop for start, stop in prompt.chunk_spans if start < stop}
     for start, _ in prompt.chunk_spans:
-        follows_a_chunk = start > len(prompt.prefix)
+        follows_a_chunk = start in chunk_stops
         starts_mid_line.append(follows_a_chunk and not detokenize([prompt.ids[start - 1]]).endswith("\n"))
     return features(prompt, starts_mid_line, vocabulary)

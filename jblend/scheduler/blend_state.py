@@ -4,34 +4,35 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jblend.messages.plan import join_attention, read_only
-from jblend.messages.request import Chunk, Request
+from jblend.messages.request import Chunk, Request, Round
 from jblend.store.memory import CacheEntry, ChunkCache
 
 
 class BlendState:
-    """How far a blend has come. A preemption keeps the selection, and the chunks are then placed again.
+    """How far a blend has come. It takes one round at a time, and what it counts is of that round's chunks.
 
+    A preemption keeps the selections, and the chunks are then placed again.
     An outline is a chunk's KV with zeros wherever a probe does not look. The store gives one sooner than the whole.
     """
 
     __slots__ = (
         "_request", "drift", "keeps_cached", "loaded", "num_encoded_tokens", "num_placed", "num_placed_for_selection",
-        "num_probed_rows", "pinned", "probed_attention", "scores", "selected", "start", "stop",
+        "num_probed_rows", "pinned", "probed_attention", "round", "scores", "selections",
     )  # fmt: skip
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self.start = len(request.prompt.prefix)  # the chunk tokens are at positions start to stop
-        self.stop = len(request.prompt.ids) - len(request.prompt.question)
-        self.selected: Int[np.ndarray, " selected"] | None = None  # positions; None until the selection is made
-        self.scores = np.zeros(self.stop - self.start)
+        # For each round, the positions to recompute; None until they are chosen.
+        self.selections: list[Int[np.ndarray, " selected"] | None] = [None] * len(request.rounds)
+        self.scores = np.zeros(request.rounds[-1].tokens.stop)
         self.keeps_cached: Bool[np.ndarray, "layers context"] | None = None  # see `Compute`
         self.num_encoded_tokens = 0
         self.pinned: dict[bytes, None] = {}  # the keys that it has pinned in the chunk cache, in order
         self.loaded: dict[bytes, CacheEntry | None] = {}  # from the lower tiers, and not pinned yet; None is a miss
-        self.clear_placements()
+        self.start_round(0)
 
-    def clear_placements(self) -> None:
+    def start_round(self, number: int) -> None:
+        self.round = self._request.rounds[number]
         self.num_placed = 0  # chunks, from the first, that are in its pages for good
         self.num_placed_for_selection = 0  # those that a probe can see, which counts outlines too
         self.drift: list[Float[np.ndarray, "2 tokens"]] = []  # of each of those, until the selection is made
@@ -39,27 +40,42 @@ class BlendState:
         self.probed_attention: Float[np.ndarray, "*layers chunk_tokens"] | float = 0.0  # what those rows paid
 
     @property
+    def selected(self) -> Int[np.ndarray, " selected"] | None:
+        return self.selections[self.round.number]
+
+    @property
+    def unplaced(self) -> tuple[Chunk, ...]:
+        return self.round.chunks[self.num_placed :]
+
+    @property
     def all_placed(self) -> bool:
-        return self.num_placed == len(self._request.chunks)
+        return self.num_placed == len(self.round.chunks)
+
+    @property
+    def in_last_round(self) -> bool:
+        return self.round is self._request.rounds[-1]
 
     @property
     def is_complete(self) -> bool:
-        """Whether the selection is made and every chunk placed, so that only computing is left."""
-        return self.selected is not None and self.all_placed
+        """Whether every selection is made and every chunk placed, so that only computing is left."""
+        return self.in_last_round and self.selected is not None and self.all_placed
 
     @property
     def needs_probe(self) -> bool:
-        """Whether its selection is made from the question's attention."""
-        request = self._request
-        return bool(request.chunks and request.probed_layers and request.prompt.question and request.selector.ratio > 0)
+        return self._request.needs_probe(self.round)
 
     @property
     def awaits_probe(self) -> bool:
         return self.selected is None and self.needs_probe
 
+    @property
+    def needs_rankings(self) -> bool:
+        """Whether a probe may yet look at these chunks: this round's, or a later round's in this request or another."""
+        return self.selected is None or not self.in_last_round or self.round.key is not None
+
     def keys_for(self, chunk: Chunk) -> tuple[bytes, ...]:
-        """Return the keys that placing a chunk needs: its KV's, and until the selection is made its ranking's."""
-        return (chunk.key, chunk.digest_key) if chunk.digest_key and self.selected is None else (chunk.key,)
+        """Return the keys that placing a chunk needs: its KV's, and any ranking's."""
+        return (chunk.key, chunk.digest_key) if chunk.digest_key and self.needs_rankings else (chunk.key,)
 
     def outline_key(self, chunk: Chunk) -> bytes:
         return chunk.key + (chunk.digest_key or b"") + repr(self._request.probed_layers).encode()
@@ -103,23 +119,31 @@ class BlendState:
 
     def note_probed(self, num_rows: int, attention: Float[np.ndarray, "*layers context"]) -> None:
         self.num_probed_rows += num_rows
-        of_chunks = attention[..., self.start : self.stop]
+        of_chunks = attention[..., self.round.positions]
         self.probed_attention = join_attention(self.probed_attention, of_chunks, self._request.takes_max)
 
     def set_selection(
-        self, positions: Int[np.ndarray, " selected"], scores: np.ndarray, keeps_cached: np.ndarray | None
+        self,
+        round: Round,
+        indices: Int[np.ndarray, " selected"],
+        scores: Float[np.ndarray, " chunk_tokens"],
+        keeps_cached: Bool[np.ndarray, "layers chunk_tokens"] | None,
     ) -> None:
-        """Keep the selection, and drop the drift and the outlines, which served only to make it."""
-        self.selected = positions
-        self.scores = scores
-        if keeps_cached is not None:  # the prompt's last token is computed in full, even if it is a chunk's
+        """Keep a choice among a round's chunk tokens. Drop the drift and the outlines, which served only to make it."""
+        positions = round.positions[indices]
+        self.selections[round.number] = positions
+        self.scores[round.tokens] = scores
+        if keeps_cached is not None:
             by_position = np.zeros((len(keeps_cached), self._request.max_slots + 1), bool)
-            by_position[:, positions] = keeps_cached[:, positions - self.start]
+            if self.keeps_cached is not None:  # copied, since plans hold it
+                by_position |= self.keeps_cached
+            by_position[:, positions] = keeps_cached[:, indices]
             self.keeps_cached = read_only(by_position)
         self.drift = []
         self.loaded = {key: entry for key, entry in self.loaded.items() if key in self._request.keys}
 
     def inherit(self, parent: "BlendState") -> None:
-        """Take a parent's selection. All its chunks are in the pages that it shares."""
-        self.selected = parent.selected
-        self.num_placed = len(self._request.chunks)
+        """Take a parent's selections. All its chunks are in the pages that it shares."""
+        self.selections = parent.selections
+        self.round = parent.round
+        self.num_placed = len(self.round.chunks)

@@ -65,7 +65,7 @@ def _commit_pages(state: State, plan: Plan) -> None:
         sequence.kv.set_pages(pages, limits.slots_in(len(pages)))
         sequence.kv.note_prefix_hit(num_matched, num_hit_tokens)
         sequence.admit(num_hit_tokens)
-        if limits.prefix_cache and sequence.num_shareable_tokens >= limits.page_size:
+        if limits.prefix_cache and sequence.num_hittable_tokens >= limits.page_size:
             counts["prefix_lookups"] += 1
         if num_matched:
             counts["prefix_hits"] += 1
@@ -107,7 +107,7 @@ def _commit_placements(state: State, plan: Plan, result: PlanResult) -> None:
     """Record the placed chunks, and unpin those of each sequence that has placed them all."""
     for placement in plan.placements:
         state.open[placement.sequence_id].blend.note_placed(placement.is_final)
-        state.counts["placed_tokens"] += len(placement.chunk.ids)
+        state.counts["placed_tokens"] += len(placement.chunk.rows)
     for id in dict.fromkeys(placement.sequence_id for placement in plan.placements):
         sequence = state.open[id]
         sequence.timings.add("place", result.seconds["place"])
@@ -126,7 +126,7 @@ def _commit_decodes(state: State, plan: Plan, result: PlanResult) -> None:
     Sequence.append_sampled(sequences, result.decoded, result.seconds.get("step", 0))
     page_size = state.limits.page_size
     for sequence in sequences:
-        if sequence.tokens.last_position % page_size == 0 and not sequence.request.chunks:
+        if sequence.tokens.last_position % page_size == 0:
             _publish_full_pages(state, sequence)
     state.counts["decode_tokens"] += len(sequences)
 
@@ -135,7 +135,7 @@ def _commit_compute(state: State, compute: Compute, result: PlanResult, now: flo
     """Record one piece of a chunked prefill, and take the outputs of its last rows."""
     sequence = state.open[compute.sequence_id]
     _count_compute(state, sequence, compute, result.seconds["step"])
-    sequence.kv.note_computed(len(compute.positions))
+    sequence.note_computed(len(compute.positions))
     prompt_rows = result.prompt_logprobs.get(sequence.id, [])
     sequence.add_prompt_logprobs(prompt_rows)
     if compute.outputs > len(prompt_rows):
@@ -164,13 +164,11 @@ def _count_compute(state: State, sequence: Sequence, compute: Compute, seconds: 
 
 
 def _publish_full_pages(state: State, sequence: Sequence) -> None:
-    """Offer the prefix cache the sequence's pages that are now full, final and exact."""
+    """Offer the prefix cache the sequence's pages that are now full and final."""
     limits = state.limits
     if not limits.prefix_cache or sequence.error:
         return
-    num_tokens = sequence.num_shareable_tokens
-    if len(sequence.kv.pending):
-        num_tokens = min(num_tokens, int(sequence.kv.pending[0]))
+    num_tokens = min(sequence.num_shareable_tokens, sequence.num_final_tokens)
     sequence.kv.publish(state.pool.prefix_index, num_tokens // limits.page_size * limits.num_layer_groups)
 
 

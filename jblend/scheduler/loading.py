@@ -38,11 +38,9 @@ class Loader:
         """Start loads for all that will run and for the next in line: what a selection needs, then chunks in order."""
         admitted = [state.open[admission.sequence_id] for admission in plan.admitted]
         next_in_line = state.waiting[len(admitted) : min(len(admitted) + 1, state.num_arrived(now))]
-        sequences = [
-            sequence
-            for sequence in (*state.running, *admitted, *next_in_line)
-            if sequence.blend.num_placed < len(sequence.request.chunks)
-        ]
+        # Until a conversation runs, it is not known which of its rounds the prefix cache has.
+        starting = [sequence for sequence in (*admitted, *next_in_line) if sequence.blend.in_last_round]
+        sequences = [sequence for sequence in (*state.running, *starting) if not sequence.blend.all_placed]
         self.tiers.in_use = frozenset().union(*(sequence.request.chunk_keys for sequence in sequences))
         for sequence in sequences:
             for key, part in sorted(_missing_parts(state, sequence), key=lambda pair: pair[1].kind == "kv"):
@@ -95,7 +93,7 @@ class Loader:
             ranking: Any = None
             if chunk.digest_key:
                 ranking = result.built.get(chunk.digest_key, sequence.blend.find(state.cache, chunk.digest_key))
-            if kv is not None:
+            if kv is not None and chunk.is_stored:
                 digest_key = None if ranking is None else chunk.digest_key
                 saves[chunk.key] = Save(chunk.key, chunk.ids, kv, digest_key, ranking, sequence.request.created_at)
         for save in saves.values():
@@ -127,8 +125,8 @@ def _missing_parts(state: State, sequence: Sequence) -> Iterator[tuple[bytes, Pa
 
     reads_whole_chunks = request.measures_drift or request.edits or request.encode_only
     can_use_outlines = blend.awaits_probe and not reads_whole_chunks
-    for index, chunk in enumerate(request.chunks[blend.num_placed :], blend.num_placed):
-        if chunk.digest_key and blend.selected is None and is_missing(chunk.digest_key):
+    for index, chunk in enumerate(blend.unplaced, blend.num_placed):
+        if chunk.digest_key and blend.needs_rankings and is_missing(chunk.digest_key):
             yield chunk.digest_key, Part("ranks", chunk.key, chunk.ids, chunk.digest_key)
         if is_missing(chunk.key):
             yield chunk.key, Part("kv", chunk.key, chunk.ids)

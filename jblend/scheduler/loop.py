@@ -69,8 +69,9 @@ class Loop:
         self._next_id += 1 + request.branches if request.branches > 1 else 1  # its children take the next ids
         stream = TextStream(self._tokenizer, request.sampling.stop, request.prompt.ids)
         sequence = Sequence(id, request, arrival, self.state.limits, stream, self._eos)
-        if not needs_evidence(sequence) and not request.encode_only:
-            apply_selection(sequence, run_selector(sequence, PlanResult(), self.clock))
+        for round in () if request.encode_only else request.rounds:
+            if not needs_evidence(request, round) and not sequence.error:
+                apply_selection(sequence, run_selector(sequence, round, PlanResult(), self.clock))
         return sequence
 
     def submit(self, sequence: Sequence) -> None:
@@ -193,7 +194,7 @@ class Loop:
         state = self.state
         still_probing = {probe.sequence_id for probe in plan.probes if not probe.is_last}
         selections = {
-            id: run_selector(state.open[id], result, self.clock)
+            id: run_selector(state.open[id], state.open[id].blend.round, result, self.clock)
             for id in {*result.attention, *result.drift} - still_probing
             if can_select(state.open[id], result)
         }

@@ -2,6 +2,7 @@
 
 A blend goes WAITING, SELECTING, PLACING, PREFILLING, DECODING, FINISHED. A sequence skips what it has no need of:
 a plain prompt starts at PREFILLING, and a blend that resumes after a preemption keeps its selection.
+A conversation goes from PREFILLING back to SELECTING for each further round.
 """
 
 from enum import Enum, auto
@@ -36,7 +37,7 @@ TRANSITIONS: dict[Phase, set[Phase]] = {
     Phase.ENCODING: {Phase.WAITING},
     Phase.SELECTING: {Phase.PLACING, Phase.PREFILLING, Phase.WAITING},
     Phase.PLACING: {Phase.PREFILLING, Phase.WAITING},
-    Phase.PREFILLING: {Phase.DECODING, Phase.FORKED, *PREEMPTED},
+    Phase.PREFILLING: {Phase.DECODING, Phase.FORKED, Phase.SELECTING, Phase.PLACING, *PREEMPTED},
     Phase.DECODING: {Phase.WAITING_FOR_BEAMS, Phase.PREFILLING, *PREEMPTED},  # PREFILLING, to score a continuation
     Phase.WAITING_FOR_BEAMS: {Phase.DECODING, Phase.WAITING_FOR_PARENT},
     Phase.FINISHED: set(),

@@ -200,12 +200,11 @@ class _Planner:
         num_pages = limits.pages_for(sequence.num_slots_at_admission(limits))
         max_hit = 0
         if limits.prefix_cache:
-            max_hit = min(sequence.num_shareable_tokens, sequence.next_output_position, limits.slots_in(num_pages) - 1)
+            max_hit = min(sequence.num_hittable_tokens, sequence.next_output_position, limits.slots_in(num_pages) - 1)
         max_pages = max_hit // limits.page_size * limits.num_layer_groups
         match = self._state.pool.prefix_index.match(sequence.kv.hashes, max_pages, self._reservation.evicted)
-        matched = match.pages[
-            : len(match.pages) // limits.num_layer_groups * limits.num_layer_groups
-        ]  # every group of layers, or none
+        num_hit_tokens = self._outside_rounds(sequence, limits.slots_in(len(match.pages)))
+        matched = match.pages[: limits.pages_for(num_hit_tokens)]  # every group of layers, or none
 
         # Children grow back a step at a time, and starting without room for that would only waste the prompt's work.
         num_replay_pages = sum(
@@ -220,6 +219,14 @@ class _Planner:
 
         pages = read_only(np.array(matched + new_pages))
         self._admitted.append(Admission(sequence.id, pages, len(matched), match.num_verified))
-        pending = sequence.pending_after(limits.slots_in(len(matched)))
-        self._schedule_prefill(sequence, sequence.prefill_phase, pages, pending)
+        if sequence.round_after(num_hit_tokens).number == 0:  # otherwise the commit must first move it to its round
+            self._schedule_prefill(sequence, sequence.prefill_phase, pages, sequence.pending_after(num_hit_tokens))
         return None
+
+    def _outside_rounds(self, sequence: Sequence, num_tokens: int) -> int:
+        """Shorten a hit that ends among a round's chunks. Their selection needs all of them as they were cached."""
+        page_size = self._limits.page_size
+        for round in reversed(sequence.request.rounds):
+            if round.chunks and round.start < num_tokens < round.stop:
+                num_tokens = round.start // page_size * page_size
+        return num_tokens

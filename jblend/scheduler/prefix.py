@@ -1,4 +1,4 @@
-"""The prefix cache's index: which page holds the exact KV of which tokens."""
+"""The prefix cache's index: which page holds the KV of which tokens."""
 
 from hashlib import sha256
 from typing import NamedTuple
@@ -7,20 +7,27 @@ import numpy as np
 
 from jblend.config.limits import Limits
 from jblend.host.hashing import tagged_hash
-from jblend.messages.request import Adapter
+from jblend.messages.request import Request
 
 
 class PageHashes:
     """The keys of a sequence's full pages, by their index in its page table. They are computed on demand.
 
     Each key hashes the key before it and the page's tokens. The chain starts from the salt and the adapter's contents.
+    The page in which a round's first chunk starts also hashes the round's key, so blended KV never passes for exact.
     """
 
-    def __init__(self, tokens: np.ndarray, limits: Limits, salt: str, adapter: Adapter | None) -> None:
+    def __init__(self, tokens: np.ndarray, limits: Limits, request: Request) -> None:
         self._tokens = tokens
         self._page_size = limits.page_size
         self._num_layer_groups = limits.num_layer_groups
-        self._keys = [tagged_hash(salt=salt.encode(), adapter=adapter.key if adapter else b"")]
+        adapter_key = request.adapter.key if request.adapter else b""
+        self._keys = [tagged_hash(salt=request.prompt.cache_salt.encode(), adapter=adapter_key)]
+        self._round_keys: dict[int, bytes] = {}  # by index in the page table
+        for round in request.rounds:
+            if round.chunks and round.key:
+                index = round.start // limits.page_size * limits.num_layer_groups
+                self._round_keys[index] = self._round_keys.get(index, b"") + round.key
 
     def token_bytes(self, index: int) -> bytes:
         start = index // self._num_layer_groups * self._page_size
@@ -29,7 +36,8 @@ class PageHashes:
     def key(self, index: int) -> bytes:
         keys = self._keys
         while len(keys) <= index + 1:
-            keys.append(sha256(keys[-1] + self.token_bytes(len(keys) - 1)).digest())
+            page = len(keys) - 1
+            keys.append(sha256(keys[-1] + self.token_bytes(page) + self._round_keys.get(page, b"")).digest())
         return keys[index + 1]
 
 

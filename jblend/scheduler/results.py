@@ -3,7 +3,11 @@
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
+from jaxtyping import Int
+
 from jblend.messages.completion import Answer, Blend, Completion, Usage, requested_outputs
+from jblend.scheduler.kv_state import EMPTY
 from jblend.scheduler.sequence import Sequence
 
 
@@ -34,10 +38,10 @@ def usage(sequence: Sequence) -> Usage:
     prompt = sequence.request.prompt
     blend = sequence.blend
     prefix_hit = sequence.kv.num_prefix_hit_tokens or 0
-    recomputed = 0 if blend.selected is None else len(blend.selected)
-    reusable = 0
-    if sequence.request.chunks:  # with no question, the last chunk token is computed for the first output
-        reusable = len(blend.scores) if prompt.question else len(blend.scores) - 1
+    recomputed = len(_recomputed(sequence))
+    # The prompt's last token is computed for the first output, even if it is a chunk's.
+    positions = prompt.chunk_positions if sequence.request.chunks else EMPTY
+    reusable = int(positions.searchsorted(len(prompt.ids) - 1) - positions.searchsorted(prefix_hit))
     return Usage(
         prompt_tokens=len(prompt.ids),
         prefix_hit=prefix_hit,
@@ -54,13 +58,18 @@ def _blend(sequence: Sequence) -> Blend:
     times: Counter[str] = Counter()
     for member in (sequence, *sequence.children[:1]):
         times.update(member.timings.by_kind())
-    selected = sequence.blend.selected
     return Blend(
-        recomputed=[] if selected is None else selected.tolist(),
+        recomputed=_recomputed(sequence).tolist(),
         scores=sequence.blend.scores,
         chunks=list(sequence.request.prompt.chunk_spans),
         times=dict(times),
     )
+
+
+def _recomputed(sequence: Sequence) -> Int[np.ndarray, " recomputed"]:
+    """Return the selected positions, but for those of the rounds that the prefix cache gave."""
+    positions = np.concatenate([EMPTY, *(each for each in sequence.blend.selections if each is not None)])
+    return positions[positions >= (sequence.kv.num_prefix_hit_tokens or 0)]
 
 
 def answer(sequence: Sequence) -> Answer:

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from jblend.config.limits import Limits
 from jblend.messages.completion import RowDetail
 from jblend.messages.plan import SamplingMetadata, read_only
-from jblend.messages.request import Request
+from jblend.messages.request import Request, Round
 from jblend.scheduler.beams import BeamSearch
 from jblend.scheduler.blend_state import BlendState
 from jblend.scheduler.kv_state import KVState
@@ -64,7 +64,7 @@ class Sequence:
 
         stop_ids = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else eos)
         self.tokens = Tokens(prompt.ids, sampling, stream, stop_ids)
-        self.kv = KVState(PageHashes(self.tokens.ids, limits, prompt.cache_salt, request.adapter))
+        self.kv = KVState(PageHashes(self.tokens.ids, limits, request))
         self.blend = BlendState(request)
         self.outputs = Outputs()
         self.scoring = Scoring(request.continuations)
@@ -117,9 +117,11 @@ class Sequence:
 
     @property
     def next_position(self) -> int:
-        """The next position to compute, once the selection is made."""
+        """The first position whose KV may still change."""
         pending = self.kv.pending
-        return int(pending[0]) if len(pending) else self.tokens.last_position
+        if len(pending):
+            return int(pending[0])
+        return self.blend.round.start if self.phase is Phase.SELECTING else self.tokens.last_position
 
     @property
     def next_output_position(self) -> int:
@@ -132,7 +134,7 @@ class Sequence:
 
     @property
     def num_shareable_tokens(self) -> int:
-        """How many of its first tokens the prefix cache may give or take: those whose KV is exact, and stays."""
+        """How many of its first tokens the prefix cache may get: those whose KV has a key, and stays."""
         if self.is_child:
             return 0
         request = self.request
@@ -140,10 +142,30 @@ class Sequence:
         # Each continuation overwrites the slots from the prompt's last token on.
         count = last_of_prompt if request.continuations else self.tokens.last_position
         if request.inspected:  # inspection writes to the question's slots
-            count = min(count, self.blend.stop, last_of_prompt)
-        if request.chunks:  # blended KV is no function of the tokens before it
-            count = min(count, self.blend.start)
+            count = min(count, self.tokens.prompt_length - len(request.prompt.question), last_of_prompt)
+        for round in request.rounds:
+            if round.chunks and (round.key is None or request.inspected):
+                return min(count, round.start)
         return count
+
+    @property
+    def num_hittable_tokens(self) -> int:
+        """How many of its first tokens the prefix cache may give. It always blends its last round itself."""
+        last_round = self.request.rounds[-1]
+        return min(self.num_shareable_tokens, last_round.start) if last_round.chunks else self.num_shareable_tokens
+
+    @property
+    def num_final_tokens(self) -> int:
+        """How many of its first tokens have their KV for good. A round's chunks count only once all of them do."""
+        round = self.blend.round
+        position = self.next_position if len(self.kv.pending) else self.tokens.last_position
+        is_blended = self.blend.selected is not None and self.blend.all_placed and position >= round.stop
+        return position if is_blended or not round.chunks else min(position, round.start)
+
+    def round_after(self, num_computed_tokens: int) -> Round:
+        """Return the round to go on with, if so many first tokens have their KV."""
+        *earlier, last = self.request.rounds
+        return next((round for round in earlier if num_computed_tokens < round.stop), last)
 
     @property
     def prefill_phase(self) -> Phase:
@@ -165,38 +187,51 @@ class Sequence:
     def pending_after(self, num_computed_tokens: int) -> Int[np.ndarray, " pending"]:
         """Return the positions to compute if so many first tokens have their KV, and the chunks will be placed."""
         blend = self.blend
-        if not self.request.chunks:
+        round = blend.round
+        if not round.chunks:
             return read_only(np.arange(num_computed_tokens, self.num_kv_tokens))
-        prefix = np.arange(num_computed_tokens, blend.start)
+        prefix = np.arange(num_computed_tokens, round.start)
         if blend.selected is None:
             return read_only(prefix)
-        # The prompt's last token yields the first output, so it is computed even if it is a chunk's.
-        after_chunks = np.arange(min(blend.stop, self.tokens.prompt_length - 1), self.num_kv_tokens)
-        return read_only(np.concatenate([prefix, blend.selected, after_chunks]))
+        # The prompt's last token yields the first output, so it is computed even if it is a chunk's or a gap's.
+        last_of_prompt = self.tokens.prompt_length - 1
+        among_chunks = np.sort(np.concatenate([blend.selected, round.gaps[round.gaps < last_of_prompt]]))
+        end = self.num_kv_tokens if blend.in_last_round else self.request.rounds[round.number + 1].start
+        after_chunks = np.arange(min(round.stop, last_of_prompt), end)
+        return read_only(np.concatenate([prefix, among_chunks, after_chunks]))
 
     # What happens to it. Each of these can change its phase.
 
     def admit(self, num_computed_tokens: int) -> None:
         """Start or resume, with so many tokens from the prefix cache."""
+        self.blend.start_round(self.round_after(num_computed_tokens).number)
         self.kv.set_pending(self.pending_after(num_computed_tokens))
         self._enter(self.prefill_phase)
+
+    def note_computed(self, count: int) -> None:
+        """Record that so many pending positions have their KV. If that ends a round, go on to the next."""
+        self.kv.note_computed(count)
+        blend = self.blend
+        if self.phase is Phase.PREFILLING and not len(self.kv.pending) and not blend.in_last_round:
+            blend.start_round(blend.round.number + 1)
+            self.kv.set_pending(self.pending_after(blend.round.start))
+            self._enter(self.prefill_phase)
 
     def note_all_placed(self) -> None:
         self._enter(self.prefill_phase)
 
     def select(
         self,
+        round: Round,
         indices: Int[np.ndarray, " selected"],
         scores: Float[np.ndarray, " chunk_tokens"],
         keeps_cached: Bool[np.ndarray, "layers chunk_tokens"] | None,
     ) -> None:
-        """Keep the selector's choice among the chunk tokens, and if it is running, make those pending."""
-        positions = self.blend.start + indices
-        positions = positions[positions < self.tokens.last_position]  # the last runs anyway
-        self.blend.set_selection(positions, scores, keeps_cached)
+        """Keep the selector's choice among a round's chunk tokens, and if it is running, make those pending."""
+        indices = indices[round.positions[indices] < self.tokens.prompt_length - 1]  # the last runs anyway, in full
+        self.blend.set_selection(round, indices, scores, keeps_cached)
         if self.phase is Phase.SELECTING:
-            num_computed_tokens = self.blend.start - len(self.kv.pending)
-            self.kv.set_pending(self.pending_after(num_computed_tokens))
+            self.kv.set_pending(self.pending_after(round.start - len(self.kv.pending)))
             self._enter(self.prefill_phase)
 
     def add_detail(self, detail: RowDetail) -> None:

@@ -94,7 +94,7 @@ class State:
             self.unfinished_build = None  # some of its work was in the sequence's pages
         sequence.kv.clear()
         sequence.blend.unpin_all(self.cache)
-        sequence.blend.clear_placements()
+        sequence.blend.start_round(0)
 
     def release_retained(self, sequence: Sequence) -> None:
         """Free the pages that an ended request kept for its inspection."""

@@ -153,6 +153,6 @@ def _describe_request(sequence: Sequence) -> Record:
         "arrival": sequence.arrival,
         "prefix": name_and_length(prompt.prefix),
         "documents": [name_and_length(ids) for ids in prompt.chunks],
-        "question": len(prompt.question),
+        "question": len(prompt.question) + sum(map(len, prompt.gaps)),  # both are always computed
         "answer": max(1, longest - len(prompt.ids)),
     }

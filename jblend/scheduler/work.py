@@ -83,7 +83,7 @@ class Work:
         return fitted or self.cost > cost_before
 
     def is_ready_to_probe(self, phase: Phase, pending: np.ndarray) -> bool:
-        """Say whether so little of the prefix is pending that it can ride along with the probe."""
+        """Say whether so little before the chunks is pending that it can ride along with the probe."""
         return phase is Phase.SELECTING and len(pending) <= self._limits.short_prefix
 
     # The methods below that return a bool return False if the budget refused something.
@@ -168,12 +168,11 @@ class Work:
         Return the keys that must be built before the sequence goes on, whether or not the budget had room for them.
         """
         blend = sequence.blend
-        unplaced = sequence.request.chunks[blend.num_placed :]
         # A build takes the pages past the placed chunks for scratch, so it must not come between outlines and a probe.
         # An outline is a chunk's KV with only what a probe reads.
         may_build = blend.selected is not None or blend.num_placed_for_selection == blend.num_placed
         unbuilt_keys = set()
-        for chunk in unplaced:
+        for chunk in blend.unplaced:
             keys = blend.keys_for(chunk)
             missing_keys = [key for key in keys if blend.find(self._cache, key) is None]
             if self._limits.tiered and any(key not in blend.loaded for key in missing_keys):
@@ -196,8 +195,7 @@ class Work:
         is_digest = key != chunk.key
         calls = chunk.build_calls(self._limits, is_digest)
         cost = sum(len(call.rows) for call in calls)
-        first_unplaced = sequence.request.chunks[sequence.blend.num_placed]
-        scratch = unfinished.pages if unfinished else self._scratch_pages(pages, first_unplaced)
+        scratch = unfinished.pages if unfinished else self._scratch_pages(pages, sequence.blend.unplaced[0])
         build = Build(sequence.id, key, chunk, scratch, calls, cost)
         if cost > self._limits.max_batched_tokens:
             build = _next_part(build, unfinished.outputs if unfinished else (), self.budget_left)
@@ -223,7 +221,7 @@ class Work:
         For a probe an outline will do, and nothing is placed until every chunk has at least that.
         """
         blend = sequence.blend
-        chunks = sequence.request.chunks
+        chunks = blend.round.chunks
         is_selecting = blend.selected is None
         first = blend.num_placed_for_selection if is_selecting else blend.num_placed
         is_final = first == blend.num_placed
@@ -233,7 +231,7 @@ class Work:
             if kv is None:
                 is_final = False
                 kv = blend.loaded.get(blend.outline_key(chunk)) if is_selecting else None
-            ranking_key = chunk.digest_key if is_selecting else None
+            ranking_key = chunk.digest_key if blend.needs_rankings else None
             ranking = blend.find(self._cache, ranking_key) if ranking_key else None
             if kv is None or (ranking_key and ranking is None):
                 return ([], chunks[0]) if blend.awaits_probe else (ready, chunk)
@@ -258,7 +256,7 @@ def _next_part(whole: Build, earlier_outputs: tuple[object, ...], budget: int) -
 def _placement(sequence: Sequence, ready: ReadyChunk, pages: PageTable, pending: np.ndarray) -> Placement:
     request = sequence.request
     chunk = ready.chunk
-    offset = chunk.start - sequence.blend.start
+    own_tokens = slice(chunk.first_token, chunk.first_token + len(chunk.rows))
     return Placement(
         sequence_id=sequence.id,
         chunk=chunk,
@@ -267,33 +265,35 @@ def _placement(sequence: Sequence, ready: ReadyChunk, pages: PageTable, pending:
         pages=pages,
         tokens=sequence.tokens.ids,
         drift_positions=_drift_positions(sequence, chunk, pending) if request.measures_drift else EMPTY,
-        edits=tuple(edit.of_rows(slice(offset, offset + len(chunk.ids))) for edit in request.edits),
+        edits=tuple(edit.of_rows(own_tokens) for edit in request.edits),
         is_final=ready.is_final,
     )
 
 
 def _drift_positions(sequence: Sequence, chunk: Chunk, pending: np.ndarray) -> np.ndarray:
-    """Return the rows of a chunk's drift pass. They read the prefix, so what is pending of it goes with the first."""
-    prefix = pending[pending < chunk.start] if chunk.start == sequence.blend.start else EMPTY
-    return read_only(np.concatenate([prefix, np.arange(len(chunk.ids)) + chunk.start]))
+    """Return the rows of a chunk's drift pass. They read all before them, so that goes first if it has no KV yet."""
+    round = sequence.blend.round
+    previous_stop = max((other.stop for other in round.chunks if other.index < chunk.index), default=None)
+    prefix = pending[pending < round.start] if previous_stop is None else EMPTY
+    return read_only(np.concatenate([prefix, np.arange(previous_stop or round.start, chunk.stop)]))
 
 
 def _probe(sequence: Sequence, pages: PageTable, pending: np.ndarray) -> Probe:
-    """Describe the rest of the probe. What is pending of the prefix rides along and stays pending, to save a step."""
+    """Describe the rest of the probe. The gaps, and what is pending before the chunks, ride along and stay pending."""
     request = sequence.request
-    question_length = len(request.prompt.question)
-    offset, length = request.prompt.question_span or (0, question_length)
-    question_positions = np.arange(offset + length) + sequence.blend.stop
+    round = sequence.blend.round
+    question = round.question
+    positions = read_only(np.concatenate([pending, round.gaps, np.arange(round.stop, question.stop)]))
     return Probe(
         sequence_id=sequence.id,
         tokens=sequence.tokens.ids,
-        all_positions=read_only(np.concatenate([pending, question_positions])),
-        rows=slice(sequence.blend.num_probed_rows, len(pending) + len(question_positions)),
-        num_measured_rows=length,
+        all_positions=positions,
+        rows=slice(sequence.blend.num_probed_rows, len(positions)),
+        num_measured_rows=len(question),
         layers=request.probed_layers,
         pages=pages,
         head_weights=request.head_weights,
-        num_ending_rows=min(ENDING_TOKENS, length) if offset + length == question_length else 0,
+        num_ending_rows=min(ENDING_TOKENS, len(question)) if question.stop == round.end else 0,
         takes_max=request.takes_max,
         adapter=request.adapter,
     )

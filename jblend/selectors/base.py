@@ -11,7 +11,7 @@ from jaxtyping import Float, Int, Real
 
 from jblend import errors
 from jblend.errors import JblendError
-from jblend.text.prompt import TokenPrompt
+from jblend.text.prompt import TokenPrompt, positions_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +66,7 @@ class Evidence:
     """What a selector scores by. Each array has one entry for each chunk token, in the order of the prompt.
 
     `token_ids`, `positions`, `chunk` and `offset_in_chunk` are always there, as is `layers`, the model's number of
-    layers. `Needs` asks for the others.
+    layers. `Needs` asks for the others. In a conversation a selector is asked once for each round, with its chunks.
     """
 
     token_ids: Int[np.ndarray, " chunk_tokens"]
@@ -79,7 +79,7 @@ class Evidence:
     @cached_property
     def positions(self) -> Int[np.ndarray, " chunk_tokens"]:
         """Each token's position in the whole prompt."""
-        return np.arange(self._spans[0][0], self._spans[-1][1])
+        return positions_in(self._spans)
 
     @cached_property
     def chunk(self) -> Int[np.ndarray, " chunk_tokens"]:
@@ -165,14 +165,14 @@ class Selector(ABC):  # noqa: B024
         A list with one such set for each layer says where a token's cached KV is replaced. A token that is in any
         of the sets runs through every layer, so `usage` and `compute_share` count the union.
         """
-        return top_k(np.asarray(self.score(evidence)), self._budget(len(evidence.token_ids)))
+        return top_k(np.asarray(self.score(evidence)), self._budget_for(evidence, len(evidence.token_ids)))
 
     @property
     def _selects_for_itself(self) -> bool:
         return type(self).select is not Selector.select
 
-    def _budget(self, tokens: int) -> int:
-        return budget(tokens, self.ratio)
+    def _budget_for(self, evidence: Evidence, candidates: int) -> int:
+        return budget(candidates, self.ratio)
 
     def _check(self, prompt: TokenPrompt) -> None:  # noqa: B027
         """Refuse a prompt that this selector cannot serve."""

@@ -22,9 +22,10 @@ def features(
 ) -> Float[np.ndarray, "chunk_tokens features"]:
     """Compute each chunk token's features. `continues` says for each chunk whether the one before ends in mid-line."""
     starts, stops = np.array(prompt.chunk_spans).T
-    ids = np.array(prompt.ids[starts[0] : stops[-1]])
-    chunk_of_token = np.repeat(np.arange(len(starts)), stops - starts)
-    chunk_start = (starts - starts[0])[chunk_of_token]  # as an index into `ids`
+    lengths = stops - starts
+    ids = np.array(prompt.ids)[prompt.chunk_positions]
+    chunk_of_token = np.repeat(np.arange(len(starts)), lengths)
+    chunk_start = (lengths.cumsum() - lengths)[chunk_of_token]  # as an index into `ids`
     mid_line = np.array(continues)[chunk_of_token]
 
     # Where the token's chunk starts in the prompt, as weights on the two nearest knots, linear in the logarithm.

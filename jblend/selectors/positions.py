@@ -31,13 +31,15 @@ class Positions(Selector):
     def score(self, evidence: Evidence) -> Bool[np.ndarray, " chunk_tokens"]:
         return np.isin(evidence.positions, self.positions)
 
-    def _budget(self, tokens: int) -> int:
-        return len(self.positions)
+    def _budget_for(self, evidence: Evidence, candidates: int) -> int:
+        return int(self.score(evidence).sum())
 
     def _check(self, prompt: TokenPrompt) -> None:
-        start = len(prompt.prefix)
-        stop = len(prompt.ids) - len(prompt.question)
-        outside = [position for position in self.positions if not start <= position < stop]
+        outside = sorted(set(self.positions).difference(prompt.chunk_positions.tolist()))
         if outside:
-            where = f"those are {start:,} to {stop - 1:,}" if stop > start else "this prompt has none"
-            raise JblendError(f"position {outside[0]:,} is not that of a chunk token; {where}")
+            spans = prompt.chunk_spans
+            where = (
+                f"those are {spans[0][0]:,} to {spans[-1][1] - 1:,}" if any(prompt.chunks) else "this prompt has none"
+            )
+            but = ", but for the gaps" if prompt.gaps else ""
+            raise JblendError(f"position {outside[0]:,} is not that of a chunk token; {where}{but}")

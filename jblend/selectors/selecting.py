@@ -36,7 +36,8 @@ def select(
     if np.isnan(scores).any():
         raise JblendError("its scores hold NaN")
     candidates = np.flatnonzero(is_real)
-    return Selection(candidates[top_k(scores[candidates], selector._budget(len(candidates)))], scores)
+    best = top_k(scores[candidates], selector._budget_for(evidence, len(candidates)))
+    return Selection(candidates[best], scores)
 
 
 def _masks_by_layer(chosen: Any, count: int, layers: int) -> Bool[np.ndarray, "sets chunk_tokens"]:

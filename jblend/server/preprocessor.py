@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from threading import Event
 
 from jblend import errors
-from jblend.engine import InputProcessor
+from jblend.engine import IndexedChunks, InputProcessor
 from jblend.errors import JblendError
 from jblend.messages.request import Request, Sampling
 from jblend.selectors import FullPrefill, Selector
@@ -16,8 +16,8 @@ from jblend.server.api_error import CLIENT_CLOSED_REQUEST, APIError
 from jblend.server.generation_config import GenerationConfig
 from jblend.server.options import ServerOptions
 from jblend.server.protocol import ChatBody, CompletionBody, Document, DocumentsBody, GenerationBody, Message
-from jblend.store.documents import Document as IndexedDocument
-from jblend.text.prompt import Prompt, TokenIds, TokenPrompt, titled
+from jblend.text.document import titled
+from jblend.text.prompt import Prompt, TokenIds, TokenPrompt
 
 log = logging.getLogger(__name__)
 DEFAULT_COMPLETION_TOKENS = 16  # as OpenAI's
@@ -218,8 +218,8 @@ class Preprocessor:
                     texts.append(self._replace_separators(errors.require_text("it", text)))
                     continue
                 indexed_documents.append(_find_indexed(processor, document))
-            texts += indexed_documents[-1].chunks
-            indexed_characters += sum(map(len, indexed_documents[-1].chunks))
+            texts += indexed_documents[-1].texts
+            indexed_characters += sum(map(len, indexed_documents[-1].texts))
             if indexed_characters > self._options.max_body_bytes:
                 limit = f"this server's limit of {self._options.max_body_bytes:,} characters"
                 message = f"the documents that are named by id are over {limit}; name passages, as ID#N"
@@ -266,7 +266,7 @@ def _message_text(message: Message) -> str:
     return message.content if isinstance(message.content, str) else "\n".join(part.text for part in message.content)
 
 
-def _find_indexed(processor: InputProcessor, document: Document) -> IndexedDocument:
+def _find_indexed(processor: InputProcessor, document: Document) -> IndexedChunks:
     """Look up a document by id. The store's own errors name its path, so they go to the log and not to the client."""
     if document.id is None or document.title is not None:
         raise JblendError("it must have a text, or only the id of an indexed document")

@@ -66,7 +66,7 @@ class SimulatedBackend:
             self.ledger.place(placement)
             if len(placement.drift_positions):
                 rng = np.random.default_rng(self.ledger.run_drift_pass(placement))
-                result.drift.setdefault(placement.sequence_id, []).append(rng.random((2, len(placement.chunk.ids))))
+                result.drift.setdefault(placement.sequence_id, []).append(rng.random((2, len(placement.chunk.rows))))
         for compute in (*as_computes(plan.decodes), *plan.computes):
             self._compute(compute, result)
         # Decodes report in a list of their own.

@@ -100,7 +100,7 @@ class CostCounter:
         for build in plan.builds:
             costs["digest" if build.is_digest else "encode"] += self._build_costs(build)
         for _, placements in groupby(plan.placements, attrgetter("sequence_id")):
-            costs["place"] += self._placement_costs(len(placement.chunk.ids) for placement in placements)
+            costs["place"] += self._placement_costs(len(placement.chunk.rows) for placement in placements)
         for placement in plan.placements:
             for rows in calls.passes.pieces(len(placement.drift_positions)):
                 costs["drift"].append(self._forward_cost([placement.drift_positions[rows]], calls.passes, DRIFT_LAYER))
@@ -135,7 +135,7 @@ class CostCounter:
         if build.is_digest:
             runs = [np.array(call.rows) for call in build.calls]
             return [self._forward_cost([run], calls.passes, layers - 1, probed_layers=layers) for run in runs]
-        runs = [np.array(call.rows) + chunk.preamble_length for call in build.calls]
+        runs = [np.array(call.rows) + chunk.preamble_length + len(chunk.context) for call in build.calls]
         placing_preamble = [] if build.earlier_outputs else self._placement_costs([chunk.preamble_length])
         return placing_preamble + [self._forward_cost([run], calls.encodes, layers - 1) for run in runs]
 

@@ -56,8 +56,9 @@ class Ledger:
     def place(self, placement: Placement) -> None:
         """Write a cached chunk into its request's pages."""
         chunk = placement.chunk
-        positions = np.arange(len(chunk.ids)) + chunk.start
-        token_hashes = (np.array(chunk.ids, np.uint64) + np.uint64(1)) * self._position_factors[positions]
+        positions = np.arange(chunk.start, chunk.stop)
+        ids = chunk.ids[chunk.rows.start : chunk.rows.stop]
+        token_hashes = (np.array(ids, np.uint64) + np.uint64(1)) * self._position_factors[positions]
         for pages in self._tables_by_group(placement.pages):
             self._write(pages, positions, token_hashes, placement.sequence_id, placed=True)
 

@@ -7,7 +7,7 @@ back, and the whole is tokenized by a copy of the tokenizer that knows the marke
 
 import re
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -29,7 +29,7 @@ class Markers:
         texts: The text of each, by id.
         aliases: The secret text of each, by id.
         inline: Those that open or close no turn, and are not special, such as `<think>` and `<tool_call>`.
-            The application and the model write these themselves, so they count in all but the user's text.
+            The application and the model write these themselves, so they count in all but a user's or a tool's text.
     """
 
     def __init__(self, pretrained: Pretrained) -> None:
@@ -83,16 +83,28 @@ class Escaper:
         stand_ins = dict(zip(["", *markers.edge_characters], unused, strict=False))
         if len(stand_ins) <= len(markers.edge_characters):
             raise JblendError("the prompt holds nearly all of Unicode's private-use characters; leave some out")
-        self.documents = stand_ins.pop("")  # stands for the documents
+        self.documents = stand_ins.pop("")  # marks the place of a document
         self._hide = str.maketrans(stand_ins)
         self._show = str.maketrans({stand_in: character for character, stand_in in stand_ins.items()})
+        self._markers = list(markers.texts.values())
+        self._edge_characters = markers.edge_characters
         self._inline = re.compile("(" + ("|".join(map(re.escape, markers.inline)) or "(?!)") + ")")
 
     def escape(self, text: str, role: str) -> str:
-        """Return a turn's text with no marker in it, but for the inline ones of a role other than the user's."""
-        parts = [text] if role == "user" else self._inline.split(text)
+        """Return a turn's text with no marker in it, but for the inline ones that the system or the assistant wrote."""
+        parts = [text] if role in ("user", "tool") else self._inline.split(text)
         parts[::2] = [part.translate(self._hide) for part in parts[::2]]
         return "".join(parts)
+
+    def escape_data(self, value: Any) -> Any:
+        """Return a copy of lists and dicts with no marker in them. Other strings stay, for templates to compare."""
+        if isinstance(value, str):
+            may_hold_marker = not self._edge_characters.isdisjoint(value)
+            holds_marker = may_hold_marker and any(marker in value for marker in self._markers)
+            return value.translate(self._hide) if holds_marker else value
+        if isinstance(value, Mapping):
+            return {self.escape_data(key): self.escape_data(item) for key, item in value.items()}
+        return [self.escape_data(item) for item in value] if isinstance(value, list | tuple) else value
 
     def restore(self, text: str) -> str:
         return text.translate(self._show)

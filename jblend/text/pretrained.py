@@ -17,7 +17,7 @@ JSON_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.jso
 TOKENIZER_FILES = (*JSON_FILES, "chat_template.jinja")
 DATE_CODES = (*"aAbBcdDeFfHIjmMpSTuUwWxXyYzZ", "-d", "-m", "-H", "-I", "-j")
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
 
 
 class Pretrained:
@@ -52,16 +52,26 @@ class Pretrained:
         self.backend.no_padding()
         self.backend.post_processor = None  # which would also trim the tokens' offsets
 
-    def render(self, messages: Messages, now: datetime | None = None, add_generation_prompt: bool = True) -> str:
+    def render(
+        self,
+        messages: Messages,
+        now: datetime | None = None,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         """Apply the chat template. `now` stands in for the present, in templates that print the date."""
-        template = self._template if now is None else _stopped_clock(now) + self._template
         try:
+            has_one_for_tools = tools and isinstance(self._tokenizer.chat_template, dict)
+            template = self._tokenizer.get_chat_template(tools=tools) if has_one_for_tools else self._template
             return self._tokenizer.apply_chat_template(
                 list(messages),
-                chat_template=template,
+                tools=tools,
+                chat_template=template if now is None else _stopped_clock(now) + template,
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
                 opening=self._opening,
+                **variables or {},
             )
         except TemplateSyntaxError as error:
             raise JblendError(f"the model's chat template is not valid: {error}") from None

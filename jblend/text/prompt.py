@@ -3,13 +3,36 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, chain, pairwise
-from typing import Any
+from itertools import chain, zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
 
 from jblend import errors
 from jblend.errors import JblendError
+from jblend.text.chat import ChatPrompt
+from jblend.text.document import checked_document
 
 TokenIds = tuple[int, ...]
+MAX_LINK_TOKENS = 1024  # the longest `Source.context`
+
+
+class Source(NamedTuple):
+    """The cached chunk whose KV serves one of a prompt's chunks."""
+
+    ids: TokenIds  # all of it
+    offset: int = 0  # where in it the prompt's chunk starts, which may be a slice
+    context: TokenIds = ()  # linked encoding: its document's earlier tokens, which it is encoded behind
+    is_stored: bool = True  # if not, its KV is only kept on the device
+
+
+class Found(NamedTuple):
+    """A run of a prompt's ids whose KV a cached chunk has."""
+
+    start: int
+    stop: int
+    source: Source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +45,8 @@ class Prompt:
         question: What the user asks.
         system: The system prompt.
         history: Earlier turns, as `{"role": ..., "content": ...}`. A role is "system", "user" or "assistant".
-        documents: Texts, or `{"id": ...}` for one that the engine's store has indexed, which may be several chunks.
+        documents: Each is a text; `{"title": ..., "text": ...}`; or `{"id": ...}` for one that the engine's store
+            has indexed, which may be several chunks.
         answer_start: Text that opens the assistant's turn. It is not part of the completion's text.
         question_span: An (offset, length) in characters of `question`. Only those words steer the selection.
         cache_salt: Requests share cached KV only if this is the same.
@@ -34,7 +58,7 @@ class Prompt:
     question: str
     system: str | None = None
     history: Sequence[Mapping[str, str]] = ()
-    documents: Sequence[str | Mapping[str, str]] = ()
+    documents: Sequence[str | Mapping[str, Any]] = ()
     answer_start: str = ""
     question_span: tuple[int, int] | None = None
     cache_salt: str = ""
@@ -53,10 +77,40 @@ class Prompt:
         object.__setattr__(self, "question_span", _checked_span(self.question_span, len(self.question), "characters"))
 
     @staticmethod
+    def from_messages(
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        answer_start: str = "",
+        cache_salt: str = "",
+        one_round: bool = False,
+    ) -> ChatPrompt:
+        """Make a prompt of a conversation, with documents anywhere in it.
+
+        Args:
+            messages: As OpenAI's. A content is a text, or a list of parts. A part is `{"type": "text", "text": ...}`,
+                or `{"type": "document"}` with a `text` and any `title`, or with the `id` of an indexed document.
+            tools: The functions that the model may call, as OpenAI's.
+            chat_template_kwargs: Variables for the chat template. Its `documents` are blended too.
+            answer_start: Text that opens the assistant's turn. It is not part of the completion's text.
+            cache_salt: Requests share cached KV only if this is the same.
+            one_round: Select among the documents of all turns by the last question. By default each turn's
+                documents are selected by that turn's own, so that the next turn can start from its pages.
+
+        Example:
+            ferry = {"type": "document", "text": "The ferry leaves at noon."}
+            question = {"type": "text", "text": "When is the ferry?"}
+            Prompt.from_messages([{"role": "user", "content": [{"type": "text", "text": "[1] "}, ferry, question]}])
+        """
+        return ChatPrompt(messages, tools, chat_template_kwargs, answer_start, cache_salt, one_round)
+
+    @staticmethod
     def from_ids(
         prefix: Sequence[int],
         chunks: Sequence[Sequence[int]],
         question: Sequence[int],
+        gaps: Sequence[Sequence[int]] | None = None,
         *,
         question_span: tuple[int, int] | None = None,
         cache_salt: str = "",
@@ -70,12 +124,17 @@ class Prompt:
         """
         question = errors.require_token_ids("question", question)
         chunks = errors.require_list("chunks", chunks, "lists of token ids")
+        between = () if gaps is None else errors.require_list("gaps", gaps, "lists of token ids")
+        if gaps is not None and len(between) != max(len(chunks) - 1, 0):
+            raise JblendError(f"there are {len(between)} gaps for {len(chunks)} chunks; one stands between each two")
+        between = tuple(errors.require_token_ids(f"gap {index}", gap) for index, gap in enumerate(between))
         return TokenPrompt(
             prefix=errors.require_token_ids("prefix", prefix),
             chunks=tuple(errors.require_token_ids(f"chunk {index}", chunk) for index, chunk in enumerate(chunks)),
             question=question,
             question_span=_checked_span(question_span, len(question), "tokens"),
             cache_salt=errors.require_text("cache_salt", cache_salt),
+            gaps=between if any(between) else (),
         )
 
 
@@ -90,6 +149,9 @@ class TokenPrompt:
             For a text prompt without documents, this is the whole prompt.
         question_span: An (offset, length) in tokens of `question`. Only those steer the selection.
         cache_salt: Requests share cached KV only if this is the same.
+        gaps: The tokens between each chunk and the next, which are always computed. Empty if there are none at all.
+        round_ends: For a conversation, the positions at which the assistant's turns begin. Empty for one round.
+        sources: For each chunk, the indexed chunk that has its KV. Empty if each is cached as it stands.
     """
 
     prefix: TokenIds
@@ -97,31 +159,54 @@ class TokenPrompt:
     question: TokenIds
     question_span: tuple[int, int] | None = None
     cache_salt: str = ""
+    gaps: tuple[TokenIds, ...] = ()
+    round_ends: tuple[int, ...] = ()
+    sources: tuple[Source, ...] = ()
 
     @cached_property
     def ids(self) -> TokenIds:
-        """All tokens, as the model sees them: the prefix, the chunks and the question."""
-        return tuple(chain(self.prefix, *self.chunks, self.question))
+        """All tokens, as the model sees them: the prefix, the chunks with their gaps, and the question."""
+        chunks_and_gaps = chain.from_iterable(zip_longest(self.chunks, self.gaps, fillvalue=()))
+        return tuple(chain(self.prefix, *chunks_and_gaps, self.question))
 
     @cached_property
     def chunk_spans(self) -> tuple[tuple[int, int], ...]:
         """The (start, stop) positions of each chunk."""
-        return tuple(pairwise(accumulate(map(len, self.chunks), initial=len(self.prefix))))
+        spans = []
+        start = len(self.prefix)
+        for chunk, gap in zip_longest(self.chunks, self.gaps, fillvalue=()):
+            spans.append((start, start + len(chunk)))
+            start += len(chunk) + len(gap)
+        return tuple(spans)
+
+    @cached_property
+    def chunk_positions(self) -> Int[np.ndarray, " chunk_tokens"]:
+        """The position of each chunk token. Scores and features have a row for each of these."""
+        return positions_in(self.chunk_spans)
+
+    @cached_property
+    def chunk_sources(self) -> tuple[Source, ...]:
+        """A source for each chunk. `sources` are passed over if the chunks have been replaced since they were found."""
+        pairs = zip(self.sources, self.chunks, strict=False)
+        are_current = len(self.sources) == len(self.chunks) and all(
+            source.ids[source.offset : source.offset + len(ids)] == ids for source, ids in pairs
+        )
+        return self.sources if are_current else tuple(map(Source, self.chunks))
+
+    @property
+    def question_positions(self) -> range:
+        """The positions of the tokens that steer the selection."""
+        offset, length = self.question_span or (0, len(self.question))
+        start = len(self.ids) - len(self.question) + offset
+        return range(start, start + length)
 
 
-def titled(title: str, text: str) -> str:
-    """Return the text under a line with its title, unless it starts with that line or one of the two is empty."""
-    return f"{title}\n{text}" if title and text and not text.startswith(title + "\n") else text or title
+AnyPrompt = Prompt | ChatPrompt | TokenPrompt
 
 
-def checked_document(name: str, document: Any) -> str | dict[str, str]:
-    """Return a text, or `{"id": ...}` with the id as a string. `name` is for the message."""
-    if not isinstance(document, Mapping):
-        return errors.require_text(name, document)
-    if set(document) != {"id"}:
-        raise errors.invalid_value(name, 'a string, or {"id": ...} for one that is indexed', document)
-    id = document["id"]
-    return {"id": str(id) if type(id) is int else errors.require_text(f"the id of {name}", id)}
+def positions_in(spans: Sequence[tuple[int, int]]) -> Int[np.ndarray, " positions"]:
+    """Return all the positions of these (start, stop) pairs."""
+    return np.concatenate([np.arange(0), *(np.arange(start, stop) for start, stop in spans)])
 
 
 def _checked_turn(index: int, turn: Any) -> dict[str, str]:

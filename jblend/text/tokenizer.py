@@ -1,18 +1,23 @@
 """Between text and token ids. Outside a document's own edges, a prompt gets the ids that transformers gives it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import tokenizers
+from jaxtyping import Int
 from tokenizers.decoders import DecodeStream
 
 from jblend.errors import JblendError
+from jblend.text.layout import lay_out
 from jblend.text.markers import Escaper, Markers
-from jblend.text.pretrained import Pretrained
-from jblend.text.prompt import Prompt, TokenIds, TokenPrompt
+from jblend.text.pretrained import Messages, Pretrained
+from jblend.text.prompt import Prompt, Source, TokenIds, TokenPrompt
 
 REPLACEMENT_CHARACTER = "\ufffd"  # what part of a character decodes to
 DOCUMENT_END = ".\n\n"  # what follows the documents is tokenized behind this, as it would be in the whole prompt
@@ -22,15 +27,19 @@ UNPRINTABLE = [*range(33), *range(127, 161), 173]
 BYTE_OF_CHARACTER = {chr(256 + UNPRINTABLE.index(byte) if byte in UNPRINTABLE else byte): byte for byte in range(256)}
 
 
-class _Encoded(NamedTuple):
+class Encoded(NamedTuple):
+    """A text's ids, and the characters that each token stands for."""
+
     ids: TokenIds
-    characters: list[range]  # those of the text that each token stands for
+    starts: Int[np.ndarray, " tokens"]
+    stops: Int[np.ndarray, " tokens"]
 
 
 class Tokenizer:
     """A model's tokenizer and chat template. Only the template makes markers; in users' text they stay text.
 
     Attributes:
+        markers: The tokens that are structure to the template.
         special_ids: The ids of the special tokens, which an answer's text leaves out.
         fallback_ids: The ids of SentencePiece's tokens for single bytes, if it has those.
         longest_token: The most characters that one token has.
@@ -40,10 +49,10 @@ class Tokenizer:
 
     def __init__(self, folder: Path, hub_name: str | None = None) -> None:
         self._pretrained = Pretrained(folder, hub_name)
-        self._markers = Markers(self._pretrained)
+        self.markers = Markers(self._pretrained)
         # The model's own tokenizer; one in which no user can spell a marker; and that, for text inside a prompt.
         self._original = self._pretrained.backend
-        aliased = self._markers.rename(json.loads(self._original.to_str()))
+        aliased = self.markers.rename(json.loads(self._original.to_str()))
         self._aliased = tokenizers.Tokenizer.from_str(json.dumps(aliased))
         mid_text = _without_leading_space(aliased)
         self._mid_text = self._aliased if mid_text == aliased else tokenizers.Tokenizer.from_str(json.dumps(mid_text))
@@ -99,32 +108,50 @@ class Tokenizer:
         return [stream.step(self._original, id) or "" for id in ids]
 
     def lay_out(self, prompt: Prompt, now: datetime | None = None) -> TokenPrompt:
-        """Apply the chat template, with the documents and then the question in one user turn.
+        """Apply the chat template to a prompt whose documents are all texts. `now` is for templates with a date."""
+        return lay_out(self, prompt, lambda text: [Source(self.chunk(cast(str, text)))], now).token_prompt()
 
-        The prefix, each document and the question are tokenized apart. `now` is for templates that print the date.
+    def render(
+        self,
+        messages: Messages,
+        now: datetime | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Return what the chat template writes, up to the start of the answer. The caller has escaped users' text."""
+        return self._pretrained.render(messages, now, tools=tools, variables=variables)
+
+    def encode_rendered(self, text: str, escaper: Escaper, follows_document: bool) -> Encoded:
+        """Tokenize a piece of what `render` returned. It opens the prompt, unless it follows a document."""
+        if not text:
+            return _with_offsets((), [])
+        if follows_document:
+            encoded = self._encode_after_documents(self._aliased, self._with_aliases(DOCUMENT_END + text, escaper))
+        else:
+            encoding = _encode(self._aliased, self._with_aliases(text, escaper))
+            encoded = _with_offsets(encoding.ids, encoding.offsets)
+        # The offsets count the aliases' characters, and the caller's text has the markers'.
+        extra = np.zeros(len(encoded.ids), int)
+        for index, id in enumerate(encoded.ids):
+            if id in self.markers.texts:
+                extra[index] = len(self.markers.aliases[id]) - len(self.markers.texts[id])
+        return Encoded(encoded.ids, encoded.starts - (extra.cumsum() - extra), encoded.stops - extra.cumsum())
+
+    @cached_property
+    def assistant_opening(self) -> TokenIds:
+        """The ids between a user's message and the assistant's, as far as they are the same in history and at the end.
+
+        They start at a marker. A template that has none there gets no ids, and so no rounds.
         """
-        chunks = tuple(map(self.chunk, cast(Sequence[str], prompt.documents)))  # the caller has looked up any ids
-        system = [] if prompt.system is None else [{"role": "system", "content": prompt.system}]
-        turns = [*system, *prompt.history, {"role": "user", "content": prompt.question}]
-        escaper = Escaper(self._markers, [prompt.answer_start, *(turn["content"] for turn in turns)])
-        messages = [{**turn, "content": escaper.escape(turn["content"], turn["role"])} for turn in turns]
-        if any(chunks):
-            messages[-1]["content"] = escaper.documents + messages[-1]["content"]
-        text = self._pretrained.render(messages, now)
-        text += escaper.escape(prompt.answer_start, "assistant")
-
-        if not any(chunks):
-            whole = _encode(self._aliased, self._with_aliases(text, escaper))
-            return TokenPrompt(prefix=(), chunks=chunks, question=tuple(whole.ids), cache_salt=prompt.cache_salt)
-        if text.count(escaper.documents) != 1:
-            raise JblendError("the model's chat template does not show the user's message exactly once")
-        prefix_text, question_text = text.split(escaper.documents)
-        prefix = _encode(self._aliased, self._with_aliases(prefix_text, escaper))
-        question = self._encode_after_documents(
-            self._aliased, self._with_aliases(DOCUMENT_END + question_text, escaper)
-        )
-        span = _span_in_tokens(prompt.question_span, question.characters)
-        return TokenPrompt(tuple(prefix.ids), chunks, question.ids, span, prompt.cache_salt)
+        user, assistant = ({"role": role, "content": f"{role} speaks"} for role in ("user", "assistant"))
+        try:
+            texts = [self.render([user]), self.render([user, assistant, user])]
+        except JblendError:
+            return ()
+        at_end, in_history = (self.raw(text.partition(user["content"])[2], opens=False) for text in texts)
+        common = [id for id, _ in takewhile(lambda pair: pair[0] == pair[1], zip(at_end, in_history, strict=False))]
+        first_marker = next((index for index, id in enumerate(common) if id in self.markers.texts), len(common))
+        return tuple(common[first_marker:])
 
     def _with_aliases(self, rendered: str, escaper: Escaper) -> str:
         """Spell the template's markers as their aliases, and then put the users' own characters back."""
@@ -132,31 +159,36 @@ class Tokenizer:
         parts = []
         cursor = 0
         for id, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
-            marker = self._markers.texts.get(id)
+            marker = self.markers.texts.get(id)
             # A normalizer can make a marker of other characters, which only a user would write.
             if marker and marker in rendered[start:stop]:
                 marker_start = rendered.index(marker, start)
-                parts += [escaper.restore(rendered[cursor:marker_start]), self._markers.aliases[id]]
+                parts += [escaper.restore(rendered[cursor:marker_start]), self.markers.aliases[id]]
                 cursor = marker_start + len(marker)
         return "".join(parts) + escaper.restore(rendered[cursor:])
 
-    def _encode_after_documents(self, tokenizer: tokenizers.Tokenizer, text: str) -> _Encoded:
+    def _encode_after_documents(self, tokenizer: tokenizers.Tokenizer, text: str) -> Encoded:
         """Tokenize a text that starts with `DOCUMENT_END`, and return the tokens after that."""
         encoding = _encode(tokenizer, text)
         edge = len(DOCUMENT_END)
         ids: list[int] = []
-        characters = []
+        offsets = []
         for id, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
             if stop <= edge:
                 continue
-            if start < edge and id not in self._markers.texts:  # it joins the question's first spaces to the document
+            if start < edge and id not in self.markers.texts:  # it joins the question's first spaces to the document
                 remainder = self.plain(text[edge:stop])
                 ids += remainder
-                characters += [range(stop - edge)] * len(remainder)
+                offsets += [(0, stop - edge)] * len(remainder)
             else:
                 ids.append(id)
-                characters.append(range(start - edge, stop - edge))
-        return _Encoded(tuple(ids), characters)
+                offsets.append((start - edge, stop - edge))
+        return _with_offsets(ids, offsets)
+
+
+def _with_offsets(ids: Sequence[int], offsets: Sequence[tuple[int, int]]) -> Encoded:
+    starts, stops = np.array(offsets, int).reshape(-1, 2).T
+    return Encoded(tuple(ids), starts, stops)
 
 
 def _encode(tokenizer: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
@@ -164,17 +196,6 @@ def _encode(tokenizer: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
     if len(text) > MAX_CHARACTERS_UNDER_GIL:
         return tokenizer.encode_batch([text], add_special_tokens=False)[0]
     return tokenizer.encode(text, add_special_tokens=False)
-
-
-def _span_in_tokens(span: tuple[int, int] | None, characters: list[range]) -> tuple[int, int] | None:
-    """Turn an (offset, length) in characters into that of the tokens which it touches."""
-    if span is None:
-        return None
-    offset, length = span
-    touched = [index for index, token in enumerate(characters) if token.stop > offset and token.start < offset + length]
-    if not touched:
-        raise JblendError(f"question_span {span} covers none of the question's tokens")
-    return touched[0], touched[-1] - touched[0] + 1
 
 
 def _without_leading_space(spec: dict[str, Any]) -> dict[str, Any]:

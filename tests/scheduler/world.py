@@ -118,7 +118,7 @@ def expected_phase(state, sequence):
         return Phase.ENCODING
     if blend.selected is None:
         return Phase.SELECTING
-    if blend.num_placed < len(request.chunks):
+    if blend.num_placed < len(blend.round.chunks):
         return Phase.PLACING
     if len(kv.pending):
         return Phase.PREFILLING

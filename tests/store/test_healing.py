@@ -92,7 +92,7 @@ def test_a_record_is_parsed_once_for_many_passages_and_again_when_it_changes(ind
     engine.tokenize(Prompt(documents=[{"id": "book#2"}] * 5, question=""))
     assert len(reads) == 1
     indexed({"book": "Changed."})
-    assert engine.input_processor.find_indexed("book").chunks == ("Changed.",)
+    assert engine.input_processor.find_indexed("book").texts == ("Changed.",)
 
 
 def test_a_prompt_is_refused_before_all_its_ids_are_looked_up(indexed, monkeypatch):

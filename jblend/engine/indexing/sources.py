@@ -14,7 +14,7 @@ from jblend.engine.indexing.columns import Columns
 from jblend.engine.indexing.tables import read_json_rows, read_parquet_rows, read_rows
 from jblend.errors import JblendError
 from jblend.host import files
-from jblend.text.prompt import titled
+from jblend.text.document import titled
 
 log = logging.getLogger(__name__)
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]

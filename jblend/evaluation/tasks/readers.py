@@ -23,7 +23,7 @@ from jblend.evaluation.tasks.records import (
     row_records,
 )
 from jblend.host import files
-from jblend.text.prompt import titled
+from jblend.text.document import titled
 
 LONGBENCH_HEADING = re.compile(r"^[ \t]*(?:Passage \d+:\s*|文章\d+\n)", re.MULTILINE)
 ROWS = "rows"  # what messages call data in memory
