@@ -47,6 +47,11 @@ def test_the_engine_examples_blend(page, folder, tmp_path, monkeypatch):
     assert run_examples(page, folder)["done"].usage.recomputed > 0
 
 
+def test_the_examples_of_json_and_tools_give_an_hour_and_a_call(folder):
+    names = run_examples("docs/tools.md", folder)
+    assert names["done"].finish_reason == "stop" and names["reply"].tool_calls[0].name == "set_lamp"
+
+
 def test_the_sweep_example_measures_each_method(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     small = '"models": ', f'"engine": {ENGINE}, "preambles": ["none"], "models": '

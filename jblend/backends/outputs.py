@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt32
 
 from jblend.messages.completion import RowDetail
 from jblend.messages.plan import Compute, Decodes, PlanResult, SamplingMetadata
 from jblend.messages.request import Sampling
 from jblend.ops.sampling import SAMPLING_RECORD, TopTokens
+from jblend.text.grammar import mask_words
 
 NO_PENALTIES = (1, 0, 0)  # repetition, presence and frequency
 
@@ -39,9 +40,11 @@ class SamplingNeeds(NamedTuple):
     beam_candidates: bool
     logits: bool
     hidden_states: bool
+    token_masks: bool
 
     @staticmethod
-    def of(sampling: Sampling) -> "SamplingNeeds":
+    def of(metadata: SamplingMetadata) -> "SamplingNeeds":
+        sampling = metadata.sampling
         return SamplingNeeds(
             random=sampling.temperature > 0,
             truncates=sampling.temperature > 0 and (bool(sampling.top_k) or sampling.top_p < 1),
@@ -50,6 +53,7 @@ class SamplingNeeds(NamedTuple):
             beam_candidates=sampling.beams > 1,
             logits=sampling.logits,
             hidden_states=bool(sampling.hidden_layers),
+            token_masks=metadata.token_mask is not None,
         )
 
 
@@ -90,6 +94,15 @@ def sampling_record(metadata: SamplingMetadata, vocabulary: int) -> np.ndarray:
         "beam_search": sampling.beams > 1,
     }
     return np.array(tuple(values[name] for name in SAMPLING_RECORD.names or ()), SAMPLING_RECORD)
+
+
+def stack_token_masks(rows: Sequence[OutputRow], bucket: int, vocabulary: int) -> UInt32[np.ndarray, "bucket words"]:
+    """Return the mask of each output row. A row with no grammar allows every token, and so does padding."""
+    masks = np.full((bucket, mask_words(vocabulary)), np.iinfo(np.uint32).max, np.uint32)
+    for index, row in enumerate(rows):
+        if row.sampling_metadata.token_mask is not None:
+            masks[index] = row.sampling_metadata.token_mask
+    return masks
 
 
 def store_outputs(result: PlanResult, rows: Sequence[OutputRow], decode_count: int, outputs: StepOutputs) -> None:

@@ -75,7 +75,13 @@ def update(tables: Tables, changes: Tables) -> Tables:
 
 
 def sample(
-    model: Model, hidden: Array, token_counts: Array, from_host: tuple[Array, Array], random: bool, truncates: bool
+    model: Model,
+    hidden: Array,
+    token_counts: Array,
+    token_masks: Array,
+    from_host: tuple[Array, Array],
+    random: bool,
+    truncates: bool,
 ) -> tuple[Array, Array]:
     """Return the `SampledTokens`, stacked as one int32 array to download, and the logits.
 
@@ -84,7 +90,7 @@ def sample(
     records, sequence_slots = from_host
     logits = ops.logits(model, hidden[: len(sequence_slots)])
     params = SamplingParams.from_records(records)
-    sampled = sampling.sample(logits, params, token_counts[sequence_slots], random, truncates)
+    sampled = sampling.sample(logits, params, token_counts[sequence_slots], random, truncates, token_masks)
     return jnp.stack([lax.bitcast_convert_type(column, jnp.int32) for column in sampled]), logits
 
 

@@ -106,7 +106,7 @@ class SequenceSlots:
                 slot = len(slots) if len(slots) < len(self) else slots.pop(next(evictable))
                 slots[id] = slot
                 self.sampling_records[slot] = sampling_record(sampling_metadata, vocabulary=self._token_counts.width)
-                self._needs[slot] = SamplingNeeds.of(sampling_metadata.sampling)
+                self._needs[slot] = SamplingNeeds.of(sampling_metadata)
                 self._counted.pop(slot, None)
 
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jblend.backends import programs
-from jblend.backends.outputs import OutputRow, StepOutputs
+from jblend.backends.outputs import OutputRow, StepOutputs, stack_token_masks
 from jblend.backends.runner import Runner, pad_rows
 from jblend.backends.sequences import SequenceSlots
 from jblend.host.interrupts import uninterrupted
@@ -38,6 +38,8 @@ class StepRunner:
         max_running = runner.bucketing.decodes.sizes[-1]
         self.sequences = SequenceSlots(max_running, runner.table_width, model.config.vocabulary, model.parallel)
         self._model_without_layers = replace(model, layers=())  # for sampling: a call takes time for each array
+        # A step with no grammar uploads no masks. It passes these, which allow all, to the same executables.
+        self._open_masks = {bucket: self._upload_masks([], bucket) for bucket in self._bucketing.outputs.sizes}
 
     def launch(self, decodes: Decodes, computes: Sequence[Compute], rows: Sequence[OutputRow]) -> StepOutputs | None:
         """Run the model on the step's tokens, and sample its output `rows`. Return None if there are no such rows."""
@@ -69,7 +71,9 @@ class StepRunner:
             return None
 
         inputs = self._sampling_inputs(rows, slot_of_row, len(decodes.sequence_ids))
-        sampled, logits = self._sample(hidden, inputs, needs.random, needs.truncates)
+        bucket = len(inputs[0])
+        masks = self._upload_masks(rows, bucket) if needs.token_masks else self._open_masks[bucket]
+        sampled, logits = self._sample(hidden, masks, inputs, needs.random, needs.truncates)
         top = self._top_tokens(logits, inputs, penalize=False) if needs.top_logprobs else None
         beam_candidates = self._top_tokens(logits, inputs, penalize=True) if needs.beam_candidates else None
         needs_logits = needs.logits or any(compute.scoring for compute in computes)
@@ -90,7 +94,8 @@ class StepRunner:
         hidden = model.parallel.device_put(np.zeros((max_outputs, model.config.hidden), model.dtype), jax.P())
         for bucket in bucketing.outputs.up_to(tokens):
             inputs = self._sampling_inputs([], np.zeros(0, np.int32), decode_count=0, min_bucket=bucket)
-            calls += [partial(self._sample, hidden, inputs, random, truncates) for random, truncates in SAMPLERS]
+            sample = partial(self._sample, hidden, self._open_masks[bucket], inputs)
+            calls += [partial(sample, random, truncates) for random, truncates in SAMPLERS]
             logits = model.parallel.device_put(np.zeros((bucket, model.config.vocabulary), np.float32), jax.P())
             calls.append(partial(self._top_tokens, logits, inputs, penalize=False))
         return calls
@@ -187,11 +192,15 @@ class StepRunner:
                 records["forced_token"][index] = row.tokens[row.position + 1]
         return records.view(np.int32).reshape(len(slot_of_row), -1), slot_of_row
 
+    def _upload_masks(self, rows: Sequence[OutputRow], bucket: int) -> jax.Array:
+        model = self._model_without_layers
+        return model.parallel.device_put(stack_token_masks(rows, bucket, model.config.vocabulary), jax.P())
+
     def _sample(
-        self, hidden: jax.Array, inputs: SamplingInputs, random: bool, truncates: bool
+        self, hidden: jax.Array, masks: jax.Array, inputs: SamplingInputs, random: bool, truncates: bool
     ) -> tuple[jax.Array, jax.Array]:
         """Launch `programs.sample`, and return the sampled tokens and the logits."""
-        on_device = (self._model_without_layers, hidden, self.sequences.device_tables.token_counts)
+        on_device = (self._model_without_layers, hidden, self.sequences.device_tables.token_counts, masks)
         bucket = len(inputs[0])
         return self._executables.get(programs.sample, bucket, on_device, inputs, random=random, truncates=truncates)()
 

@@ -16,6 +16,7 @@ from jaxtyping import Float
 from jblend import errors
 from jblend.config.sizing import ROOM_FOR_A_PREAMBLE
 from jblend.engine import hooked, request_checks
+from jblend.engine.answer_forms import AnswerForms
 from jblend.engine.corpus import IndexedChunks
 from jblend.engine.rounds import with_rounds
 from jblend.engine.tokenizing import PromptTokenizer
@@ -31,6 +32,7 @@ from jblend.profiles.correction import Correction, prompt_features
 from jblend.selectors import FullPrefill, Selector
 from jblend.selectors.named import BUILT_IN_SELECTORS
 from jblend.store.keys import DIGEST_OPENING, chunk_key, digest_key, digest_size
+from jblend.text.answer_options import tool_schemas
 from jblend.text.document import checked_document
 from jblend.text.preamble import preamble_ids
 from jblend.text.prompt import AnyPrompt, Source, TokenIds, TokenPrompt
@@ -65,6 +67,7 @@ class InputProcessor(PromptTokenizer):
     adapters: "Adapters | None" = None  # reads adapters by name
     seed_source: Random = field(default_factory=SystemRandom)  # for requests that have no seed
     adapter: Adapter | None = None
+    answer_forms: AnswerForms = field(default_factory=partial(AnswerForms, None, 0, frozenset()))
     hook_checks: hooked.HookChecks | None = None
     weights_hash: bytes = b""
     encoder: Encoder | None = None  # one with an `encode` of its own
@@ -133,11 +136,14 @@ class InputProcessor(PromptTokenizer):
         sampling: Sampling | None = None,
         selector: AnyMethod | None = None,
         continuations: tuple[TokenIds | None, ...] = (),
+        tools: Sequence[Any] | None = None,
     ) -> Request:
         """Tokenize and check a prompt, and say what its selector will need.
 
         `continuations` are scored after the answer, over the same KV. None among them stands for the answer itself.
+        `tools` are for a chat that is tokenized already; any other brings its own.
         """
+        schemas = tool_schemas(getattr(prompt, "tools", tools) or ())  # too many are refused before they are tokenized
         created_at = time.time()
         method = as_method(selector)
         scores_prompt = isinstance(sampling, Sampling) and sampling.prompt_logprobs  # so every row must be computed
@@ -148,7 +154,8 @@ class InputProcessor(PromptTokenizer):
             raise JblendError(
                 "the prompt would end in an encoder's extra token, which predicts nothing; add a question"
             )
-        return replace(variant._request(prompt, sampling, method, continuations), created_at=created_at)
+        request = variant._request(prompt, sampling, method, continuations)
+        return replace(self.answer_forms.apply(request, schemas), created_at=created_at)
 
     def _request(
         self, prompt: TokenPrompt, sampling: Sampling | None, method: Method, continuations: tuple[TokenIds | None, ...]

@@ -12,6 +12,7 @@ from jblend import errors
 from jblend.config.model import ModelConfig
 from jblend.config.settings import Settings
 from jblend.config.sizing import choose_limits
+from jblend.engine.answer_forms import AnswerForms
 from jblend.engine.corpus import Corpus
 from jblend.engine.input_processor import InputProcessor
 from jblend.errors import JblendError
@@ -129,6 +130,7 @@ def start(
         corpus=Corpus(tiers, tokenizer.chunk) if tiers and folder and tokenizer else None,
         detects_documents=settings.detect_documents,
         adapters=adapters,
+        answer_forms=AnswerForms(tokenizer, config.vocabulary, eos),
         hook_checks=runner.hooks,
         weights_hash=weights_hash,
         seed_source=Random(parallel.least_of_hosts(SystemRandom().getrandbits(62))),  # all hosts must sample alike

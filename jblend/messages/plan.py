@@ -16,6 +16,7 @@ from jblend.hooks import Encoder
 from jblend.messages.completion import RowDetail
 from jblend.messages.request import Adapter, Chunk, Edit, Sampling
 from jblend.store.memory import CacheEntry
+from jblend.text.grammar import TokenMask
 from jblend.text.prompt import TokenIds
 
 PageTable = Int[np.ndarray, " width"]  # a sequence's page ids, in order of position
@@ -99,7 +100,7 @@ class Placement(NamedTuple):
 
 
 class SamplingMetadata(NamedTuple):
-    """What the back end needs to run and sample a sequence's rows, besides their tokens. It never changes."""
+    """What the back end needs to run and sample a sequence's rows, besides their tokens. Only the mask changes."""
 
     group_id: int  # the request's id, which is not that of its samples or beams
     branch: int  # which of those it is, from 0
@@ -107,6 +108,7 @@ class SamplingMetadata(NamedTuple):
     sampling: Sampling
     adapter: Adapter | None
     attention_exponent: float = 1.0
+    token_mask: TokenMask | None = None  # the tokens that its grammar allows next
 
 
 class StepOptions(NamedTuple):

@@ -15,7 +15,9 @@ from jblend.errors import JblendError
 from jblend.hooks import Encoder, Transform
 from jblend.selectors import Selector
 from jblend.text.answer_options import checked_response_format, checked_tool_choice
+from jblend.text.grammar import Grammar
 from jblend.text.prompt import TokenIds, TokenPrompt, positions_in
+from jblend.text.tool_calls import CallParser
 
 DRIFT_LAYER = 1  # the first whose KV depends on other tokens
 MAX_TOP_TOKENS = 128  # how many of a row's best tokens the device lists
@@ -247,6 +249,8 @@ class Request:
     continuations: tuple[TokenIds | None, ...] = ()
     encode_only: bool = False  # it ends as soon as its chunks are in the chunk cache
     adapter: Adapter | None = None
+    grammar: Grammar | None = field(default=None, compare=False)  # that its answers must follow
+    call_parser: CallParser | None = None  # finds the tool calls in its answers
     inspected: bool = False  # it keeps all its pages, even once it has ended, until its KV has been read
     # In seconds since the epoch, and from before its documents were looked up. The store compares it with removals.
     created_at: float = field(default=0.0, compare=False)

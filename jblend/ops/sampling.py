@@ -11,10 +11,12 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int, UInt32
 
 from jblend.messages.request import MAX_TOP_TOKENS
+from jblend.text.grammar import MASK_BITS
 
 # Twice the times that a token is in the answer, plus one if it is in the prompt.
 TokenCounts = Int[Array, "outputs vocabulary"]
 Logits = Float[Array, "outputs vocabulary"]
+TokenMasks = UInt32[Array, "outputs mask_words"]  # a bit for each token, lowest first, that is set if it is allowed
 
 # One row of `SamplingParams` as the host keeps it, so that a step's rows are gathered and uploaded in one piece.
 SAMPLING_RECORD = np.dtype(
@@ -77,15 +79,22 @@ class TopTokens(NamedTuple):
 
 @partial(jax.jit, static_argnames=("random", "truncates"))
 def sample(
-    logits: Logits, params: SamplingParams, token_counts: TokenCounts, random: bool = True, truncates: bool = True
+    logits: Logits,
+    params: SamplingParams,
+    token_counts: TokenCounts,
+    random: bool = True,
+    truncates: bool = True,
+    token_masks: TokenMasks | None = None,
 ) -> SampledTokens:
     """Sample each row's next token. The random key comes from its seed, branch and position, and from nothing else.
 
     `random` may be false if every row is greedy, and `truncates` if none has top-k or top-p. The host knows both, and
-    a conditional on the device would stop a GPU.
+    a conditional on the device would stop a GPU. `token_masks` rule tokens out before temperature and the filters.
     """
     logsumexp = jax.nn.logsumexp(logits, -1, keepdims=True)
     scores = _apply_penalties(logits, logsumexp, params, token_counts)
+    if token_masks is not None:
+        scores = jnp.where(_unpack(token_masks, logits.shape[1]), scores, -jnp.inf)
     tokens = scores.argmax(-1)
     if random:
         tokens = jnp.where(params.temperature > 0, _sample_randomly(scores, params, truncates), tokens)
@@ -100,6 +109,11 @@ def top_tokens(logits: Logits, params: SamplingParams, token_counts: TokenCounts
     scores = jnp.where(penalize, _apply_penalties(logits, logsumexp, params, token_counts), logits)
     top_scores, tokens = lax.top_k(scores, min(MAX_TOP_TOKENS, logits.shape[1]))
     return TopTokens(tokens, top_scores, jnp.take_along_axis(logits, tokens, 1) - logsumexp)
+
+
+def _unpack(masks: TokenMasks, vocabulary: int) -> Bool[Array, "outputs vocabulary"]:
+    bits = (masks[:, :, None] >> jnp.arange(MASK_BITS, dtype=jnp.uint32)[None, None]) & 1
+    return bits.reshape(len(masks), -1)[:, :vocabulary] != 0
 
 
 def _apply_penalties(logits: Logits, logsumexp: Array, params: SamplingParams, token_counts: TokenCounts) -> Logits:

@@ -99,5 +99,6 @@ class BeamSearch:
             logprobs=list(beam.logprobs),
             finish_reason=beam.finish_reason or reason_if_live,
             score=self._score(beam),
+            tool_calls=stream.tool_calls,
             **requested_outputs(beam.details, self._sampling),
         )

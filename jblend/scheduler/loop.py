@@ -19,7 +19,7 @@ from jblend.scheduler.selection import apply_selection, can_select, needs_eviden
 from jblend.scheduler.sequence import Sequence
 from jblend.scheduler.state import State
 from jblend.scheduler.trace import Trace
-from jblend.text.stream import TextStream
+from jblend.text.stream import answer_stream
 from jblend.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Loop:
         self._raise_if_failed()
         id = self._next_id
         self._next_id += 1 + request.branches if request.branches > 1 else 1  # its children take the next ids
-        stream = TextStream(self._tokenizer, request.sampling.stop, request.prompt.ids)
+        stream = answer_stream(self._tokenizer, request.sampling.stop, request.prompt.ids, request.call_parser)
         sequence = Sequence(id, request, arrival, self.state.limits, stream, self._eos)
         for round in () if request.encode_only else request.rounds:
             if not needs_evidence(request, round) and not sequence.error:

@@ -77,4 +77,6 @@ def answer(sequence: Sequence) -> Answer:
     tokens = sequence.tokens
     details = sequence.outputs.details[: len(tokens.logprobs)]  # a row that was NaN has a detail, and no token
     optional_outputs = requested_outputs(details, sequence.request.sampling)
-    return Answer(sequence.text, tokens.answer, list(tokens.logprobs), sequence.finish_reason or "", **optional_outputs)
+    text = sequence.text  # reading it finds the calls
+    reason = sequence.finish_reason or ""
+    return Answer(text, tokens.answer, list(tokens.logprobs), reason, tool_calls=tokens.tool_calls, **optional_outputs)

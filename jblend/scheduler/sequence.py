@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jblend.config.limits import Limits
+from jblend.errors import JblendError
 from jblend.messages.completion import RowDetail
 from jblend.messages.plan import SamplingMetadata, read_only
 from jblend.messages.request import Request, Round
@@ -17,6 +18,7 @@ from jblend.scheduler.outputs import Outputs, Scoring, Timings
 from jblend.scheduler.phase import TRANSITIONS, Phase
 from jblend.scheduler.prefix import PageHashes
 from jblend.scheduler.tokens import Tokens
+from jblend.text.grammar import Matcher
 from jblend.text.stream import TextStream
 
 NAN_MESSAGE = "the model's output is NaN; check its weights, and in float16 try another dtype"
@@ -31,7 +33,8 @@ class Sequence:
 
     __slots__ = (
         "arrival", "beam_row", "beam_search", "blend", "cause", "children", "error", "finish_reason", "group_id", "id",
-        "is_beam", "kv", "outputs", "phase", "priority", "request", "sampling_metadata", "scoring", "timings", "tokens",
+        "is_beam", "kv", "matcher", "outputs", "phase", "priority", "request", "sampling_metadata", "scoring",
+        "timings", "tokens",
     )  # fmt: skip
 
     def __init__(
@@ -56,6 +59,9 @@ class Sequence:
         self.sampling_metadata = SamplingMetadata(
             self.group_id, child_index, len(prompt.ids), sampling, request.adapter, request.attention_exponent
         )
+        self.matcher = request.grammar.start() if request.grammar else None
+        if self.matcher:
+            self.sampling_metadata = self.sampling_metadata._replace(token_mask=self.matcher.mask)
 
         self.phase = Phase.WAITING_FOR_PARENT if self.is_child else Phase.WAITING
         self.finish_reason: str | None = None
@@ -277,7 +283,9 @@ class Sequence:
             tokens.logprobs.append(logprob)
             tokens.last_position = position = tokens.last_position + 1
             tokens.buffer[position] = token
-            if token in tokens.eos or (tokens.has_stop_strings and tokens.detokenize()):
+            if sequence.matcher:
+                sequence._follow_grammar(sequence.matcher, token)
+            elif token in tokens.eos or (tokens.has_stop_strings and tokens.detokenize()):
                 sequence._score_next_or_finish("stop")
             elif position == tokens.max_position:
                 sequence._score_next_or_finish("length")
@@ -310,6 +318,19 @@ class Sequence:
         self.error = error
         self.cause = cause
         self._enter(Phase.FINISHED)
+
+    def _follow_grammar(self, matcher: Matcher, token: int) -> None:
+        """Advance the grammar by the token that was just appended. It alone says when the answer is complete."""
+        try:
+            matcher.advance(token)
+        except JblendError as error:
+            self.fail(str(error))
+            return
+        self.sampling_metadata = self.sampling_metadata._replace(token_mask=matcher.mask)
+        if matcher.is_complete:
+            self._score_next_or_finish("stop")
+        elif self.tokens.last_position == self.tokens.max_position:
+            self._score_next_or_finish("length")
 
     def _score_next_or_finish(self, reason: str) -> None:
         """After an answer or a continuation: go back to the prompt's last token if a continuation is left."""

@@ -7,6 +7,7 @@ from jblend.messages.plan import read_only
 from jblend.messages.request import Sampling
 from jblend.text.prompt import TokenIds
 from jblend.text.stream import TextStream
+from jblend.text.tool_calls import ToolCall
 
 
 class Tokens:
@@ -43,6 +44,11 @@ class Tokens:
             if is_finished:
                 self._stream.close()
         return self._stream.text
+
+    @property
+    def tool_calls(self) -> list[ToolCall] | None:
+        """The answer's calls, once its finished text has been read."""
+        return self._stream.tool_calls
 
     def detokenize(self) -> bool:
         """Turn the new tokens into text, and say whether that has reached a stop string.

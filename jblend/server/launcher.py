@@ -72,6 +72,7 @@ def run_server(
 
 def _warm_up_and_serve(engine: Engine, async_engine: AsyncEngine, options: ServerOptions) -> None:
     try:
+        engine.input_processor.answer_forms.prepare()
         if options.warmup_selectors:
             engine.warmup([selector_by_name(name, WARMUP_RATIO) for name in options.warmup_selectors])
     except Exception as error:

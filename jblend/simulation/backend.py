@@ -14,6 +14,7 @@ from jblend.messages.completion import RowDetail
 from jblend.messages.plan import Build, Compute, Decodes, Plan, PlanResult, Probe, Warmup
 from jblend.simulation.cost_model import CostCounter, Machine
 from jblend.simulation.ledger import Ledger, WrongRead
+from jblend.text.grammar import allowed_tokens
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,9 @@ class SimulatedBackend:
         elif compute.outputs > prompt_rows:
             last_hash = int(hashes[-1])
             seed = (sampling.seed, metadata.branch) if sampling.temperature else 0
-            result.tokens[compute.sequence_id] = hash((last_hash, seed)) % vocabulary, float(logprobs[-1])
+            allowed = range(vocabulary) if metadata.token_mask is None else allowed_tokens(metadata.token_mask)
+            token = int(allowed[hash((last_hash, seed)) % len(allowed)])
+            result.tokens[compute.sequence_id] = token, float(logprobs[-1])
             if sampling.beams > 1:
                 scores = np.log(np.random.default_rng(last_hash).random(sampling.beams))
                 best_first = sorted(scores.tolist(), reverse=True)

@@ -13,6 +13,7 @@ from jblend.errors import JblendError
 
 MAX_SCHEMA_CHARACTERS = 200_000  # of a response format as JSON, and of a whole list of tools
 MAX_SCHEMA_DEPTH = 64  # objects and lists inside each other
+MAX_SCHEMA_KEYS = 1_000  # in one object; the time to compile grows with the square of its properties
 MAX_TOOLS = 256
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)  # no character of these needs an escape in JSON
 ANY_OBJECT = {"type": "object"}
@@ -63,7 +64,7 @@ def tool_schemas(tools: Sequence[Any]) -> dict[str, Schema]:
     if len(tools) > MAX_TOOLS:
         raise JblendError(f"tools has {len(tools):,} entries, over the limit of {MAX_TOOLS}")
     schemas: dict[str, Schema] = {}
-    for index, tool in enumerate(_bounded_copy("tools", tools)):
+    for index, tool in enumerate(_bounded_copy("tools", tools) if tools else ()):
         where = f"tools[{index}].function"
         function = tool.get("function") if isinstance(tool, dict) else None
         if not isinstance(function, dict) or tool.get("type", "function") != "function":
@@ -96,6 +97,8 @@ def _bounded_copy(name: str, value: Any) -> Any:
         if isinstance(item, Mapping | list | tuple):
             if depth > MAX_SCHEMA_DEPTH:
                 raise JblendError(f"{name} is nested over {MAX_SCHEMA_DEPTH} levels deep, which is the limit")
+            if isinstance(item, Mapping) and len(item) > MAX_SCHEMA_KEYS:
+                raise JblendError(f"{name} has an object of over {MAX_SCHEMA_KEYS:,} keys, which is the limit")
             children = [*item, *item.values()] if isinstance(item, Mapping) else item
             unvisited += [(child, depth + 1) for child in children]
     try:

@@ -1,10 +1,11 @@
-"""Turn an answer's tokens into text as they come, and find its stop strings."""
+"""Turn an answer's tokens into text as they come, and find its stop strings and tool calls."""
 
 import os
 from collections.abc import Sequence
 from copy import copy
 
 from jblend.text.tokenizer import REPLACEMENT_CHARACTER, Tokenizer
+from jblend.text.tool_calls import CallParser, ToolCall
 
 MIN_CONTEXT_TOKENS = 4  # a character has up to four bytes
 
@@ -26,8 +27,13 @@ class TextStream:
         self._unfinished_text = ""  # what that character decodes to meanwhile
         self._held_text = ""  # it is final, but may be the start of a stop string
         self._specials: tuple[tuple[int, str], ...] = ()  # those that may be part of a stop, by offset in the answer
-        self.text = ""
+        self._text = ""
         self.stopped = False  # a stop string has appeared, and `text` ends just before it
+        self.tool_calls: list[ToolCall] | None = None  # only a `ToolCallStream` finds any
+
+    @property
+    def text(self) -> str:
+        return self._text
 
     def copy(self) -> "TextStream":
         return copy(self)
@@ -40,9 +46,8 @@ class TextStream:
             self._pending_ids += (token,)
             self._decode_pending(tokenizer, final=False)
         elif self._stops:
-            offset = len(self.text) + len(self._held_text) + len(self._pending_text)
             special = tokenizer.token_bytes(token).decode(errors="replace")
-            self._specials += ((offset, self._unfinished_text + special),)
+            self._specials += ((self._length, self._unfinished_text + special),)
         self._release(final=False)
 
     def close(self) -> None:
@@ -50,6 +55,11 @@ class TextStream:
         if self._tokenizer and not self.stopped:
             self._decode_pending(self._tokenizer, final=True)
             self._release(final=True)
+
+    @property
+    def _length(self) -> int:
+        """How many whole characters have been decoded, with those that are held back."""
+        return len(self._text) + len(self._held_text) + len(self._pending_text)
 
     def _decode_pending(self, tokenizer: Tokenizer, final: bool) -> None:
         """Decode the pending tokens, and move their text to `_held_text` if no later token can change it."""
@@ -80,14 +90,14 @@ class TextStream:
             if first_start is not None:
                 safe_length = min(safe_length, offsets[first_start])
         if stop_offsets:
-            self.text += tail[: min(stop_offsets)]
+            self._text += tail[: min(stop_offsets)]
             self.stopped = True
             return
-        self.text += self._held_text[:safe_length]
+        self._text += self._held_text[:safe_length]
         self._held_text = self._held_text[safe_length:]
         if self._specials:
             recent = self._specials[-max(map(len, self._stops)) :]
-            self._specials = tuple(special for special in recent if special[0] >= len(self.text))
+            self._specials = tuple(special for special in recent if special[0] >= len(self._text))
 
     def _views(self, tail: str) -> list[tuple[str, Sequence[int]]]:
         """Return the texts to look for stops in: the tail without its special tokens, and with them.
@@ -99,10 +109,48 @@ class TextStream:
         with_specials = tail
         offsets = list(range(len(tail)))
         for offset_in_answer, special in reversed(self._specials):
-            offset = min(offset_in_answer - len(self.text), len(tail))
+            offset = min(offset_in_answer - len(self._text), len(tail))
             with_specials = with_specials[:offset] + special + with_specials[offset:]
             offsets[offset:offset] = [offset] * len(special)
         return [(tail, range(len(tail))), (with_specials, offsets)]
+
+
+class ToolCallStream(TextStream):
+    """A `TextStream` whose text leaves tool calls out. It holds back all from where one may start, until it closes."""
+
+    def __init__(
+        self, tokenizer: Tokenizer | None, stops: Sequence[str], prompt: Sequence[int], parser: CallParser
+    ) -> None:
+        super().__init__(tokenizer, stops, prompt)
+        self._prompt = prompt
+        self._parser = parser
+        self._special_openings: tuple[int, ...] = ()
+        self._final_text: str | None = None
+
+    @property
+    def text(self) -> str:
+        if self._final_text is None:
+            return self._parser.settled_text(self._text, self._special_openings)
+        return self._final_text
+
+    def push(self, token: int) -> None:
+        opening = self._parser.format.opening
+        if token == opening.id and opening.is_special:
+            self._special_openings += (self._length,)
+        super().push(token)
+
+    def close(self) -> None:
+        if self._final_text is None:
+            super().close()
+            self._final_text, calls = self._parser.parse(self._text, self._special_openings, self._prompt)
+            self.tool_calls = calls or None
+
+
+def answer_stream(
+    tokenizer: Tokenizer | None, stops: Sequence[str], prompt: Sequence[int], parser: CallParser | None
+) -> TextStream:
+    """Return the stream for an answer, which looks for tool calls if there is a `parser`."""
+    return ToolCallStream(tokenizer, stops, prompt, parser) if parser else TextStream(tokenizer, stops, prompt)
 
 
 def where_answer_starts(prompt_text: str, whole_text: str) -> int:

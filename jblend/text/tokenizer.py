@@ -39,6 +39,7 @@ class Tokenizer:
     """A model's tokenizer and chat template. Only the template makes markers; in users' text they stay text.
 
     Attributes:
+        pretrained: What transformers has loaded.
         markers: The tokens that are structure to the template.
         special_ids: The ids of the special tokens, which an answer's text leaves out.
         fallback_ids: The ids of SentencePiece's tokens for single bytes, if it has those.
@@ -48,10 +49,10 @@ class Tokenizer:
     """
 
     def __init__(self, folder: Path, hub_name: str | None = None) -> None:
-        self._pretrained = Pretrained(folder, hub_name)
-        self.markers = Markers(self._pretrained)
+        self.pretrained = Pretrained(folder, hub_name)
+        self.markers = Markers(self.pretrained)
         # The model's own tokenizer; one in which no user can spell a marker; and that, for text inside a prompt.
-        self._original = self._pretrained.backend
+        self._original = self.pretrained.backend
         aliased = self.markers.rename(json.loads(self._original.to_str()))
         self._aliased = tokenizers.Tokenizer.from_str(json.dumps(aliased))
         mid_text = _without_leading_space(aliased)
@@ -62,8 +63,8 @@ class Tokenizer:
         self.special_ids = {id for id, token in self._original.get_added_tokens_decoder().items() if token.special}
         self.fallback_ids = {vocabulary[name] for name in fallback_names if name in vocabulary}
         self.longest_token = max(map(len, vocabulary))
-        self.bos = self._pretrained.bos
-        self.eos = self._pretrained.eos
+        self.bos = self.pretrained.bos
+        self.eos = self.pretrained.eos
         self._token_bytes: dict[int, bytes] = {}
 
     def plain(self, text: str) -> TokenIds:
@@ -119,7 +120,7 @@ class Tokenizer:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """Return what the chat template writes, up to the start of the answer. The caller has escaped users' text."""
-        return self._pretrained.render(messages, now, tools=tools, variables=variables)
+        return self.pretrained.render(messages, now, tools=tools, variables=variables)
 
     def encode_rendered(self, text: str, escaper: Escaper, follows_document: bool) -> Encoded:
         """Tokenize a piece of what `render` returned. It opens the prompt, unless it follows a document."""

@@ -16,13 +16,15 @@ SETTINGS = tiny.SETTINGS | {"max_batched_tokens": 16, "max_adapters": 1, "max_ad
 
 
 def answers(folder, store, everything=True, **settings):
-    """The second takes an adapter, and the last has no seed."""
+    """The second takes an adapter, the fifth a grammar, and the last has no seed."""
     given = {"store": folder / store, "store_dtype": "int8"} if store else {}
     engine = Engine.from_pretrained(folder, **SETTINGS, profile=folder / "profile.json", **given, **settings)
     work = [(Calibrated(0.2), None), (QCFuse(0.3, 0.3, (1, 2)), folder / "adapter"), (CacheBlend(0.3), None)]
     work.append((Method(QCFuse(0.3, 1.0, (1, 2), reduce="max"), transform=ByPlace(SHIFT)), None))
     for selector, adapter in work if everything else work[:1]:
         engine.submit(tiny.prompt(0), Sampling(4, ignore_eos=True), selector, adapter=adapter)
+    if everything:
+        engine.submit(tiny.prompt(0), Sampling(4, response_format={"type": "json_object"}), Calibrated(0.2))
     done = [*engine.run(), engine.generate(tiny.prompt(0, ()), Sampling(4, temperature=9))]
     engine.flush()
     return [

@@ -33,6 +33,7 @@ from jblend.ops.sampling import SAMPLING_RECORD
 from jblend.profiles import even_heads, shipped_profile
 from jblend.profiles.correction import Correction
 from jblend.selectors.features import FEATURE_COUNT
+from jblend.text.grammar import mask_words
 from pallas_kernels import conformance, offline
 from pallas_kernels.attention import Kernels
 from pallas_kernels.conformance import Case, Inputs
@@ -175,9 +176,11 @@ def check_options(card: Card, backend: str, config_file: Path) -> Iterator[Findi
         "update": _Call(programs.update, (tables,), TABLE_CHANGES, {}, num_kernels=0),
         "list the best": _Call(programs.top_tokens, (logits, tables.token_counts), (*sampling, np.array(True)), {}, 0),
     }
+    masks = Shape((MAX_SEQUENCES, mask_words(config.vocabulary)), "uint32")
+    sampler_arrays = (model, hidden, tables.token_counts, masks)
     for random, truncates in SAMPLERS:
         static = {"random": random, "truncates": truncates}
-        calls[f"sample, {static}"] = _Call(programs.sample, (model, hidden, tables.token_counts), sampling, static, 0)
+        calls[f"sample, {static}"] = _Call(programs.sample, sampler_arrays, sampling, static, 0)
     for name, call in calls.items():
         compiled = _compile_call(card, call)
         report, faults = _check_resources(name, compiled, card, call.num_kernels)
