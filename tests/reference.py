@@ -131,6 +131,40 @@ class Reference:
             start += len(chunk)
         return np.array(rows)
 
+    def blend_rounds(self, prompt, answer, ratio, layers, preamble, instruction=(), digest=1.0, drift=None):
+        """As `blend`, for a prompt with gaps, rounds and sources. Each round is finished before the next."""
+        ids, chunks = list(prompt.prefix), []
+        for index, chunk in enumerate(prompt.chunks):
+            whole, offset, context, _ = prompt.sources[index] if prompt.sources else (chunk, 0, (), True)
+            chunks.append((np.arange(len(chunk)) + len(ids), whole, slice(offset, offset + len(chunk)), context))
+            ids += [*chunk, *(prompt.gaps[index] if index < len(prompt.gaps) else ())]
+        size = len(ids) + len(prompt.question)
+        ids += [*prompt.question, *answer[:-1]]
+        kv, shown, done, selected = self.empty(len(ids)), np.ones((self.layers, len(ids)), bool), 0, []
+        for end in prompt.round_ends or [size]:
+            own = [chunk for chunk in chunks if done <= chunk[0][0] < end]
+            if not own:
+                continue
+            for at, whole, rows, context in own:
+                kv[:, :, at] = self.encode(whole, [*preamble, *context])[:, :, rows]
+                shown[:, at] = self.digest(whole, instruction, digest)[:, rows]
+            cached = np.concatenate([at for at, *_ in own])
+            if done < cached[0]:
+                self.run(ids, range(done, cached[0]), kv)
+            text = [position for position in range(cached[0], end) if position not in cached]
+            if drift is None:
+                attention = self.run(ids, text, kv.copy(), shown)[1][list(layers)]
+                scores = attention[:, :, np.array(text) > cached[-1]].mean((0, 1, 2))[cached]
+            else:
+                self.run(ids, range(end), fresh := self.empty(len(ids)))
+                scores = ((fresh - kv)[drift, 1, cached] ** 2).sum((1, 2))
+                kv[:, 1, cached] = fresh[:, 1, cached]
+            best = sorted(cached[np.argsort(-scores, kind="stable")[: max(1, int(len(cached) * ratio))]].tolist())
+            self.run(ids, sorted(best + text), kv)
+            shown[:, best], selected, done = True, selected + best, end
+        logprobs = self.run(ids, range(min(done, size - 1), len(ids)), kv)[0]
+        return SimpleNamespace(selected=selected, logprobs=logprobs[-len(answer) :])
+
     def blend(
         self, prompt, answer, ratio, layers=None, digest=1.0, preamble=(), instruction=(),
         drift=None, given=None, learned=None, features=None, reduce=np.mean,

@@ -53,6 +53,7 @@ class Admission(NamedTuple):
     pages: PageTable
     num_matched: int  # so many of its first pages are hits in the prefix cache
     num_verified: int  # the cached pages whose tokens were compared with the sequence's
+    has_blended_pages: bool = False  # the hits reach past the chunks of an earlier round
 
 
 @dataclass(frozen=True)

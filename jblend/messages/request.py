@@ -200,6 +200,10 @@ class Round:
     def stop(self) -> int:
         return self.spans[-1][1]
 
+    def gap_start(self, chunk: Chunk) -> int:
+        """Return where the gap before one of its chunks starts. Without a gap, that is where the chunk does."""
+        return max((other.stop for other in self.chunks if other.index < chunk.index), default=self.start)
+
     @cached_property
     def positions(self) -> Int[np.ndarray, " chunk_tokens"]:
         """The positions of its chunk tokens."""

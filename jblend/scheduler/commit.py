@@ -37,6 +37,7 @@ def commit(
         apply_selection(state.open[id], selection)
     if state.limits.has_windows:
         for id in sorted(plan.sequence_ids):
+            _publish_full_pages(state, state.open[id])  # while it has them: its last placement makes many final at once
             state.free_pages_behind_windows(state.open[id])
     finished_parents = groups.advance_groups(state, plan)
     _count_iteration(state, plan)
@@ -57,7 +58,7 @@ def _commit_pages(state: State, plan: Plan) -> None:
     state.pool.release([source for source, _ in plan.copies])
     for id, pages in plan.grown:
         state.open[id].kv.set_pages(pages, limits.slots_in(len(pages)))
-    for id, pages, num_matched, num_verified in plan.admitted:
+    for id, pages, num_matched, num_verified, _ in plan.admitted:
         sequence = state.open[id]
         num_hit_tokens = limits.slots_in(num_matched)
         state.move(sequence, state.running)

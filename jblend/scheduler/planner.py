@@ -218,8 +218,9 @@ class _Planner:
             return "kv_capacity"
 
         pages = read_only(np.array(matched + new_pages))
-        self._admitted.append(Admission(sequence.id, pages, len(matched), match.num_verified))
-        if sequence.round_after(num_hit_tokens).number == 0:  # otherwise the commit must first move it to its round
+        skips_rounds = sequence.round_after(num_hit_tokens).number > 0
+        self._admitted.append(Admission(sequence.id, pages, len(matched), match.num_verified, skips_rounds))
+        if not skips_rounds:  # otherwise the commit must first move it to its round
             self._schedule_prefill(sequence, sequence.prefill_phase, pages, sequence.pending_after(num_hit_tokens))
         return None
 

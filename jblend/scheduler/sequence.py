@@ -162,10 +162,10 @@ class Sequence:
 
     @property
     def num_final_tokens(self) -> int:
-        """How many of its first tokens have their KV for good. A round's chunks count only once all of them do."""
+        """How many of its first tokens have their KV for good. A round's chunks count only once all are placed."""
         round = self.blend.round
         position = self.next_position if len(self.kv.pending) else self.tokens.last_position
-        is_blended = self.blend.selected is not None and self.blend.all_placed and position >= round.stop
+        is_blended = self.blend.selected is not None and self.blend.all_placed
         return position if is_blended or not round.chunks else min(position, round.start)
 
     def round_after(self, num_computed_tokens: int) -> Round:

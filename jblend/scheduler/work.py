@@ -111,7 +111,7 @@ class Work:
 
         if phase is Phase.PLACING:
             if first_missing:  # recompute goes in ascending position, so what lies before that chunk need not wait
-                pending = pending[pending < first_missing.start]
+                pending = pending[pending < sequence.blend.round.gap_start(first_missing)]
             return self._add_compute(sequence, pages, pending)
 
         assert phase is Phase.SELECTING
@@ -273,9 +273,8 @@ def _placement(sequence: Sequence, ready: ReadyChunk, pages: PageTable, pending:
 def _drift_positions(sequence: Sequence, chunk: Chunk, pending: np.ndarray) -> np.ndarray:
     """Return the rows of a chunk's drift pass. They read all before them, so that goes first if it has no KV yet."""
     round = sequence.blend.round
-    previous_stop = max((other.stop for other in round.chunks if other.index < chunk.index), default=None)
-    prefix = pending[pending < round.start] if previous_stop is None else EMPTY
-    return read_only(np.concatenate([prefix, np.arange(previous_stop or round.start, chunk.stop)]))
+    prefix = pending[pending < round.start] if chunk is round.chunks[0] else EMPTY
+    return read_only(np.concatenate([prefix, np.arange(round.gap_start(chunk), chunk.stop)]))
 
 
 def _probe(sequence: Sequence, pages: PageTable, pending: np.ndarray) -> Probe:

@@ -53,6 +53,9 @@ class SimulatedBackend:
     def run(self, plan: Plan) -> PlanResult:
         """Carry out the plan on the ledger, in a device's order. Raises `WrongRead` if it would read the wrong KV."""
         result = PlanResult()
+        for admission in plan.admitted:
+            if admission.has_blended_pages:
+                self.ledger.share_rounds(admission.pages[: admission.num_matched])
         for source, target in plan.copies:
             self.ledger.copy(source, target)
         for build in plan.builds:

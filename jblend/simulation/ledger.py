@@ -10,6 +10,7 @@ from jblend.messages.plan import Build, Compute, PageTable, Placement, Probe
 # A slot's owner is the id of the one request that may read it, or one of these.
 ANYBODY = -1  # it holds what full prefill would, so any request with the same tokens may read it
 NOBODY = -2  # it holds nothing of use
+LATER_TURNS = -3  # it is of a blended round that the prefix cache has given to a later turn
 
 Positions = Int[np.ndarray, " tokens"]
 Hashes = UInt64[np.ndarray, " tokens"]
@@ -40,6 +41,11 @@ class Ledger:
     def erase(self, pages: PageTable) -> None:
         self._owners[pages] = NOBODY
 
+    def share_rounds(self, pages: PageTable) -> None:
+        """Let others read the blended slots of a conversation's prefix hit. A wrong one changes the rows' hashes."""
+        owners = self._owners[pages]
+        self._owners[pages] = np.where(owners >= 0, LATER_TURNS, owners)
+
     def build(self, build: Build) -> None:
         """Spoil the pages that a build works in. One that goes on from an earlier plan must find them untouched."""
         pages = build.pages
@@ -65,13 +71,14 @@ class Ledger:
     def run_drift_pass(self, placement: Placement) -> int:
         """Mark the rows of CacheBlend's pass, check what they read, and return a hash of the tokens up to their end.
 
-        Every earlier slot must be exact, as a computed prefix is, or have gone through the pass itself.
+        Every earlier slot must be computed, as a prefix is, or have gone through the pass itself.
         """
         length = int(placement.drift_positions[-1]) + 1
         for pages in self._tables_by_group(placement.pages):
             self._drift_passed[self._slots(pages, placement.drift_positions)] = True
-            exact = _by_position(self._owners, pages, length) == ANYBODY
-            if not (exact | _by_position(self._drift_passed, pages, length)).all():
+            readable = np.isin(_by_position(self._owners, pages, length), (ANYBODY, LATER_TURNS, placement.sequence_id))
+            computed = readable & ~_by_position(self._placed | self._probed, pages, length)
+            if not (computed | _by_position(self._drift_passed, pages, length)).all():
                 raise WrongRead(f"the drift pass of request {placement.sequence_id} read a slot that holds nothing")
         return hash(tuple(placement.tokens[:length].tolist())) % 2**63
 
@@ -95,7 +102,9 @@ class Ledger:
         hashes = _by_position(self._hashes, pages, length)
         owners = _by_position(self._owners, pages, length)
         placed = _by_position(self._placed, pages, length)
-        valid = (hashes == np.where(placed, token_hashes, context_hashes)) & ((owners == reader) | (owners == ANYBODY))
+        valid = (hashes == np.where(placed, token_hashes, context_hashes)) & np.isin(
+            owners, (reader, ANYBODY, LATER_TURNS)
+        )
         if not isinstance(work, Probe):
             valid &= ~_by_position(self._probed, pages, length)
         window_starts = np.maximum(positions - (window.size or length) + 1, window.sinks)

@@ -12,8 +12,10 @@ from jblend import JblendError, Prompt
 from jblend.messages.plan import Decodes
 from jblend.scheduler.phase import Phase
 from jblend.scheduler.results import completion
-from jblend.selectors import CacheBlend, FullPrefill, Needs, ProphetKV, QCFuse
+from jblend.selectors import EPIC, CacheBlend, FullPrefill, Needs, ProphetKV, QCFuse
 from jblend.simulation.backend import SimulatedBackend
+from jblend.text.layout import Layout
+from jblend.text.prompt import Found, Source
 from tests.scheduler.world import answer, check_state, essence, simulated, snapshot
 
 REQUESTS, IN_A_WORLD = int(os.environ.get("JBLEND_REQUESTS", 1200)), 40
@@ -36,6 +38,25 @@ class Both(ProphetKV):
 
 class Fault(Exception):
     pass
+
+
+def assert_same(done, alone):
+    """Return whether the prefix cache gave it a blended round, whose selection it then does not report."""
+    hit = done.usage.prefix_hit
+    shared = [position for position in alone.blend.recomputed if position < hit]
+    reused = (
+        sum(stop - start for start, stop in alone.blend.chunks if stop <= hit) if alone.usage.reused or shared else 0
+    )
+    usage = alone.usage
+    usage = replace(
+        usage,
+        reused=usage.reused - reused + len(shared),
+        recomputed=usage.recomputed - len(shared),
+        computed=usage.computed + reused,
+    )
+    blend = replace(alone.blend, recomputed=alone.blend.recomputed[len(shared) :])
+    assert essence(done) == essence(replace(alone, usage=usage, blend=blend))
+    return reused > 0
 
 
 class World:
@@ -67,6 +88,20 @@ class World:
         self.roomy = simulated(prefix_cache=False, max_batched_tokens=512, **model)
         self.parts = [self.ids(0, 14) for _ in range(6)]
         self.open = []
+        self.rounds = [(dice.choices(self.parts, k=dice.randint(0, 2)), self.ids(0, 3)) for _ in range(2)]
+        self.usual_selectors = [dice.choice([ProphetKV, QCFuse, EPIC, CacheBlend, Both])(0.4) for _ in range(2)]
+
+    def conversation(self):
+        """Its turns are drawn from so few that one is often the start of another."""
+        ids, chunks, ends = [], [], []
+        for documents, gap in self.dice.choices(self.rounds, k=self.dice.randint(1, 3)):
+            for document in documents:
+                ids += gap
+                chunks.append(Found(len(ids), len(ids) + len(document[:8]), Source(tuple(document[:8]))))
+                ids += document[:8]
+            ids += [3, 4]
+            ends.append(len(ids))
+        return replace(Layout(tuple(ids), tuple(chunks), "").token_prompt(), round_ends=tuple(ends))
 
     def ids(self, least, most):
         """So few different tokens that prompts share pages by chance too."""
@@ -87,6 +122,9 @@ class World:
                 *(kind(ratio) for kind in (ProphetKV, QCFuse, CacheBlend, Both)),
             ]
         )
+        if dice.random() < 0.35:
+            prompt = self.conversation()
+            selector = dice.choice([selector, *self.usual_selectors, *self.usual_selectors])
         options = {"temperature": dice.randint(0, 1), "seed": dice.randrange(99)}
         branches = min(dice.choice([1, 1, 1, 2, 4]), limits.max_sequences)
         options = dice.choice([options | {"n": branches}, {"beams": branches}]) if branches > 1 else options
@@ -115,7 +153,7 @@ class World:
         (ended,) = engine._loop.run_to_completion(
             [engine.input_processor.make_request(*work, (forced, None))], engine.now
         )
-        assert essence(completion(ended)) == essence(self.roomy.generate(*work))
+        assert_same(completion(ended), self.roomy.generate(*work))
         for ids, parts in zip((forced, ended.tokens.answer), ended.scoring.distributions, strict=True):
             assert (np.concatenate(parts) == self.roomy.score(prompt, ids, selector)).all()
 
@@ -150,7 +188,7 @@ class World:
             done = handle.completion
             self.seen[done.finish_reason] += 1
             if done.finish_reason == "length":
-                assert essence(done) == essence(self.roomy.generate(*work))
+                self.seen["shared rounds"] += assert_same(done, self.roomy.generate(*work))
             else:
                 assert done.finish_reason == "cancelled" or isinstance(work[2], Broken)
 
@@ -189,5 +227,5 @@ def test_no_page_leaks_nobody_hangs_and_every_answer_is_that_of_a_solo_run(half)
     for seed in range(half, REQUESTS // IN_A_WORLD, 2):
         World(seed, seen).live()
     print(dict(seen))
-    assert all(seen[name] for name in (*WATCHED, "faults", "refused", "length", "cancelled", "error"))
+    assert all(seen[name] for name in (*WATCHED, "faults", "refused", "length", "cancelled", "error", "shared rounds"))
     assert all(seen[phase] for phase in Phase if phase is not Phase.FINISHED)  # those leave within the step

@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import replace
 from operator import attrgetter
 
+import numpy as np
+
 from jblend import Sampling
 from jblend.config.model import ModelConfig
 from jblend.config.settings import Settings
@@ -73,7 +75,7 @@ def check_plan(state, plan):
     ].ravel()
     written = [under(each, each.positions) for each in (*computes, *plan.probes)]
     written += [each.pages[each.pages < limits.pages] for each in plan.builds]
-    written += [under(each, each.chunk.start) for each in plan.placements]
+    written += [under(each, np.arange(each.chunk.start, each.chunk.stop)) for each in plan.placements]
     written += [under(each, each.drift_positions) for each in plan.placements]
     for page in {page for pages in written for page in pages.tolist()}:
         assert owners[page] == 1 and page not in state.pool.prefix_index.contents
