@@ -31,6 +31,10 @@ class UnknownDocument(JblendError):
     """No indexed document has that id. This is the caller's mistake, and not a failure of the store."""
 
 
+class StoreUnavailable(JblendError):
+    """The store failed, or did not answer in time. This is no mistake of the caller's."""
+
+
 def invalid_value(name: str, expected: str, value: object) -> JblendError:
     """Return the error "NAME must be EXPECTED, not VALUE", for the caller to raise. A long value is shortened."""
     return JblendError(f"{name} must be {expected}, not {reprlib.repr(value)}")

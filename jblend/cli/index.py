@@ -23,6 +23,9 @@ def index(
     model: options.Model = options.EVERYDAY_MODEL,
     adapter: options.Adapter = None,
     chunk_tokens: Annotated[int | None, Option(help="The longest chunk. By default 512.")] = None,
+    link_tokens: Annotated[
+        int | None, Option(help="Encode each chunk behind so many earlier tokens of its document. 0 is off.")
+    ] = None,
     digests: Annotated[bool, Option(help="Only QCFuse needs them. They triple the time.")] = True,
     store_dtype: Annotated[str | None, Option(help="For a new store: float16, bfloat16 or int8.")] = None,
     limit: Annotated[str | None, Option(metavar="SIZE", help="The store's quota from now on, such as 200GB.")] = None,
@@ -42,6 +45,7 @@ def index(
     # Bad options and missing files are refused before the model takes its time to load.
     index_options = indexer.Options(
         chunk_tokens=chunk_tokens,
+        link_tokens=link_tokens,
         digests=digests,
         shard=shard,
         dry_run=dry_run,

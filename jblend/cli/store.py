@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 app = Typer(help="Look after a chunk store.", no_args_is_help=True, rich_markup_mode=None)
 Store = Annotated[str, Argument(metavar="STORE", help="A folder, or an fsspec URL.")]
+Salt = Annotated[str, Option(help="Mean the documents that were registered with a server under this salt.")]
 
 
 @contextmanager
@@ -45,6 +46,7 @@ def stats(store: Store, as_json: options.Json = False) -> None:
         return
     readable = counts._asdict() | {
         "bytes": decimal(counts.bytes),
+        "index_bytes": decimal(counts.index_bytes),
         "limit": "none" if counts.limit is None else decimal(counts.limit),
         "dtype": counts.dtype or "the model's own",
     }
@@ -56,6 +58,7 @@ def ls(
     store: Store,
     chunks: Annotated[bool, Option("--chunks", help="List the files of KV instead: bytes and key.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print a JSON line each, with a document's text.")] = False,
+    cache_salt: Salt = "",
 ) -> None:
     """List the documents: chunks, files of KV, and id.
 
@@ -63,9 +66,10 @@ def ls(
     """
     from jblend.store import upkeep
 
+    salt = errors.require_text("--cache-salt", cache_salt)
     with _opened(store) as folder:
         sizes = {key: file.size for key, file in folder.chunks()}
-        documents = [] if chunks else list(upkeep.readable_documents(folder))
+        documents = [] if chunks else list(upkeep.readable_documents(folder, salt))
     if chunks:
         for key, size in sizes.items():
             show(json.dumps({"version": 1, "key": key.hex(), "bytes": size}) if as_json else f"{size}\t{key.hex()}")
@@ -103,13 +107,16 @@ def verify(store: Store, fix: Annotated[bool, Option("--fix", help="Delete the d
 
 @app.command()
 def rm(
-    store: Store, names: Annotated[list[str], Argument(metavar="ID...", help="Documents' ids, or chunks' keys.")]
+    store: Store,
+    names: Annotated[list[str], Argument(metavar="ID...", help="Documents' ids, or chunks' keys.")],
+    cache_salt: Salt = "",
 ) -> None:
     """Remove documents, with their KV."""
     from jblend.store import upkeep
 
+    salt = errors.require_text("--cache-salt", cache_salt)
     with _opened(store, "change") as folder:
-        upkeep.remove(folder, [errors.require_text("an id", name) for name in names])
+        upkeep.remove(folder, [errors.require_text("an id", name) for name in names], salt)
     show(f"removed: {len(set(names)):,}")
 
 

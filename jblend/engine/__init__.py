@@ -10,10 +10,14 @@ from jblend.engine.feeding import in_order
 from jblend.engine.handle import Handle, PartialAnswer, TokenLogprobs, raise_first_error
 from jblend.engine.input_processor import InputProcessor
 from jblend.engine.inspection import Inspection, Inspector
+from jblend.engine.registry import DocumentInfo, DocumentPage, DocumentRegistry
 from jblend.engine.startup import EngineInfo
 from jblend.scheduler.stats import Stats
 
 __all__ = [
+    "DocumentInfo",
+    "DocumentPage",
+    "DocumentRegistry",
     "Engine",
     "EngineInfo",
     "Handle",

@@ -1,6 +1,5 @@
 """`Engine`: everything that a caller can ask of a loaded model."""
 
-import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -12,14 +11,15 @@ from jaxtyping import Float
 
 from jblend import errors
 from jblend.config.settings import Settings
+from jblend.engine import documents as document_methods
 from jblend.engine import request_checks
 from jblend.engine.handle import Handle, raise_first_error
 from jblend.engine.input_processor import InputProcessor
 from jblend.engine.inspection import Inspection, Inspector
+from jblend.engine.registry import DocumentRegistry
 from jblend.engine.startup import EngineInfo, EngineParts, start
 from jblend.errors import JblendError
 from jblend.hooks import AnyMethod
-from jblend.host import files
 from jblend.host.clock import Clock
 from jblend.messages.completion import Completion
 from jblend.messages.plan import Backend, Plan, PlanResult
@@ -35,8 +35,6 @@ if TYPE_CHECKING:
     from jblend.engine.indexing.indexer import Indexed
     from jblend.engine.indexing.sources import Paths
     from jblend.store.folder import Folder
-
-log = logging.getLogger(__name__)
 
 NameOrPath = str | os.PathLike[str]
 BatchAdapters = NameOrPath | Sequence[NameOrPath | None] | None
@@ -60,6 +58,8 @@ class Engine:
         self._loop = parts.loop
         self._runner = parts.runner  # holds the model and the pool inside the back end; None if that is simulated
         self._weights_hash = parts.weights_hash
+        corpus = parts.input_processor.corpus
+        self._registry = DocumentRegistry(corpus) if corpus else None
 
     @classmethod
     def from_pretrained(
@@ -283,20 +283,7 @@ class Engine:
             adapter: That of those prompts.
         """
         requests = self.input_processor.with_adapter(adapter).document_requests(documents, selector, cache_salt)
-        evictions_before = self.stats.store_evictions
-        raise_first_error(self.run_requests(requests))
-        self.flush()
-        keys = {key for request in requests for key in request.chunk_keys}
-        if not self._loop.loader:
-            dropped = sum(key not in self._loop.state.cache for key in keys)
-            if dropped:
-                log.warning("%d of %d documents did not fit in the cache; raise chunk_cache_bytes", dropped, len(keys))
-        elif self.stats.store_evictions > evictions_before:
-            folder = self._store_folder()
-            with files.reporting_errors("read the store", folder):
-                dropped = sum(not folder.holds(key, None) for key in keys)
-            if dropped:
-                log.warning("%d of %d documents did not fit in the store; raise store_bytes", dropped, len(keys))
+        document_methods.encode(self._loop, requests)
 
     def index(self, paths: "Paths", *, adapter: NameOrPath | None = None, **options: Any) -> "Indexed":
         """Split files into chunks, and encode those into the store. A second run does only what is left.
@@ -304,40 +291,24 @@ class Engine:
         Args:
             paths: A file or a folder, or a list of them.
             adapter: The LoRA adapter that prompts over these documents will use.
-            options: `chunk_tokens`, `digests`, `shard`, `dry_run`, `text_column`, `id_column`, `encoding` and
-                `cache_salt`. docs/store.md describes them.
+            options: `chunk_tokens`, `link_tokens`, `digests`, `shard`, `dry_run`, `text_column`, `id_column`,
+                `encoding` and `cache_salt`. docs/store.md describes them.
 
         Returns:
             The counts of documents, chunks, tokens and bytes.
         """
-        from jblend.engine.indexing.indexer import Indexer, Options
-
-        processor = self.input_processor.with_adapter(adapter)
-        folder = self._store_folder()
-        return Indexer(processor, self._loop, folder, errors.build(Options, "index", options)).run(paths)
+        return document_methods.index(self._loop, self.input_processor.with_adapter(adapter), paths, options)
 
     def passages(self) -> Iterator[tuple[str, str]]:
         """Yield the id and the text of every indexed chunk, to build a retriever from.
 
         A document whose record is damaged is left out, with a warning.
         """
-        from jblend.store import upkeep
-
-        folder = self._store_folder()
-        with files.reporting_errors("read the store", folder):
-            yield from upkeep.passages(folder)
+        return document_methods.passages(self._loop)
 
     def remove_documents(self, ids: Sequence[str]) -> None:
         """Delete the indexed documents of these ids, with their KV in the store, in host memory and on the device."""
-        from jblend.store import upkeep
-
-        names = [errors.require_text("an id", id) for id in errors.require_list("ids", ids, "strings")]
-        folder = self._store_folder()
-        loader = self._loop.loader
-        assert loader is not None
-        with files.reporting_errors("change the store", folder):
-            loader.tiers.wait()
-            loader.forget(self._loop.state, upkeep.remove(folder, names))
+        document_methods.remove(self._loop, self.input_processor, ids)
 
     def flush(self) -> None:
         """Wait until all that was encoded is in the store. Raises if a write has failed since the last call."""
@@ -476,6 +447,17 @@ class Engine:
         """Whether the model is split over several hosts, each of which must then be given the same requests."""
         return self._loop.spans_hosts
 
+    @property
+    def registry(self) -> DocumentRegistry:
+        """Registers, lists and removes each salt's documents. Any thread may use it."""
+        if self._registry is None:
+            raise JblendError("this model has no tokenizer.json, so it can register no documents")
+        return self._registry
+
+    def forget_chunks(self, keys: Iterable[bytes]) -> None:
+        """Drop the KV that `registry.remove` names from device and host memory, without waiting for the next poll."""
+        document_methods.forget(self._loop, keys)
+
     def submit_request(self, request: Request, arrival: float) -> Handle:
         """Queue a request that the input processor has made."""
         sequence = self._loop.make_sequence(request, arrival)
@@ -543,10 +525,7 @@ class Engine:
         raise_first_error([handle])
 
     def _store_folder(self) -> "Folder":
-        loader = self._loop.loader
-        if loader is None or loader.tiers.folder is None:
-            raise JblendError("this engine has no store; make it with store=PATH")
-        return loader.tiers.folder
+        return document_methods.store_folder(self._loop)
 
 
 def _is_batch(prompt: Any) -> bool:

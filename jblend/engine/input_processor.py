@@ -3,7 +3,6 @@
 import logging
 import os
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -155,6 +154,7 @@ class InputProcessor(PromptTokenizer):
                 "the prompt would end in an encoder's extra token, which predicts nothing; add a question"
             )
         request = variant._request(prompt, sampling, method, continuations)
+        self._link_text([request], prompt.cache_salt)
         return replace(self.answer_forms.apply(request, schemas), created_at=created_at)
 
     def _request(
@@ -224,6 +224,7 @@ class InputProcessor(PromptTokenizer):
         for index, document in enumerate(errors.require_list("documents", documents, "strings or lists of token ids")):
             with errors.prefixed(f"document {index}"):
                 requests += self.source_requests(variant._sources_of(document, salt), selector, salt)
+        self._link_text(requests, salt)
         return [replace(request, created_at=created_at) for request in requests]
 
     def source_requests(self, sources: Sequence[Source], selector: AnyMethod | None, salt: str) -> list[Request]:
@@ -280,16 +281,18 @@ class InputProcessor(PromptTokenizer):
 
     def link_indexed(self, documents: Sequence[IndexedChunks], salt: str) -> None:
         """In the background, add the keys that documents have here to their records, so that `rm` finds that KV."""
-        new_keys: dict[str, set[bytes]] = defaultdict(set)
         for record, _, sources in documents:
+            keys = set()
             for source in sources:
                 context = source.context if self.follows_links else ()
-                key = self.chunk_key(hooked.with_extra_ids(source.ids, self.extra_tokens), salt, context)
-                new_keys[record.id] |= {key} - record.keys
-        for id, keys in new_keys.items():
-            if keys:
-                assert self.tiers is not None and self.tiers.documents is not None
-                self.tiers.later(partial(self.tiers.documents.link, id, keys))
+                keys.add(self.chunk_key(hooked.with_extra_ids(source.ids, self.extra_tokens), salt, context))
+            assert self.corpus is not None
+            self.corpus.link_document(record, keys)
+
+    def _link_text(self, requests: Sequence[Request], salt: str) -> None:
+        """Do `link_indexed` for the chunks that were found, or were given as the text of an indexed one."""
+        if self.corpus and self._looks_up_text:
+            self.corpus.link_chunks((chunk for request in requests for chunk in request.chunks), salt)
 
     def chunk_key(self, ids: TokenIds, salt: str, context: TokenIds = ()) -> bytes:
         """Return the key of a chunk's KV. `context` is its document's earlier text, if it is linked to that."""

@@ -127,7 +127,7 @@ def start(
         instruction=instruction,
         profile=profile,
         tiers=tiers,
-        corpus=Corpus(tiers, tokenizer.chunk) if tiers and folder and tokenizer else None,
+        corpus=Corpus(tiers, tokenizer, config.vocabulary) if tokenizer else None,
         detects_documents=settings.detect_documents,
         adapters=adapters,
         answer_forms=AnswerForms(tokenizer, config.vocabulary, eos),

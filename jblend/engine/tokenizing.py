@@ -28,14 +28,19 @@ class PromptTokenizer:
     limits: Limits
     tokenizer: Tokenizer | None
     tiers: "Tiers | None" = field(default=None, kw_only=True)
-    corpus: Corpus | None = field(default=None, kw_only=True)  # None without a store, or without a tokenizer
+    corpus: Corpus | None = field(default=None, kw_only=True)  # None without a tokenizer
     detects_documents: bool = field(default=False, kw_only=True)
+
+    @property
+    def _looks_up_text(self) -> bool:
+        """Whether text that names no id can turn out to be an indexed chunk, or a slice of one."""
+        return self.corpus is not None and (self.detects_documents or self.corpus.is_linked)
 
     def _lay_out(self, prompt: AnyPrompt, detect: bool = True) -> tuple[TokenPrompt, list[IndexedChunks]]:
         """Return a prompt's tokens, and the indexed documents that it names by id."""
         indexed: list[IndexedChunks] = []
         if isinstance(prompt, TokenPrompt):
-            if self.corpus is None or prompt.sources or prompt.round_ends:  # `tokenize` has made it
+            if not self._looks_up_text or prompt.sources or prompt.round_ends:  # `tokenize` has made it
                 return prompt, indexed
             layout = Layout.of(prompt)
             salt = prompt.cache_salt

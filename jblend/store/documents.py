@@ -1,8 +1,10 @@
 """Keep a record of each indexed document: the text of its chunks, and the keys of their KV.
 
 Records outlive eviction, so a prompt that names a document can always encode it again.
+A record is the operator's, as `jblend index` writes them, or belongs to the salt that registered it.
 """
 
+import copy
 import hashlib
 import json
 import re
@@ -10,16 +12,19 @@ import threading
 import time
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import count
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from jblend import errors
 from jblend.errors import JblendError
+from jblend.host.hashing import tagged_hash
+from jblend.store.filesystem import FileInfo
 from jblend.store.folder import Folder, chunk_name
 from jblend.store.memory import ChunkCache
 
-RECORD_NAME = re.compile(r"documents/[0-9a-f]{2}/[0-9a-f]{64}\.json")
+REGISTERED = "registered"  # the folder that has a folder of records for each salt
+RECORD_NAME = re.compile(r"(documents/[0-9a-f]{2}|registered/[0-9a-f]{32})/[0-9a-f]{64}\.json")
 RETIRED = ".retired"  # after the name of a removed record, whose id must not come to mean another's chunk
 CHUNK_ID = re.compile(r"(?P<document_id>.*)#0*(?P<number>[1-9][0-9]{0,8})", re.DOTALL)
 MAX_CACHED_CHARACTERS = 2**26  # of the records that a process keeps parsed
@@ -37,6 +42,18 @@ class Document:
     source: str  # "TEXT_HASH/CHUNK_TOKENS": while that stays the same, the document is not split again
     chunks: tuple[str, ...]
     keys: frozenset[bytes]  # under every model and setting, and of its earlier texts too
+    link_tokens: int = 0  # each chunk is encoded behind this many tokens of the chunks before it
+    owner: str = ""  # the `salt_hash` of the salt that registered it, or "" for the operator
+
+    @property
+    def key(self) -> bytes:
+        return record_key(self.id, self.owner)
+
+    @property
+    def stamp(self) -> int:
+        """A hash of all that the text index takes from this record."""
+        covered = json.dumps([self.chunks, self.link_tokens]).encode()
+        return int.from_bytes(hashlib.sha256(covered).digest()[:8])
 
     def passages(self, taken_names: Container[str]) -> Iterator[tuple[str, str]]:
         """Yield each chunk as (the id that names just that chunk, its text), given `Documents.taken_names`.
@@ -48,17 +65,27 @@ class Document:
             return
         for number, text in enumerate(self.chunks, 1):
             ids = (f"{self.id}#{'0' * zeros}{number}" for zeros in count())
-            yield next(id for id in ids if record_name(id) not in taken_names), text
+            yield next(id for id in ids if record_name(id, self.owner) not in taken_names), text
 
 
-def id_hash(id: str) -> bytes:
-    return hashlib.sha256(id.encode()).digest()
+def salt_hash(salt: str) -> str:
+    """Return what stands for a salt in the store, which never holds the salt itself."""
+    return tagged_hash(salt=salt.encode()).hex()[:32]
 
 
-def record_name(id: str) -> str:
+def record_key(id: str, owner: str = "") -> bytes:
+    """Return the hash that names a document's record, its tombstone and its entries in the text index."""
+    return tagged_hash(owner=owner.encode(), id=id.encode()) if owner else hashlib.sha256(id.encode()).digest()
+
+
+def record_name(id: str, owner: str = "") -> str:
     """Return the name of the file that holds a document's record."""
-    digits = id_hash(id).hex()
-    return f"documents/{digits[:2]}/{digits}.json"
+    return _name_of_key(record_key(id, owner), owner)
+
+
+def _name_of_key(key: bytes, owner: str) -> str:
+    folder = f"{REGISTERED}/{owner}" if owner else f"documents/{key.hex()[:2]}"
+    return f"{folder}/{key.hex()}.json"
 
 
 class _ParsedRecord(NamedTuple):
@@ -70,15 +97,35 @@ class _ParsedRecord(NamedTuple):
 
 
 class Documents:
-    """A store's records. Methods raise `OSError` if the folder fails, and `JblendError` for a bad record."""
+    """The records of one owner, who at first is the operator.
+
+    Methods raise `OSError` if the folder fails, and `JblendError` for a bad record.
+    """
 
     def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+        self.owner = ""
+        self.folder = folder
         self._parsed = ChunkCache(MAX_CACHED_CHARACTERS)
         self._parsed_lock = threading.Lock()
 
+    def of_owner(self, owner: str) -> "Documents":
+        """Return another owner's records. They share the cache of parsed ones."""
+        records = copy.copy(self)
+        records.owner = owner
+        return records
+
+    def of_salt(self, salt: str) -> "Documents":
+        """Return the records that a salt has registered. Those of the empty salt are the operator's."""
+        return self.of_owner(salt_hash(salt) if salt else "")
+
+    def of_all_owners(self) -> list["Documents"]:
+        return [self.of_owner(owner) for owner in ["", *self.folder.file_system.list_subfolders(REGISTERED)]]
+
     def get(self, id: str) -> Document | None:
-        return self.read_record(record_name(id))
+        return self.read_record(record_name(id, self.owner))
+
+    def get_by_key(self, key: bytes) -> Document | None:
+        return self.read_record(_name_of_key(key, self.owner))
 
     def get_unless_damaged(self, id: str) -> Document | None:
         try:
@@ -87,56 +134,65 @@ class Documents:
             return None
 
     def resolve(self, name: str) -> tuple[Document, slice]:
-        """Return a document, and which of its chunks are meant: an id means all, and ID#N means the Nth."""
+        """Return a document, and which of its chunks are meant: an id means all, and ID#N means the Nth.
+
+        A name that means none of a salt's own documents is looked up among the operator's.
+        """
         document = self._get_cached(name)
         if document:
             return document, slice(None)
         chunk_id = CHUNK_ID.fullmatch(name)
         document = self._get_cached(chunk_id["document_id"]) if chunk_id else None
         if chunk_id is None or document is None or self._is_retired(name):
+            if self.owner:
+                return self.of_owner("").resolve(name)
             raise errors.UnknownDocument(
-                f"the store {self._folder} has no document {name[:200]!r}; `jblend store ls` lists the ids"
+                f"the store {self.folder} has no document {name[:200]!r}; `jblend store ls` lists the ids"
             )
         number = int(chunk_id["number"])
         if number > len(document.chunks):
             raise errors.UnknownDocument(f"the document {document.id[:200]!r} has only {len(document.chunks):,} chunks")
         return document, slice(number - 1, number)
 
-    def put(self, id: str, source: str, chunks: Sequence[str], keys: Iterable[bytes]) -> None:
+    def put(self, id: str, source: str, chunks: Sequence[str], keys: Iterable[bytes], link_tokens: int = 0) -> None:
         """Write a document's record. It inherits the keys of any earlier record of that id."""
-        self._folder.create()
-        with self._folder.catalog.locked():
+        self.folder.create()
+        with self.folder.catalog.locked():
             earlier = self.get_unless_damaged(id)
             earlier_keys = earlier.keys if earlier else frozenset()
-            self._write_record(Document(id, source, tuple(chunks), earlier_keys.union(keys)))
+            self._write_record(Document(id, source, tuple(chunks), earlier_keys.union(keys), link_tokens, self.owner))
 
     def link(self, id: str, keys: Collection[bytes]) -> None:
         """Add keys to a document's record, so that removing the document finds that KV too."""
-        started = time.time()
-        with self._folder.catalog.locked():
-            document = self.get(id)
-            if document:
-                self._write_record(replace(document, keys=document.keys.union(keys)))
-            if document is None or self._folder.removed_since(id_hash(id), started):  # `rm` did not know these keys
-                self._folder.file_system.remove(record_name(id))
-                self._folder.note_removed(keys)
-                self._folder.catalog.delete_files([chunk_name(key) for key in keys])
+        self.link_by_key(record_key(id, self.owner), keys)
 
-    def remove(self, id: str) -> None:
-        """Delete a document's record."""
-        file_system = self._folder.file_system
-        with self._folder.catalog.locked():
-            if CHUNK_ID.fullmatch(id):
-                file_system.write_atomically(record_name(id) + RETIRED, b'{"version": 1}')
-            file_system.remove(record_name(id))
+    def link_by_key(self, document_key: bytes, keys: Collection[bytes]) -> None:
+        """Do `link` for the document that has this `record_key`."""
+        started = time.time()
+        with self.folder.catalog.locked():
+            document = self.get_by_key(document_key)
+            if document and not document.keys.issuperset(keys):
+                self._write_record(replace(document, keys=document.keys.union(keys)))
+            if document is None or self.folder.removed_since(document_key, started):  # `rm` did not know these keys
+                self.folder.file_system.remove(_name_of_key(document_key, self.owner))
+                self.folder.note_removed(keys)
+                self.folder.catalog.delete_files([chunk_name(key) for key in keys])
+
+    def remove(self, id: str, retire: bool = True) -> None:
+        """Delete a document's record. With `retire`, an id of the form ID#N never comes to mean a chunk of ID."""
+        file_system = self.folder.file_system
+        with self.folder.catalog.locked():
+            if retire and CHUNK_ID.fullmatch(id):
+                file_system.write_atomically(record_name(id, self.owner) + RETIRED, b'{"version": 1}')
+            file_system.remove(record_name(id, self.owner))
 
     def taken_names(self) -> set[str]:
         """Return the record names of all the ids that name a document, or are retired."""
-        return {file.name.removesuffix(RETIRED) for file in self._folder.file_system.list_files("documents")}
+        return {file.name.removesuffix(RETIRED) for file in self._list()}
 
     def record_names(self) -> Iterator[str]:
-        listing = self._folder.file_system.list_files("documents")
-        return (file.name for file in listing if RECORD_NAME.fullmatch(file.name))
+        """Yield the names of the records' files, in order."""
+        return (file.name for file in self._list() if RECORD_NAME.fullmatch(file.name))
 
     def __iter__(self) -> Iterator[Document]:
         return filter(None, map(self.read_record, self.record_names()))
@@ -144,32 +200,39 @@ class Documents:
     def read_record(self, name: str) -> Document | None:
         """Read and check the record in the file `name`. Returns None if there is no such file."""
         try:
-            data = self._folder.file_system.read(name)
+            data = self.folder.file_system.read(name)
         except FileNotFoundError:
             return None
-        path = f"{self._folder}/{name}"
+        path = f"{self.folder}/{name}"
         with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
             table = json.loads(data)
-            if table["version"] != 1:
-                raise errors.invalid_value(f"the version of {path}", "1", table["version"])
+            if table["version"] not in (1, 2):
+                raise errors.invalid_value(f"the version of {path}", "1 or 2", table["version"])
             keys = frozenset(map(bytes.fromhex, table["keys"]))
             document = Document(table["id"], table["source"], tuple(table["chunks"]), keys)
-            if table["checksum"] == _checksum(document) and record_name(document.id) == name:
+            if table["version"] == 2:
+                document = replace(document, link_tokens=table["link_tokens"], owner=table["owner"])
+            if table["checksum"] == _checksum(document) and record_name(document.id, document.owner) == name:
                 return document
         raise DamagedRecord(f"{path} is damaged; index its document again, or `jblend store verify --fix`")
 
+    def _list(self) -> Iterator[FileInfo]:
+        if self.owner:
+            return self.folder.file_system.list_subfolder(f"{REGISTERED}/{self.owner}")
+        return self.folder.file_system.list_files("documents")
+
     def _is_retired(self, id: str) -> bool:
         with suppress(FileNotFoundError):
-            return self._folder.file_system.size(record_name(id) + RETIRED) > 0
+            return self.folder.file_system.size(record_name(id, self.owner) + RETIRED) > 0
         return False
 
     def _get_cached(self, id: str) -> Document | None:
         """Do `get`, but parse a record again only if its file has changed. One passage of a book then costs little."""
         try:
-            file_version = self._folder.file_system.version(record_name(id))
+            file_version = self.folder.file_system.version(record_name(id, self.owner))
         except FileNotFoundError:
             file_version = None
-        key = id_hash(id)
+        key = record_key(id, self.owner)
         with self._parsed_lock:
             if key in self._parsed:
                 cached = cast(_ParsedRecord, self._parsed[key])
@@ -184,14 +247,20 @@ class Documents:
         return document
 
     def _write_record(self, document: Document) -> None:
-        table = {"version": 1} | asdict(document) | {"keys": _hex_keys(document), "checksum": _checksum(document)}
-        self._folder.file_system.write_atomically(record_name(document.id), json.dumps(table).encode())
+        table = _fields(document)
+        table = {"version": 2 if "owner" in table else 1} | table | {"checksum": _checksum(document)}
+        self.folder.file_system.write_atomically(record_name(document.id, document.owner), json.dumps(table).encode())
 
 
-def _hex_keys(document: Document) -> list[str]:
-    return sorted(key.hex() for key in document.keys)
+def _fields(document: Document) -> dict[str, Any]:
+    """Return the fields of a record's file. One that needs neither of those that version 2 adds stays at version 1."""
+    keys = sorted(key.hex() for key in document.keys)
+    table: dict[str, Any] = {"id": document.id, "source": document.source, "chunks": document.chunks, "keys": keys}
+    if document.link_tokens or document.owner:
+        table |= {"link_tokens": document.link_tokens, "owner": document.owner}
+    return table
 
 
 def _checksum(document: Document) -> str:
-    covered = json.dumps([document.id, document.source, document.chunks, _hex_keys(document)], separators=(",", ":"))
+    covered = json.dumps(list(_fields(document).values()), separators=(",", ":"))
     return hashlib.sha256(covered.encode()).hexdigest()

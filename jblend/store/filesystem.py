@@ -135,13 +135,19 @@ class FileSystem:
 
     def list_files(self, folder: str) -> Iterator[FileInfo]:
         """Yield the files that match `folder/*/*`, in order of name."""
-        for subfolder in self._list_folder(self.path(folder)):
-            if subfolder["type"] != "directory":
-                continue
-            for details in self._list_folder(subfolder["name"]):
-                if details["type"] == "file":
-                    name = "/".join([folder, *details["name"].split("/")[-2:]])
-                    yield FileInfo(name, int(details["size"]), _modified_time(details))
+        for subfolder in self.list_subfolders(folder):
+            yield from self.list_subfolder(f"{folder}/{subfolder}")
+
+    def list_subfolders(self, folder: str) -> list[str]:
+        """Return the last parts of the names of the folders that match `folder/*`, in order."""
+        listing = self._list_folder(self.path(folder))
+        return [_last_part(details) for details in listing if details["type"] == "directory"]
+
+    def list_subfolder(self, subfolder: str) -> Iterator[FileInfo]:
+        """Yield the files that match `subfolder/*`, in order of name."""
+        for details in self._list_folder(self.path(subfolder)):
+            if details["type"] == "file":
+                yield FileInfo(f"{subfolder}/{_last_part(details)}", int(details["size"]), _modified_time(details))
 
     def path(self, name: str) -> str:
         return f"{self.root}/{name}"
@@ -160,6 +166,10 @@ class FileSystem:
             with suppress(OSError):
                 self.remove(partial_name)
             raise
+
+
+def _last_part(details: dict[str, Any]) -> str:
+    return details["name"].rstrip("/").rpartition("/")[2]
 
 
 def _modified_time(details: dict[str, Any]) -> float:

@@ -29,12 +29,15 @@ class StoreSettings:
     dtype: str | None = None  # of the stored KV; None is the model's own
     limit: int | None = None  # the quota for chunk files, in bytes
     removal: str = ""  # a random token that each `rm` changes, which tells running engines to look for what has gone
+    link_tokens: int | None = None  # for new documents; None if none was ever linked, and only then is the version 1
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
             errors.require_known("dtype", [self.dtype], STORE_DTYPES)
         if self.limit is not None:
             errors.require_int("limit", self.limit)
+        if self.link_tokens is not None:
+            errors.require_int("link_tokens", self.link_tokens)
 
 
 def chunk_name(key: bytes) -> str:
@@ -56,6 +59,7 @@ class Folder:
         self.file_system = file_system
         self.catalog = Catalog(file_system)
         self._initial_settings = settings
+        self.is_linked = False  # whether it may hold linked documents, as of the last time that its settings were read
 
     def __str__(self) -> str:
         return str(self.file_system)
@@ -106,8 +110,12 @@ class Folder:
     def update_settings(self, **changes: Any) -> StoreSettings:
         with self.catalog.locked():
             settings = replace(self.read_settings(), **changes)
-            text = json.dumps({"version": 1} | asdict(settings)) + "\n"
-            self.file_system.write_atomically(SETTINGS_FILE, text.encode())
+            table = {"version": 2} | asdict(settings)
+            if settings.link_tokens is None:
+                table["version"] = 1
+                del table["link_tokens"]
+            self.file_system.write_atomically(SETTINGS_FILE, (json.dumps(table) + "\n").encode())
+            self.is_linked = settings.link_tokens is not None
         return settings
 
     def reader(self, key: bytes) -> entry.Reader:
@@ -175,5 +183,9 @@ class Folder:
             return None
         with errors.prefixed(f"{self}/{SETTINGS_FILE}"):
             table = files.parse_object(data.decode("utf-8-sig", files.MARK_BAD_BYTES))
-            files.require_version(table.pop("version", None))
-            return errors.build(StoreSettings, "the settings", table)
+            version = table.pop("version", None)
+            if version != (2 if "link_tokens" in table else 1):
+                raise errors.invalid_value("version", "1, or 2 with link_tokens, which this jblend reads", version)
+            settings = errors.build(StoreSettings, "the settings", table)
+        self.is_linked = settings.link_tokens is not None
+        return settings

@@ -177,6 +177,10 @@ class Tiers:
             self._report_write_error("it has stalled")
         self._chores.wait()
 
+    def wait_for_chores(self) -> None:
+        """Wait until the chores that are queued now have ended, or for the deadline."""
+        wait([self._chores.submit(lambda: None)], self.deadline)
+
     def flush(self) -> None:
         self.wait()
         self.raise_write_error()

@@ -5,14 +5,17 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
-from jblend.errors import JblendError
+from jblend.errors import JblendError, UnknownDocument
 from jblend.store import entry
 from jblend.store.catalog import ABANDONED_SECONDS
-from jblend.store.documents import DamagedRecord, Document, Documents, id_hash
+from jblend.store.documents import REGISTERED, DamagedRecord, Document, Documents, record_key, record_name
 from jblend.store.filesystem import PARTIAL_NAME
 from jblend.store.folder import TOMBSTONES, Folder, chunk_name
+from jblend.store.segment import IndexEntry
+from jblend.store.text_index import INDEXES, SEGMENT_NAME, TextIndex
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,9 @@ class StoreStats(NamedTuple):
     bytes: int
     limit: int | None
     dtype: str | None
+    registered: int  # the documents of all salts, which are not among `documents`
+    link_tokens: int
+    index_bytes: int
 
 
 class Fault(NamedTuple):
@@ -42,14 +48,30 @@ def stats(folder: Folder) -> StoreStats:
     """Count a store's documents, chunks and bytes from a listing."""
     sizes = [file.size for _, file in folder.chunks()]
     settings = folder.read_settings()
-    documents = sum(1 for _ in Documents(folder).record_names())
-    return StoreStats(documents, chunks=len(sizes), bytes=sum(sizes), limit=settings.limit, dtype=settings.dtype)
+    documents, *registered = (sum(1 for _ in records.record_names()) for records in Documents(folder).of_all_owners())
+    index_files = folder.file_system.list_files(INDEXES)
+    return StoreStats(
+        documents=documents,
+        chunks=len(sizes),
+        bytes=sum(sizes),
+        limit=settings.limit,
+        dtype=settings.dtype,
+        registered=sum(registered),
+        link_tokens=settings.link_tokens or 0,
+        index_bytes=sum(file.size for file in index_files if SEGMENT_NAME.fullmatch(file.name)),
+    )
 
 
-def readable_documents(folder: Folder) -> Iterator[Document]:
-    """Yield a store's documents, and log a warning for each record that cannot be read."""
-    records = Documents(folder)
+def readable_documents(folder: Folder, salt: str = "", after: str | None = None) -> Iterator[Document]:
+    """Yield the operator's documents, or a salt's, and log a warning for each record that cannot be read.
+
+    They come in the order of their records' names, and with `after` only those that follow that id.
+    """
+    records = Documents(folder).of_salt(salt)
+    last_skipped = "" if after is None else record_name(after, records.owner)
     for name in records.record_names():
+        if name <= last_skipped:
+            continue
         try:
             document = records.read_record(name)
             if document:
@@ -79,7 +101,7 @@ def verify(folder: Folder) -> Iterator[Fault | None]:
         except (entry.DamagedFile, entry.NewerFormat, OSError) as error:
             yield Fault(file.name, str(error), damaged=isinstance(error, entry.DamagedFile))
     records = Documents(folder)
-    for name in records.record_names():
+    for name in (name for owned in records.of_all_owners() for name in owned.record_names()):
         try:
             records.read_record(name)
             yield None
@@ -87,14 +109,20 @@ def verify(folder: Folder) -> Iterator[Fault | None]:
             yield Fault(name, "the record is damaged", damaged=True)
         except (JblendError, OSError) as error:
             yield Fault(name, str(error), damaged=False)
+    for index in TextIndex.all_in(folder):
+        segments, unusable = index.read()
+        yield from [None] * len(segments)
+        for name, cause in unusable.items():
+            yield Fault(name, str(cause), damaged=isinstance(cause, entry.DamagedFile))
 
 
-def remove(folder: Folder, names: Sequence[str]) -> set[bytes]:
-    """Delete documents by id, with the KV that no other has, and chunk files by their key in hex.
+def remove(folder: Folder, names: Sequence[str], salt: str = "") -> set[bytes]:
+    """Delete the operator's documents by id, or a salt's, with the KV that no other of theirs has.
 
+    The operator may also name chunk files, by their key in hex.
     Returns the keys that went. If a name is unknown, nothing is removed.
     """
-    records = Documents(folder)
+    records = Documents(folder).of_salt(salt)
     ids = set()
     document_keys: set[bytes] = set()
     named_keys = set()
@@ -104,6 +132,8 @@ def remove(folder: Folder, names: Sequence[str]) -> set[bytes]:
             ids.add(name)
             document_keys |= document.keys
             continue
+        if salt:
+            raise UnknownDocument(f"no document {name[:200]!r} is registered under that cache_salt")
         key = _as_stored_key(folder, name)
         if key is None:
             document, _ = records.resolve(name)  # raises, unless the name is ID#N
@@ -111,32 +141,45 @@ def remove(folder: Folder, names: Sequence[str]) -> set[bytes]:
         named_keys.add(key)
 
     if document_keys:
-        for document in readable_documents(folder):
+        for document in readable_documents(folder, salt):
             if document.id not in ids:
                 document_keys -= document.keys
 
-    # The chunks go before the records, so that after a kill the same command finishes the job.
+    # The chunks and the index go before the records, so that after a kill the same command finishes the job.
     removed_keys = document_keys | named_keys
     chunk_names = [chunk_name(key) for key in removed_keys]
-    tombstones = [*removed_keys, *map(id_hash, ids)]
+    record_keys = {record_key(id, records.owner) for id in ids}
+    tombstones = [*removed_keys, *record_keys]
     try:
         folder.note_removed(tombstones)
     except OSError:  # a full disk may be why they are being removed
         folder.catalog.delete_files(chunk_names)
         folder.note_removed(tombstones)
     folder.catalog.delete_files(chunk_names)
+    _remove_from_indexes(folder, record_keys, records.owner)
     for id in ids:
         records.remove(id)
     folder.update_settings(removal=secrets.token_hex(8))
+    # An indexer may have added them meanwhile. One that does so from here on sees `removal`, and takes them out itself.
+    _remove_from_indexes(folder, record_keys, records.owner)
     return removed_keys
 
 
+def _remove_from_indexes(folder: Folder, record_keys: set[bytes], owner: str) -> None:
+    """Take documents out of every index that can have them. The operator may have indexed them under any salt."""
+    for index in TextIndex.all_in(folder) if record_keys else ():
+        if owner in ("", index.salt_hash):
+            index.remove(record_keys)
+
+
 def collect_garbage(folder: Folder, unlisted: bool) -> None:
-    """Delete what killed writers left, list the files anew, and keep the quota.
+    """Delete what killed writers left and what is outdated in the indexes, list the files anew, and keep the quota.
 
     With `unlisted`, also delete the KV that belongs to no document.
     """
-    listing = [*folder.file_system.list_files("chunks"), *folder.file_system.list_files("documents")]
+    listing = [
+        file for name in ("chunks", "documents", REGISTERED, INDEXES) for file in folder.file_system.list_files(name)
+    ]
     old_names = [file.name for file in listing if time.time() - file.modified >= ABANDONED_SECONDS]
     garbage = [name for name in old_names if PARTIAL_NAME.fullmatch(name)]
     tombstones = folder.file_system.list_files(TOMBSTONES)
@@ -144,15 +187,28 @@ def collect_garbage(folder: Folder, unlisted: bool) -> None:
     if unlisted:
         # An indexer writes a record before its chunks, so the chunks must be listed before the records are read.
         orphan_keys = {key for key, _ in folder.chunks()}
-        for document in Documents(folder):
-            orphan_keys -= document.keys
+        for records in Documents(folder).of_all_owners():
+            for document in records:
+                orphan_keys -= document.keys
         garbage += map(chunk_name, orphan_keys)
     for name in garbage:
         folder.file_system.remove(name)
+    for index in TextIndex.all_in(folder):
+        index.remove_outdated(partial(_is_current, Documents(folder).of_owner(index.salt_hash)))
     folder.catalog.relist()
     limit = folder.read_settings().limit
     if limit is not None:
         folder.catalog.evict_to(limit)
+
+
+def _is_current(registered: Documents, indexed: IndexEntry) -> bool:
+    """Say whether an entry of a salt's index agrees with its record. `registered` are that salt's own records."""
+    records = registered if indexed.is_registered else registered.of_owner("")
+    try:
+        document = records.get_by_key(indexed.key)
+    except JblendError:  # `verify` reports it
+        return True
+    return document is not None and document.stamp == indexed.stamp
 
 
 def _as_stored_key(folder: Folder, name: str) -> bytes | None:

@@ -104,9 +104,9 @@ def test_cuts_fall_at_sentence_ends_even_in_wrapped_text(seed, most, width, mark
 
 def test_index_then_ask_by_id_then_remove(new_engine, engine, corpus, tmp_path, monkeypatch):
     indexer, store = new_engine(store=tmp_path / "s"), tmp_path / "s"
-    guess = indexer.index(corpus, chunk_tokens=64, dry_run=True)
+    guess = indexer.index(corpus, chunk_tokens=64, link_tokens=0, dry_run=True)
     assert not store.exists()
-    done = indexer.index(corpus, chunk_tokens=64)
+    done = indexer.index(corpus, chunk_tokens=64, link_tokens=0)
     assert (done.documents, done.duplicates, done.encoded, done.tokens) == (5, 1, len(chunk_files(store)), guess.tokens)
     assert done.bytes == sum(path.stat().st_size for path in chunk_files(store)) == pytest.approx(guess.bytes, rel=0.2)
     assert (indexer.index(corpus, chunk_tokens=64).done, indexer.stats.store_writes) == (done.encoded, done.encoded)

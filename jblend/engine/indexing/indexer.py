@@ -3,7 +3,6 @@
 No journal is needed to resume: a file in the store is whole, and so is done.
 """
 
-import hashlib
 import logging
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
@@ -19,6 +18,7 @@ import numpy as np
 from jblend import errors
 from jblend.engine.handle import Handle, raise_first_error
 from jblend.engine.indexing.columns import Columns
+from jblend.engine.indexing.recording import Recorder, SplitDocument, choose_chunk_tokens, text_hash
 from jblend.engine.indexing.sources import (
     MAX_NAMED,
     Paths,
@@ -37,13 +37,11 @@ from jblend.scheduler.sequence import Sequence
 from jblend.selectors import QCFuse
 from jblend.store.documents import CHUNK_ID, Documents
 from jblend.store.folder import Folder
-from jblend.text.splitting import split
+from jblend.text.prompt import MAX_LINK_TOKENS
 
 log = logging.getLogger(__name__)
 
-DEFAULT_CHUNK_TOKENS = 512
 MIN_CHUNK_TOKENS = 16
-MAX_CHARACTERS_PER_TOKEN = 16  # a longer text is taken not to fit in a chunk
 LOOKUP_BATCH = 32  # documents that are split and looked up side by side, since a URL answers slowly
 MAX_LOGGED_ERRORS = 20
 DRY_RUN_CHUNKS = 4
@@ -62,6 +60,7 @@ class Options:
     id_column: str | None = None
     cache_salt: str = ""
     encoding: str | None = None
+    link_tokens: int | None = None
 
     def __post_init__(self) -> None:
         files.require_encoding(self.encoding)
@@ -70,6 +69,8 @@ class Options:
         errors.parse_shard(self.shard)
         if self.chunk_tokens is not None:
             errors.require_int("chunk_tokens", self.chunk_tokens, MIN_CHUNK_TOKENS)
+        if self.link_tokens is not None:
+            errors.require_int("link_tokens", self.link_tokens, most=MAX_LINK_TOKENS)
         for name in ("text_column", "id_column", "cache_salt"):
             errors.require_text(name, getattr(self, name) or "")
 
@@ -109,12 +110,11 @@ class Indexed:
     failed: int = 0
 
 
-class SplitDocument(NamedTuple):
+class LookedUp(NamedTuple):
     """A document's chunks, and what the store has of them."""
 
-    requests: list[Request]  # one for each chunk, which encodes it
+    document: SplitDocument
     stored: list[bool]  # for each chunk, whether the store has it already
-    replaced: bool  # whether the document's id had another text
 
 
 class Indexer:
@@ -122,22 +122,23 @@ class Indexer:
 
     def __init__(self, processor: InputProcessor, loop: Loop, folder: Folder, options: Options) -> None:
         assert loop.loader is not None
+        processor.tokenize_document("")  # refuses a model without a tokenizer
         self._processor = processor
         self._loop = loop
         self._tiers = loop.loader.tiers
         self._folder = folder
         self._records = Documents(folder)
         self._options = options
-        max_tokens = min(processor.limits.context, processor.limits.slots_in(processor.limits.pages))
-        chunk_tokens = options.chunk_tokens or min(DEFAULT_CHUNK_TOKENS, max_tokens // 2)
-        self._chunk_tokens = errors.require_int("chunk_tokens", chunk_tokens, most=max_tokens)
-        self._selector = QCFuse() if options.digests else None  # its requests make digests too
+        chunk_tokens = choose_chunk_tokens(processor, options.chunk_tokens)
+        selector = QCFuse() if options.digests else None  # its requests make digests too
+        salt = options.cache_salt or ""
+        with files.reporting_errors("read the store", folder):
+            self._recorder = Recorder(processor, self._records, salt, selector, chunk_tokens, options.link_tokens)
         self._counts: Counter[str] = Counter()  # by the fields of `Indexed`
         self._fraction_read = 0.0
         self._ids_like_chunks: dict[str, tuple[str, int]] = {}  # by what stands before the "#": the first id, and its N
 
     def run(self, paths: Paths) -> Indexed:
-        self._processor.tokenize_document("")  # refuses a model without a tokenizer
         started = perf_counter()
         counts_before = self._tiers.counts
         sources = find_files(paths, self._folder.file_system.root)
@@ -164,14 +165,14 @@ class Indexer:
                 empty_count += 1
                 first_empty = [*first_empty, document.location][:MAX_NAMED]
                 continue
-            id_hash = _hash(document.id)
+            id_hash = text_hash(document.id)
             if int.from_bytes(id_hash[:8]) % shard_count != shard - 1:
                 continue
             if id_hash not in text_hash_by_id:
-                text_hash_by_id[id_hash] = _hash(document.text)
+                text_hash_by_id[id_hash] = text_hash(document.text)
                 self._note_if_like_a_chunk(document.id)
                 yield document
-            elif text_hash_by_id[id_hash] != _hash(document.text):
+            elif text_hash_by_id[id_hash] != text_hash(document.text):
                 self._fail(f"{document.location}: an earlier document with another text has its id, {document.id!r}")
         if empty_count:
             log.warning("files or rows passed over, as they have no text: %s", name_some(first_empty, empty_count))
@@ -210,53 +211,34 @@ class Indexer:
     def _requests_for_missing_chunks(self, documents: Iterator[SourceDocument]) -> Iterator[Request]:
         """Yield a request for each distinct chunk that the store lacks, and count all chunks."""
         seen_keys: set[bytes] = set()
-        for document in self._split_in_parallel(documents):
-            self._counts.update(documents=1, replaced=int(document.replaced), chunks=len(document.requests))
-            for request, stored in zip(document.requests, document.stored, strict=True):
+        for document, stored in self._split_in_parallel(documents):
+            self._counts.update(documents=1, replaced=int(document.replaces_a_text), chunks=len(document.requests))
+            for request, is_stored in zip(document.requests, stored, strict=True):
                 (chunk,) = request.chunks
                 if chunk.key in seen_keys:
                     self._counts["duplicates"] += 1
-                elif stored:
+                elif is_stored:
                     self._counts["done"] += 1
                 else:
                     self._counts.update(encoded=1, tokens=len(chunk.ids))
                     yield request
                 seen_keys.add(chunk.key)
 
-    def _split_in_parallel(self, documents: Iterator[SourceDocument]) -> Iterator[SplitDocument]:
+    def _split_in_parallel(self, documents: Iterator[SourceDocument]) -> Iterator[LookedUp]:
         with ThreadPoolExecutor(8) as threads:
             for batch in iter(lambda: list(islice(documents, LOOKUP_BATCH)), []):
-                yield from list(threads.map(self._split_and_record, batch))
+                with files.reporting_errors("write to the store", self._folder):
+                    looked_up = list(threads.map(self._split_and_record, batch))
+                    self._recorder.publish_if_due()
+                yield from looked_up
 
-    def _split_and_record(self, document: SourceDocument) -> SplitDocument:
-        """Split a document, write its record, and look its chunks up in the store.
-
-        The record is written before any KV, so that `rm` finds whatever a killed run has stored.
-        """
-        text_hash = _hash(document.text).hex()
-        source = f"{text_hash}/{self._chunk_tokens}"
-        with files.reporting_errors("write to the store", self._folder):
-            record = self._records.get_unless_damaged(document.id)
-            if record and record.source == source:  # an unchanged document keeps its cuts, whichever model made them
-                texts = list(record.chunks)
-            else:
-                texts = split(document.text, self._chunk_tokens, self._count_tokens, document.markdown)
-            with errors.prefixed(document.location):
-                requests = self._processor.document_requests(texts, self._selector, self._options.cache_salt)
-            chunks = [request.chunks[0] for request in requests]
-            keys = {chunk.key for chunk in chunks}
-            record_is_current = record and record.source == source and keys <= record.keys
-            if not record_is_current and not self._options.dry_run:
-                self._records.put(document.id, source, texts, keys)
-            stored = [self._folder.holds(chunk.key, chunk.digest_key) for chunk in chunks]
-        return SplitDocument(requests, stored, replaced=record is not None and not record.source.startswith(text_hash))
-
-    def _count_tokens(self, text: str) -> int:
-        """Count tokens for the splitter. It tries ever larger pieces, so one that cannot fit is not tokenized."""
-        assert self._processor.tokenizer is not None
-        if len(text) > MAX_CHARACTERS_PER_TOKEN * self._chunk_tokens:
-            return len(text)
-        return len(self._processor.tokenizer.chunk(text))
+    def _split_and_record(self, document: SourceDocument) -> LookedUp:
+        """Split a document, write its record, and look its chunks up in the store."""
+        split = self._recorder.split(document, self._records.get_unless_damaged(document.id))
+        if not self._options.dry_run:
+            self._recorder.record(split)
+        chunks = [request.chunks[0] for request in split.requests]
+        return LookedUp(split, stored=[self._folder.holds(chunk.key, chunk.digest_key) for chunk in chunks])
 
     def _encode(self, requests: Iterator[Request]) -> None:
         """Step the loop, with enough requests in flight to fill its batches, until every chunk is in the store."""
@@ -280,11 +262,15 @@ class Indexer:
                     raise_first_error([handle])
                     encoded_tokens += len(handle.request.prompt.ids)
                 self._tiers.raise_write_error()
+                with files.reporting_errors("write to the store", self._folder):
+                    self._recorder.publish_if_due()
                 if encoded_tokens and perf_counter() > last_logged + PROGRESS_SECONDS:
                     last_logged = perf_counter()
                     self._log_progress(encoded_tokens, seconds=last_logged - started)
         finally:
             loop.cancel(list(in_flight))
+        with files.reporting_errors("write to the store", self._folder):
+            self._recorder.publish()
         self._tiers.flush()
 
     def _log_progress(self, encoded_tokens: int, seconds: float) -> None:
@@ -332,7 +318,3 @@ class Indexer:
         self._counts["failed"] += 1
         if self._counts["failed"] <= MAX_LOGGED_ERRORS:
             log.warning("%s", message)
-
-
-def _hash(text: str) -> bytes:
-    return hashlib.sha256(text.encode()).digest()[:16]
