@@ -10,7 +10,7 @@ import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
-from time import perf_counter
+from time import perf_counter, process_time
 
 import numpy as np
 
@@ -79,13 +79,17 @@ def search(store: str, documents: int, prompt_tokens: int) -> None:
     for name, prompts in cases.items():
         times = []
         tokens = 0
+        processor_seconds = process_time()
         for prompt in prompts:
             started = perf_counter()
             found = watcher.find(prompt, "")
             times.append(1000 * (perf_counter() - started))
             tokens += sum(each.stop - each.start for each in found)
-        share = tokens / (PROMPTS * prompt_tokens)
-        print(f"{name}: median {statistics.median(times):.1f} ms, longest {max(times):.1f} ms, {share:.1%} found")
+        processor_seconds = process_time() - processor_seconds
+        print(
+            f"{name}: median {statistics.median(times):.1f} ms, longest {max(times):.1f} ms, "
+            f"{1000 * processor_seconds / PROMPTS:.1f} ms of CPU each, {tokens / (PROMPTS * prompt_tokens):.1%} found"
+        )
     added = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_before
     print(f"peak memory added: {added * 1024 / 1e6:.0f} MB")  # Linux counts in KiB
 

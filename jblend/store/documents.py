@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, cast
 from jblend import errors
 from jblend.errors import JblendError
 from jblend.host.hashing import tagged_hash
-from jblend.store.filesystem import FileInfo
+from jblend.store.filesystem import PARTIAL_NAME, FileInfo
 from jblend.store.folder import Folder, chunk_name
 from jblend.store.memory import ChunkCache
 
@@ -181,10 +181,14 @@ class Documents:
     def remove(self, id: str, retire: bool = True) -> None:
         """Delete a document's record. With `retire`, an id of the form ID#N never comes to mean a chunk of ID."""
         file_system = self.folder.file_system
+        name = record_name(id, self.owner)
         with self.folder.catalog.locked():
             if retire and CHUNK_ID.fullmatch(id):
-                file_system.write_atomically(record_name(id, self.owner) + RETIRED, b'{"version": 1}')
-            file_system.remove(record_name(id, self.owner))
+                file_system.write_atomically(name + RETIRED, b'{"version": 1}')
+            for file in file_system.list_subfolder(name.rpartition("/")[0]):
+                if file.name.startswith(name) and PARTIAL_NAME.fullmatch(file.name):  # a killed writer's copy
+                    file_system.remove(file.name)
+            file_system.remove(name)
 
     def taken_names(self) -> set[str]:
         """Return the record names of all the ids that name a document, or are retired."""

@@ -60,12 +60,11 @@ def _find_seeds(
     hashes: UInt[np.ndarray, " windows"], positions: Int[np.ndarray, " windows"], segment: Segment, number: int
 ) -> _Seeds:
     """Look up the prompt's windows, which have these sorted hashes and positions, in one segment."""
-    table = segment.window_hashes
-    first_rows = table.searchsorted(hashes)
-    hits = np.flatnonzero(table.take(first_rows, mode="clip") == hashes) if len(table) else first_rows[:0]
-    counts = table.searchsorted(hashes[hits], "right") - first_rows[hits]
-    places = segment.window_places[ranges(first_rows[hits], counts)].astype(np.int64)
-    positions = np.repeat(positions[hits], counts)
+    candidates = np.flatnonzero(segment.may_have(hashes))
+    first_rows = segment.window_hashes.searchsorted(hashes[candidates])
+    counts = segment.window_hashes.searchsorted(hashes[candidates], "right") - first_rows
+    places = segment.window_places[ranges(first_rows, counts)].astype(np.int64)
+    positions = np.repeat(positions[candidates], counts)
 
     # The hits of one match have the same shift between the prompt and the segment, and follow each other by a stride.
     order = np.lexsort((positions, places - positions))

@@ -26,6 +26,7 @@ STRIDE = 8  # a chunk has a window at every so many tokens
 HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 MAX_PLACES = 8  # of one window in one segment: text that repeats more often is found at its first places only
+FILTER_BITS = 4  # the filter has 2**4 bits or more for each window, so few absent ones pass it
 KEY_BYTES = 32
 
 
@@ -112,6 +113,11 @@ class Segment:
     def stamp_by_key(self) -> dict[bytes, int]:
         return {key.tobytes(): stamp for key, stamp in zip(self.document_keys, self.stamps.tolist(), strict=True)}
 
+    def may_have(self, hashes: UInt[np.ndarray, " windows"]) -> Bool[np.ndarray, " windows"]:
+        """Rule out most of the hashes that `window_hashes` lacks, far more cheaply than a binary search would."""
+        slots = self._filter_slots(hashes)
+        return (self._filter.take(slots >> 3) >> (slots & 7) & 1).astype(bool)
+
     def entries(self) -> Iterator[IndexEntry]:
         """Yield the documents that `build` was given."""
         lengths = np.diff(self.chunk_starts)
@@ -133,6 +139,20 @@ class Segment:
             if np.array_equal(chunk.ids, wanted):
                 return chunk
         return None
+
+    @cached_property
+    def _filter(self) -> UInt[np.ndarray, " bytes"]:
+        """A bit for each value of a hash's highest bits, which is set if any window has that value."""
+        is_set = np.zeros(2**self._filter_bits, bool)
+        is_set[self._filter_slots(self.window_hashes)] = True
+        return np.packbits(is_set, bitorder="little")
+
+    @property
+    def _filter_bits(self) -> int:
+        return len(self.window_hashes).bit_length() + FILTER_BITS
+
+    def _filter_slots(self, hashes: UInt[np.ndarray, " windows"]) -> Int[np.ndarray, " windows"]:
+        return (hashes >> np.uint64(64 - self._filter_bits)).view(np.int64)
 
 
 class IndexedChunk(NamedTuple):

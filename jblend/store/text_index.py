@@ -112,7 +112,7 @@ class TextIndex:
                 self._file_system.remove(name)
 
         new = {}
-        outdated = set()
+        outdated: set[str] = set()
         for entry in entries:
             stamps = {
                 name: segment.stamp_by_key[entry.key]

@@ -171,7 +171,7 @@ def test_a_running_engine_follows_what_another_adds_replaces_and_removes(index, 
     assert found_two_seconds_later() == []
 
 
-def test_rm_leaves_nothing_under_any_salt_or_model(index, new_engine, store, monkeypatch):
+def test_rm_leaves_nothing_under_any_salt_or_model(index, new_engine, store):
     index({"note": NOTE, "memo": MEMO})
     index({"note": NOTE}, cache_salt="x")
     other = new_engine(store=store, detect_documents=True, preamble=(40, 41))
@@ -179,8 +179,9 @@ def test_rm_leaves_nothing_under_any_salt_or_model(index, new_engine, store, mon
     assert encoded_for(other, question=f"Is '{NOTE[3:]}' true?") > 0
     other.flush()
     (segment,) = [path for path in holders(store, other, MEMO) if "index" in path.parts]
-    shutil.copy(segment, f"{segment}.{'0' * 16}.partial")  # as a killed writer leaves it
-    assert len(holders(store, other, NOTE)) == 7  # the record, three of KV, two segments and that copy
+    for path in (segment, store / record_name("note")):
+        shutil.copy(path, f"{path}.{'0' * 16}.partial")  # as a killed writer leaves it
+    assert len(holders(store, other, NOTE)) == 8  # the record, three of KV, two segments and those copies
     upkeep.remove(Folder.open(str(store)), ["note"])
     assert holders(store, other, NOTE) == [] and found_in(new_engine(store=store), MEMO) == [MEMO]
 

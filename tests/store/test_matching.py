@@ -133,7 +133,7 @@ def test_adding_merges_replaces_and_skips_what_is_there(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("is_url", [False, True])
 def test_writers_at_once_lose_nothing(is_url, tmp_path, remote):
-    url = f"file://{tmp_path}" if not is_url else remote[0]
+    url = remote[0] if is_url else tmp_path
     barrier = threading.Barrier(3)
 
     def write(first):

@@ -92,7 +92,10 @@ def test_index_then_answer_by_id_then_remove_within_a_quota(new_engine, engine, 
     done = other.generate(Prompt(documents=[{"id": "ferry.txt"}], question="When?"), FEW)
     assert_same(done, engine.generate(Prompt(documents=["The ferry leaves at noon."], question="When?"), FEW))
     assert done.usage.encoded == 0 and not any(upkeep.verify(Folder.open(url)))
+    finder = new_engine(store=url, detect_documents=True)
+    assert len(finder.tokenize(Prompt(question="The ferry leaves at noon. When?")).chunks) == 1
     other.remove_documents(["ferry.txt"])
+    assert upkeep.stats(Folder.open(url)).index_bytes == 0
     upkeep.collect_garbage(Folder.open(url), unlisted=True)
     assert upkeep.stats(Folder.open(url))[:3] == (0, 0, 0)
     with pytest.raises(JblendError, match="has no document"):

@@ -63,7 +63,7 @@ class Recorder:
         self._link_tokens = _link_tokens_of(self._folder) if link_tokens is None else link_tokens
         self._has_saved_link_tokens = False
         self._unpublished: list[IndexEntry] = []
-        self._last_published = monotonic()
+        self._publish_at = monotonic() + PUBLISH_SECONDS
         self._removal = self._folder.read_settings().removal  # as it was before any of `_unpublished` was recorded
         self._lock = threading.Lock()
 
@@ -107,13 +107,14 @@ class Recorder:
         self._unpublished.append(document.entry)
 
     def publish_if_due(self) -> None:
-        if monotonic() - self._last_published >= PUBLISH_SECONDS:
+        if monotonic() >= self._publish_at:
             self.publish()
 
     def publish(self) -> None:
         """Add the recorded documents to the text index. No other thread may be recording."""
         if not self._unpublished:
             return
+        started = monotonic()
         entries = self._unpublished
         self._unpublished = []
         index = self._corpus.indexes.index(self._salt)
@@ -123,7 +124,8 @@ class Recorder:
             self._removal = removal
             index.remove({entry.key for entry in entries if self._records.get_by_key(entry.key) is None})
         self._corpus.expire()
-        self._last_published = monotonic()
+        # Replacing a document rewrites a segment, so a corpus that has changed throughout is published less often.
+        self._publish_at = monotonic() + max(PUBLISH_SECONDS, 2 * (monotonic() - started))
 
     def _save_link_tokens(self) -> None:
         """Before the first record, note in the store's settings how its documents are linked from now on."""
