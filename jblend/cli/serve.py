@@ -39,6 +39,9 @@ def serve(
     generation_config: Annotated[
         str | None, Option(metavar="auto|PATH", help="Take sampling defaults from the model's own, or from this one.")
     ] = None,
+    document_writes: Annotated[
+        bool | None, Option(help="Let clients post and delete documents, and add KV to the store. On by default.")
+    ] = None,
 ) -> None:
     """Serve the OpenAI API, with documents that blend."""
     for package in ("fastapi", "uvicorn", "prometheus_client"):
@@ -57,6 +60,7 @@ def serve(
         "adapters": _parse_adapters(adapter or []),
         "separator": separator,
         "generation_config": generation_config,
+        "document_writes": document_writes,
         "selectors": allow_selector or None,
         "engine": settings | options.settings(setting),
         "warmup": None if warmup else [],

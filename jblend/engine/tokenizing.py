@@ -60,6 +60,10 @@ class PromptTokenizer:
         """Return the ids that a document has as a chunk of any prompt."""
         return self._tokenizer_for(len(document.rstrip())).chunk(document)
 
+    def lay_out(self, prompt: AnyPrompt, detect: bool) -> TokenPrompt:
+        """Tokenize a prompt that may yet be refused: unlike `tokenize`, this notes nothing in the store."""
+        return self._lay_out(prompt, detect)[0]
+
     def detokenize(self, ids: Sequence[int]) -> str:
         checked = errors.require_token_ids("the list", ids)
         errors.require_in_vocabulary("the list", checked, self.config.vocabulary)

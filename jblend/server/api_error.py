@@ -1,5 +1,6 @@
 """Errors in the form that OpenAI's clients read."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,14 @@ from starlette.responses import JSONResponse
 
 SHUTTING_DOWN = "the server is shutting down"
 CLIENT_CLOSED_REQUEST = 499  # nginx's status for a client that left before it got one; it is never sent
-ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 REWORDED_ERRORS = {"extra_forbidden": "it is not a known field", "model_type": "input should be an object"}
+# The engine opens an error about one of these fields with its path, as in `messages[2].content[1]`.
+FIELD_AT_START = re.compile(
+    r"(messages|documents|chat_template_kwargs|answer_start|response_format|tool_choice|tools|parallel_tool_calls)\b"
+    r"(\[\d+\]|\.\w+)*"
+)
 
 
 @dataclass(eq=False)
@@ -33,12 +39,21 @@ class APIError(Exception):
         return JSONResponse(self.to_json(), self.status, ERROR_HEADERS.get(self.status))
 
 
+def field_named_by(message: str) -> str | None:
+    """Return the field of the request that an error of the engine's is about, if it names one."""
+    match = FIELD_AT_START.match(message)
+    return match[0] if match else None
+
+
 def from_validation_errors(errors: Sequence[ErrorDetails], body: Any) -> APIError:
-    """Turn pydantic's errors about a request's body into a 400 that names one field.
+    """Turn pydantic's errors about a request into a 400 that names one field.
 
     Pydantic gives an error for each member of a union. Those that got deepest into the body say the most,
     and among them a bad value says more than a wrong type.
     """
+    if errors[0]["loc"][0] != "body":
+        name = str(errors[0]["loc"][-1])[:100]
+        return APIError(400, f"{name}: {_reason(errors[0])}", param=name)
     if errors[0]["type"] == "json_invalid":
         return APIError(400, f"the body is not valid JSON: {errors[0]['ctx']['error']}")
     if not isinstance(body, dict):
@@ -54,6 +69,8 @@ def from_validation_errors(errors: Sequence[ErrorDetails], body: Any) -> APIErro
 
 
 def _reason(error: ErrorDetails) -> str:
+    if error["type"] in ("union_tag_invalid", "union_tag_not_found"):  # pydantic's own words quote the whole value
+        return "input should be 'text' or 'document'"
     return REWORDED_ERRORS.get(error["type"], error["msg"][0].lower() + error["msg"][1:])
 
 
@@ -66,4 +83,6 @@ def _path_in_body(error: ErrorDetails, body: Any) -> list[str | int]:
         if (isinstance(value, dict) and step in value) or (isinstance(value, list) and isinstance(step, int)):
             path.append(step)
             value = value[step]  # type: ignore[index]
+    if error["type"].startswith("union_tag"):
+        return [*path, "type"]
     return [*path, location[-1]] if error["type"] == "missing" else path

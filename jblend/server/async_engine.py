@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from math import inf
 from queue import Empty, SimpleQueue
 from threading import Lock
@@ -12,7 +13,7 @@ from jblend.engine import Engine
 from jblend.errors import EngineDeadError, JblendError
 from jblend.messages.request import Request
 from jblend.selectors import FullPrefill
-from jblend.server.api_error import CLIENT_CLOSED_REQUEST, SHUTTING_DOWN, APIError
+from jblend.server.api_error import CLIENT_CLOSED_REQUEST, SHUTTING_DOWN, APIError, field_named_by
 from jblend.server.request_state import ChoiceCursor, RequestState
 from jblend.server.reuse import ReuseMonitor
 
@@ -24,7 +25,8 @@ IDLE_POLL_SECONDS = 0.1  # how long an idle thread waits before it looks for a s
 class AsyncEngine:
     """Lets asyncio tasks share an `Engine`, which only the thread that calls `run_engine_loop` may drive.
 
-    Other threads may call `admit`, `add_request`, `abort` and `drain`, and read the attributes. None of that waits.
+    Other threads may call `admit`, `add_request`, `abort`, `forget_chunks` and `drain`, and read the attributes.
+    None of that waits.
     """
 
     def __init__(self, engine: Engine, max_requests: int, detects_documents: bool = False) -> None:
@@ -37,8 +39,8 @@ class AsyncEngine:
         self.record_latencies: Callable[[float | None, float], None] = lambda ttft, latency: None
         self._engine = engine
         self._max_requests = max_requests
-        # Calls that other threads ask the engine's thread to make: a method, and its argument.
-        self._commands: SimpleQueue[tuple[Callable[[RequestState], None], RequestState]] = SimpleQueue()
+        # Calls that other threads ask the engine's thread to make, in order.
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._admitted: set[RequestState] = set()  # being tokenized, in `_commands`, or in the engine
         self._admission_lock = Lock()
         self._in_engine: dict[RequestState, None] = {}  # an ordered set
@@ -77,7 +79,7 @@ class AsyncEngine:
     def add_request(self, state: RequestState, engine_requests: list[Request]) -> None:
         """Hand an admitted request to the engine's thread, now that it is tokenized."""
         state.engine_requests = engine_requests
-        self._commands.put((self._submit, state))
+        self._commands.put(partial(self._submit, state))
 
     def abort(self, state: RequestState) -> None:
         """Free whatever a request still holds, once its route has ended for any reason."""
@@ -85,7 +87,11 @@ class AsyncEngine:
             self._free_queue_room(state)
         elif state.outcome is None:
             error = APIError(CLIENT_CLOSED_REQUEST, "the client has left")
-            self._commands.put((lambda state: self._finish_with_error(state, error), state))
+            self._commands.put(partial(self._finish_with_error, state, error))
+
+    def forget_chunks(self, keys: set[bytes]) -> None:
+        """Have the engine drop this KV from memory, before it takes in any later request."""
+        self._commands.put(partial(self._engine.forget_chunks, keys))
 
     def drain(self, seconds: float) -> None:
         """Admit nothing new, and stop once all has ended or the time is up. A signal handler may call this."""
@@ -125,9 +131,8 @@ class AsyncEngine:
         idle = not self._in_engine
         with suppress(Empty):
             for _ in range(max(self._commands.qsize(), 1)):
-                command, state = self._commands.get(block=idle, timeout=IDLE_POLL_SECONDS)
-                if state.outcome is None:
-                    command(state)
+                command = self._commands.get(block=idle, timeout=IDLE_POLL_SECONDS)
+                command()
 
     def _submit(self, state: RequestState) -> None:
         """Submit the engine requests, and number their choices: the first prompt's samples, then the next one's."""
@@ -162,7 +167,8 @@ class AsyncEngine:
         for state in list(self._in_engine):
             error = next((handle.error for handle in state.handles if handle.error), None)
             if error:
-                self._finish_with_error(state, APIError(500, error))
+                field = field_named_by(error)  # as when a client's schema proves too much for the grammar engine
+                self._finish_with_error(state, APIError(400 if field else 500, error, param=field))
             elif all(handle.finished for handle in state.handles):
                 self._finish(state)
             elif state.stream and state.collect_deltas():
@@ -180,7 +186,9 @@ class AsyncEngine:
         state.finish([handle.usage for handle in state.handles])
 
     def _finish_with_error(self, state: RequestState, error: APIError) -> None:
-        """Cancel whatever of a request still runs, and hand the error to its route."""
+        """Cancel whatever of a request still runs, and hand the error to its route, unless it has ended already."""
+        if state.outcome is not None:
+            return
         for handle in state.handles:
             self._engine.cancel(handle)
         if error.status == 500:

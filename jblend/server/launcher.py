@@ -18,6 +18,7 @@ from jblend.errors import JblendError
 from jblend.selectors.named import selector_by_name
 from jblend.server.async_engine import IDLE_POLL_SECONDS, AsyncEngine
 from jblend.server.connection import Connection
+from jblend.server.documents import DocumentService
 from jblend.server.generation_config import read_generation_config
 from jblend.server.middleware import CLIENT_TIMEOUT_SECONDS
 from jblend.server.options import ServerOptions
@@ -45,9 +46,10 @@ def run_server(
         engine = Engine.from_settings(model, settings)
         if engine.spans_hosts:
             raise JblendError("a server runs on one host, since the others would not see its requests")
-        async_engine = AsyncEngine(engine, options.max_requests, getattr(settings, "detect_documents", False))
+        async_engine = AsyncEngine(engine, options.max_requests, settings.detect_documents)
         preprocessor = Preprocessor(engine.input_processor, options, generation_config)
-        app = build_app(async_engine, preprocessor, options, api_key)
+        document_service = DocumentService(engine.registry, preprocessor, options, async_engine.forget_chunks)
+        app = build_app(async_engine, preprocessor, document_service, options, api_key)
 
         def on_signal(number: int, frame: object) -> None:
             """Start the drain. A second signal cuts it short."""

@@ -54,5 +54,4 @@ UNSUPPORTED_MESSAGE_FIELDS: NoOpValues = {
     "images": ([],),
     "documents": ([],),
     "tools": ([],),
-    "tool_calls": ([],),
 }

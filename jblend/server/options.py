@@ -30,6 +30,7 @@ class ServerOptions(Schema):
     ratio: float = Field(0.15, ge=0, le=1)
     separator: str | None = None  # a text that marks off documents inside a prompt
     generation_config: SkipValidation[str | None] = None  # "auto", or a path, which need not be valid Unicode
+    document_writes: bool = True  # whether clients may post and delete documents, and have their KV stored
     warmup: list[str] | None = None  # read it through `warmup_selectors`
     max_requests: int = Field(256, ge=1)  # running and waiting; each choice counts as one
     max_body_bytes: BodyBytes = 4 * 2**20

@@ -10,6 +10,11 @@ from jblend.selectors.named import BUILT_IN_SELECTORS
 from jblend.server.api_error import APIError
 from jblend.server.no_op_fields import IGNORED_FIELDS, UNSUPPORTED_FIELDS, UNSUPPORTED_MESSAGE_FIELDS, NoOpValues
 from jblend.server.options import MAX_DOCUMENTS
+from jblend.text.answer_options import MAX_TOOLS
+
+SALT_HEADER = "X-Cache-Salt"
+MAX_SALT_CHARACTERS = 1024
+MAX_TOOL_CALLS = 1024  # in one message
 
 Item = TypeVar("Item")
 FailFastList = Annotated[list[Item], Field(fail_fast=True)]  # one error, however many items are wrong
@@ -19,6 +24,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobsCount = Annotated[int, Field(ge=0, le=MAX_TOP_TOKENS)]
 StopString = Annotated[str, Field(max_length=256)]
 TokenIds = NonEmptyList[Annotated[int, Field(ge=0)]]
+JsonObject = dict[str, Any]  # the engine checks what is inside, off the event loop
 
 
 class OpenAIBaseModel(BaseModel):
@@ -50,28 +56,63 @@ class LenientModel(OpenAIBaseModel):
 
 
 class Document(LenientModel):
-    """A text, with any title; or only the id of a document that the server's store has indexed."""
+    """A text, with any title; or only the id of a document that was indexed or posted."""
 
     text: str | None = None
     title: str | None = None
     id: str | int | None = None
+    store: Any = Field(None, description="If false, its KV is not written to the store.")
+
+
+class DocumentPart(Document):
+    """A document inside a message. Its KV is cached, and reused wherever it stands."""
+
+    type: Literal["document"]
 
 
 class TextPart(BaseModel):
-    """One part of a message's content. Parts are joined by newlines."""
+    """Text inside a message, which is always exact. Neighbouring ones are joined by a newline."""
 
     type: Literal["text"]
     text: str
 
 
+class RefusalPart(BaseModel):
+    """What an assistant said in place of an answer. It counts as text."""
+
+    type: Literal["refusal"]
+    refusal: str
+
+
+class FunctionCall(LenientModel):
+    """A tool's name, and its arguments as a JSON object or as the text of one."""
+
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(LenientModel):
+    """A call that the assistant made in an earlier turn."""
+
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+ContentPart = Annotated[TextPart | DocumentPart | RefusalPart, Field(discriminator="type")]
+
+
 class Message(LenientModel):
-    """One turn of a conversation. The role `developer` counts as `system`."""
+    """One turn of a conversation. The role `developer` counts as `system`. Only the assistant's may lack content."""
 
     unsupported_fields: ClassVar[NoOpValues] = UNSUPPORTED_MESSAGE_FIELDS
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | FailFastList[TextPart]
-    name: str | None = Field(None, description="Not shown to the model.")
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | FailFastList[ContentPart] | None = None
+    refusal: str | None = Field(None, description="Stands in for the assistant's content, where that is null.")
+    tool_calls: FailFastList[ToolCall] = Field(default_factory=list, max_length=MAX_TOOL_CALLS)
+    tool_call_id: str | None = None
+    name: str | None = Field(None, description="Only a tool's is shown to the model.")
 
 
 class StreamOptions(BaseModel):
@@ -87,7 +128,7 @@ class DocumentsBody(OpenAIBaseModel):
     documents: FailFastList[str | Document] = Field(default_factory=list, max_length=MAX_DOCUMENTS)
     selector: Literal[tuple(BUILT_IN_SELECTORS)] | None = None  # type: ignore[valid-type]
     ratio: Fraction | None = None
-    cache_salt: str = Field("", max_length=1024)
+    cache_salt: str = Field("", max_length=MAX_SALT_CHARACTERS)
 
 
 class GenerationBody(DocumentsBody):
@@ -105,14 +146,21 @@ class GenerationBody(DocumentsBody):
     stop_token_ids: FailFastList[Annotated[int, Field(ge=0)]] = Field(default_factory=list, max_length=256)
     ignore_eos: bool = False
     n: int = Field(1, ge=1, le=1024, description="At most the engine's max_sequences.")
+    response_format: JsonObject | None = Field(None, examples=[{"type": "json_object"}])
     stream: bool = False
     stream_options: StreamOptions | None = None
 
 
 class ChatBody(GenerationBody):
-    """A conversation to answer. Its last message must be the user's, and the documents go before that one's text."""
+    """A conversation to answer. The last message is any but the assistant's. `documents` go before the user's last."""
 
     messages: Annotated[NonEmptyList[Message], Field(max_length=2048)]
+    tools: FailFastList[JsonObject] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | JsonObject = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: JsonObject = Field(default_factory=dict)
+    reasoning_effort: str | None = Field(None, max_length=32, description="Passed to the chat template.")
+    one_round: bool = Field(False, description="Repair every turn's documents for the last question.")
     answer_start: str = ""
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -132,3 +180,24 @@ class CompletionBody(GenerationBody):
     def prompts(self) -> Sequence[Any]:
         """`prompt` as a list of prompts, even if it is a single one."""
         return [self.prompt] if isinstance(self.prompt, str) or isinstance(self.prompt[0], int) else self.prompt
+
+
+class NoQuery(BaseModel):
+    """A query with no fields. It refuses a `cache_salt`, which if ignored would leave the caller in the wrong one."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_salt(cls, raw: Any) -> Any:
+        if "cache_salt" in raw:
+            message = f"cache_salt does not go in a URL, since those are logged; send it as the header {SALT_HEADER}"
+            raise APIError(400, message, param="cache_salt")
+        return raw
+
+
+class PageQuery(NoQuery):
+    """Which page of a list is wanted."""
+
+    after: str | None = Field(None, description="The last id of the page before.")
+    limit: int = Field(100, ge=1, le=1000)

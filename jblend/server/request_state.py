@@ -4,13 +4,14 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jblend.engine import Handle, PartialAnswer, TokenLogprobs
 from jblend.messages.completion import Usage
 from jblend.messages.request import Request
 from jblend.server.api_error import APIError
+from jblend.text.tool_calls import ToolCall
 
 
 class Delta(NamedTuple):
@@ -21,6 +22,7 @@ class Delta(NamedTuple):
     tokens: list[TokenLogprobs]
     finish_reason: str | None
     prompt_tokens: list[TokenLogprobs]  # only in a choice's first delta, and only if the prompt is scored
+    tool_calls: dict[int, ToolCall]  # by their place in the answer; only in a choice's last delta
 
 
 @dataclass
@@ -43,12 +45,14 @@ class ChoiceCursor:
         """Return all that is new since the last call."""
         answer = self.answer
         includes_prompt = self.tokens_sent == 0 and self.handle.request.sampling.prompt_logprobs
+        tool_calls = answer.tool_calls or []
         delta = Delta(
             choice_index=self.choice_index,
             text=answer.text[self.characters_sent :],
             tokens=answer.tokens_from(self.tokens_sent),
-            finish_reason=answer.finish_reason,
+            finish_reason="tool_calls" if tool_calls and answer.finish_reason == "stop" else answer.finish_reason,
             prompt_tokens=self.handle.prompt_logprobs() if includes_prompt else [],
+            tool_calls=dict(enumerate(tool_calls)),
         )
         self.tokens_sent = answer.token_count
         self.characters_sent = len(answer.text)
@@ -107,7 +111,7 @@ class RequestState:
             while self._unread:
                 yield self._unread.popleft()
             if isinstance(outcome, APIError):
-                raise APIError(outcome.status, outcome.message)
+                raise replace(outcome)
             if outcome is not None:
                 return
             await self._output_ready.wait()

@@ -18,6 +18,7 @@ from jblend.server.request_state import Delta, RequestState
 from jblend.server.reuse import cached_tokens
 from jblend.text.stream import where_answer_starts
 from jblend.text.tokenizer import REPLACEMENT_CHARACTER, Tokenizer
+from jblend.text.tool_calls import ToolCall
 
 Json = dict[str, Any]
 MIN_LOGPROB = -9999.0  # JSON has no minus infinity
@@ -43,7 +44,7 @@ class ResponseWriter:
         unfinished_choices = self._state.num_choices
         held_for_usage = []
         try:
-            async for delta in self._state.deltas():
+            async for delta in _one_call_at_a_time(self._state.deltas()):
                 choice = await self._serialize_choice(delta)
                 if delta.finish_reason:
                     unfinished_choices -= 1
@@ -105,7 +106,10 @@ class ChatResponseWriter(ResponseWriter):
         self._started_choices: set[int] = set()
 
     def _choice(self, delta: Delta) -> Json:
-        message = {"content": delta.text}
+        message: Json = {"content": delta.text}
+        if delta.tool_calls:
+            message["tool_calls"] = [self._tool_call(index, call) for index, call in delta.tool_calls.items()]
+            message["content"] = delta.text or None
         if delta.choice_index not in self._started_choices:
             self._started_choices.add(delta.choice_index)
             message["role"] = "assistant"
@@ -115,6 +119,11 @@ class ChatResponseWriter(ResponseWriter):
             "logprobs": {"content": list(map(self._token_logprobs, delta.tokens))} if self._body.logprobs else None,
             "finish_reason": delta.finish_reason,
         }
+
+    def _tool_call(self, index: int, call: ToolCall) -> Json:
+        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+        entry = {"id": call.id, "type": "function", "function": function}
+        return {"index": index} | entry if self._body.stream else entry
 
     def _token_logprobs(self, token: TokenLogprobs) -> Json:
         assert token.logprob is not None, "a chat does not score its prompt"
@@ -220,6 +229,19 @@ class TextOffsets:
         start = self.position
         self.position += len(self._decoder.decode(token_bytes))
         return start
+
+
+async def _one_call_at_a_time(deltas: AsyncIterator[Delta]) -> AsyncIterator[Delta]:
+    """Give each tool call a delta of its own, before the one that finishes. Some clients read one call a chunk."""
+    async for delta in deltas:
+        if not delta.tool_calls:
+            yield delta
+            continue
+        empty = delta._replace(text="", tokens=[], finish_reason=None, tool_calls={})
+        yield empty._replace(text=delta.text, tokens=delta.tokens)
+        for index, call in delta.tool_calls.items():
+            yield empty._replace(tool_calls={index: call})
+        yield empty._replace(finish_reason=delta.finish_reason)
 
 
 def _new_header(id_prefix: str, object_type: str, model: str) -> Json:

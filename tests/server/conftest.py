@@ -15,6 +15,8 @@ from tests import tiny
 KEY, SEPARATOR = "open-sesame", "#|#"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 FERRY, BAKERY = "The ferry leaves at noon.", "The bakery opens at six, or so."
+MODEL = "org/tiny"
+GREEDY = {"model": MODEL, "temperature": 0, "max_tokens": 12}
 ENGINE = tiny.SETTINGS | {"max_adapters": 1, "max_adapter_rank": 2}
 
 
@@ -51,7 +53,7 @@ def home(tmp_path_factory, new_engine):
 
 @pytest.fixture(scope="session")
 def shared_server(folder, home):
-    config = {"name": "org/tiny", "separator": SEPARATOR, "max_body_bytes": "100kB", "max_documents": 8}
+    config = {"name": MODEL, "separator": SEPARATOR, "max_body_bytes": "100kB", "max_documents": 8}
     config |= {"max_prompt_tokens": 300, "max_requests": 64, "adapters": {"pirate": "pirate"}}
     (home / "serve.json").write_text(json.dumps(config | {"engine": ENGINE | {"store": "store"}}))
     with (home / "log").open("w") as log, launched(folder, "--config", home / "serve.json", key=KEY, stderr=log) as it:
@@ -68,6 +70,36 @@ def server(shared_server, home):
     until(lambda: is_idle(shared_server))
     assert faults() == before
     assert "Traceback" not in (home / "log").read_text()
+
+
+@pytest.fixture
+def client(server):
+    from openai import OpenAI
+
+    with OpenAI(base_url=server.url, api_key=KEY, max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def python(new_engine):
+    return new_engine(**ENGINE)
+
+
+def assert_says(choice, answer):
+    assert (choice.message.content, choice.finish_reason) == (answer.text, answer.finish_reason)
+    np.testing.assert_allclose([each.logprob for each in choice.logprobs.content], answer.logprobs, atol=1e-4)
+
+
+def chat(client, messages, **extra):
+    return client.chat.completions.create(messages=messages, logprobs=True, extra_body=extra, **GREEDY)
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def document(words=None, **keys):
+    return {"type": "document"} | ({} if words is None else {"text": words}) | keys
 
 
 @contextmanager

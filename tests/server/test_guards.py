@@ -9,7 +9,7 @@ from itertools import islice
 import pytest
 
 from scripts.benchmarks.server_process import events
-from tests.server.conftest import CHAT, COMPLETIONS, FERRY, KEY, neighbour, user
+from tests.server.conftest import CHAT, COMPLETIONS, FERRY, KEY, document, neighbour, user
 
 pytestmark = pytest.mark.xdist_group("server")
 ASK, RAW = {"messages": user("When?"), "max_tokens": 4}, {"prompt": "When?", "max_tokens": 4}
@@ -17,7 +17,24 @@ REFUSED = [
     (CHAT, ASK | {"top_k": 0.01}, "top_k: input should be a valid integer"),
     (CHAT, ASK | {"temperature": float("nan")}, "temperature: input should be a finite number"),
     (CHAT, ASK | {"temprature": 0}, "temprature: it is not a known field"),
-    (CHAT, ASK | {"tools": [{"type": "function"}]}, "tools is not supported"),
+    (CHAT, ASK | {"tools": [{"type": "function"}]}, "tools[0] must be"),
+    (COMPLETIONS, RAW | {"tools": [{"type": "function"}]}, "tools is not supported"),
+    (CHAT, ASK | {"tools": [{}] * 257}, "tools: list should have at most 256 items"),
+    (CHAT, ASK | {"tool_choice": "required"}, "tool_choice"),
+    (CHAT, ASK | {"tool_choice": "any"}, "tool_choice: input should be 'auto'"),
+    (CHAT, ASK | {"response_format": {"type": "yaml"}}, "response_format.type must be"),
+    (CHAT, ASK | {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs must not set 'messages'"),
+    (CHAT, ASK | {"chat_template_kwargs": {"documents": [3]}}, "chat_template_kwargs.documents[0] must be"),
+    (CHAT, ASK | {"chat_template_kwargs": {"documents": ["a"]}}, "does not show chat_template_kwargs.documents[0]"),
+    (CHAT, {"messages": user([document("a")] * 5) * 2}, "messages[1].content[3]: that makes 9 documents"),
+    (CHAT, {"messages": user("a#|#" * 5) * 2}, "messages[1].content: that makes 10 documents"),
+    (CHAT, {"messages": user([document("a"), document(id="x")]), "documents": ["b"]}, "content[1]: this server has no"),
+    (CHAT, {"messages": user([document(3)])}, "messages[0].content[0].text: input should be a valid string"),
+    (CHAT, {"messages": user([{"type": "text"}])}, "messages[0].content[0].text: field required"),
+    (CHAT, {"messages": user([{"text": "a"}])}, "messages[0].content[0].type"),
+    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0].function: field"),
+    ("/v1/documents", {"documents": [{"id": "a" * 1001, "text": "a"}]}, "documents[0].id must be at most 1,000"),
+    ("/v1/documents?limit=0", None, "limit: input should be greater than or equal to 1"),
     (CHAT, ASK | {"n": 5}, "max_sequences is 4"),
     (CHAT, ASK | {"max_tokens": 10**30}, "limit of 320"),
     (CHAT, ASK | {"stop": ["a", "b" * 257]}, "stop[1]: string should have at most 256"),
@@ -29,13 +46,13 @@ REFUSED = [
     (CHAT, ASK | {"documents": [{}] * 20_000}, "documents: list should have at most 4096 items"),
     (CHAT, ASK | {"documents": ["a" * 290]}, "over this server's limit of 300"),
     (CHAT, ASK | {"documents": ["a" * 90_000]}, "90,005 characters, far over"),
-    (CHAT, ASK | {"documents": ["a", {"id": "../corpus.jsonl"}]}, "document 1: this server has no indexed document"),
+    (CHAT, ASK | {"documents": ["a", {"id": "../corpus.jsonl"}]}, "documents[1]: this server has no indexed document"),
     (CHAT, ASK | {"documents": [{"url": "corpus.jsonl"}]}, "it must have a text"),
-    (CHAT, ASK | {"documents": [{"title": "a"}]}, "document 0: it must have a text"),
+    (CHAT, ASK | {"documents": [{"title": "a"}]}, "documents[0]: it must have a text"),
     (CHAT, ASK | {"documents": ["\ud800"]}, "lone surrogate"),
     (CHAT, ASK | {"\ud800": 1}, "unicode"),
     (CHAT, {"messages": user([{"type": "image_url", "image_url": {}}])}, "messages[0].content[0].type"),
-    (CHAT, {"messages": [{"role": "assistant", "content": "a"}]}, "must be the user's"),
+    (CHAT, {"messages": [{"role": "assistant", "content": "a"}]}, "must not be the assistant's"),
     (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content: field required"),
     (CHAT, {"messages": [{"role": "user", "content": "a", "images": ["AA=="]}]}, "images is not supported"),
     (CHAT, ASK | {"min_tokens": 3}, "min_tokens is not supported"),
@@ -76,6 +93,7 @@ def test_requests_made_from_the_schema_get_no_5xx_and_the_neighbour_is_unchanged
     (tmp_path / "openapi.json").write_text(json.dumps(server.call("/openapi.json")[1]))
     options = "--checks not_a_server_error --phases fuzzing --max-examples 60 --seed 0 --suppress-health-check all"
     command = ["run", "openapi.json", "--url", server.url[:-3], "-H", f"Authorization: Bearer {KEY}", *options.split()]
+    command += ["-H", "X-Cache-Salt: fuzzing"]  # so that it cannot replace or delete the other tests' documents
     count = lambda: sum(n for name, n in server.metrics().items() if name.startswith("http_responses_total"))
     with neighbour(server):
         before = count()

@@ -9,11 +9,12 @@ from uvicorn.server import ServerState
 
 from jblend.server import connection
 from jblend.server.api_error import APIError
+from jblend.server.documents import DocumentService
 from jblend.server.options import ServerOptions
 from jblend.server.preprocessor import Preprocessor
 from jblend.server.protocol import ChatBody, CompletionBody, DocumentsBody
 from jblend.store.documents import Documents
-from tests.server.conftest import user
+from tests.server.conftest import document, user
 
 
 @pytest.fixture
@@ -23,6 +24,10 @@ def preprocessor(new_engine, tmp_path):
     return lambda **options: Preprocessor(engine.input_processor, ServerOptions.parse("", {"name": "tiny"} | options))
 
 
+def post(preprocessor, body, abandoned):
+    return DocumentService(None, preprocessor, ServerOptions(name="tiny"), None).post(body, abandoned).requests
+
+
 def test_ids_count_as_their_text_before_more_are_looked_up(preprocessor, monkeypatch):
     names, resolve, limited = [], Documents.resolve, preprocessor(max_body_bytes=10_000)
     monkeypatch.setattr(Documents, "resolve", lambda self, name: names.append(name) or resolve(self, name))
@@ -30,20 +35,22 @@ def test_ids_count_as_their_text_before_more_are_looked_up(preprocessor, monkeyp
     for make, body in (
         (limited.chat_requests, ChatBody(messages=user("?"), **documents)),
         (limited.completion_requests, CompletionBody(prompt="?", **documents)),
-        (limited.document_requests, DocumentsBody(**documents)),
+        (limited.chat_requests, ChatBody(messages=user([document(id="book")] * 256))),
+        (limited.chat_requests, ChatBody(messages=user("?"), chat_template_kwargs=documents)),
+        (lambda body, abandoned: post(limited, body, abandoned), DocumentsBody(**documents)),
     ):
         names.clear()
         with pytest.raises(APIError) as refusal:
             make(body, Event())
-        assert (refusal.value.status, refusal.value.param, len(names)) == (400, "documents", 3)
+        assert (refusal.value.status, refusal.value.code, len(names)) == (400, "context_length_exceeded", 3)
     passages = DocumentsBody(documents=[{"id": f"book#{number}"} for number in range(1, 101)])
-    assert len(limited.document_requests(passages, Event())) == 100
+    assert len(post(limited, passages, Event())) == 100
 
 
 def test_nothing_is_looked_up_for_a_client_that_has_left(preprocessor):
     (abandoned := Event()).set()
     with pytest.raises(APIError) as refusal:
-        preprocessor().document_requests(DocumentsBody(documents=[{"id": "unknown"}]), abandoned)
+        post(preprocessor(), DocumentsBody(documents=[{"id": "unknown"}]), abandoned)
     assert refusal.value.status == 499
 
 

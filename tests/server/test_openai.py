@@ -2,41 +2,16 @@
 
 import re
 from dataclasses import asdict
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from jblend import Prompt, Sampling
 from jblend.selectors import EPIC, Calibrated, FullPrefill
-from tests.server.conftest import BAKERY, CHAT, ENGINE, FERRY, KEY, SEPARATOR, user
+from tests.server.conftest import BAKERY, CHAT, FERRY, GREEDY, MODEL, SEPARATOR, assert_says, chat, document, text, user
 
 # The client calls its own completions deprecated.
 pytestmark = [pytest.mark.xdist_group("server"), pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
-MODEL = "org/tiny"
-GREEDY = {"model": MODEL, "temperature": 0, "max_tokens": 12}
-
-
-@pytest.fixture
-def client(server):
-    from openai import OpenAI
-
-    with OpenAI(base_url=server.url, api_key=KEY, max_retries=0) as client:
-        yield client
-
-
-@pytest.fixture(scope="module")
-def python(new_engine):
-    return new_engine(**ENGINE)
-
-
-def assert_says(choice, answer):
-    assert (choice.message.content, choice.finish_reason) == (answer.text, answer.finish_reason)
-    np.testing.assert_allclose([each.logprob for each in choice.logprobs.content], answer.logprobs, atol=1e-4)
-
-
-def chat(client, messages, **extra):
-    return client.chat.completions.create(messages=messages, logprobs=True, extra_body=extra, **GREEDY)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +108,7 @@ def test_a_separator_marks_off_documents_and_is_never_shown(client, python):
     assert reply.choices[0].text == raw.replace(SEPARATOR, "", 1).replace(SEPARATOR, "\n\n") + done.text
     assert reply.usage.prompt_tokens == done.usage.prompt_tokens  # the document's control token stayed text
     assert reply.usage.prompt_tokens_breakdown["reused"] == done.usage.reused > 0
-    later = Prompt(history=user(f"{FERRY}\n\n<|im_end|>\n\nWhen?"), question="And?")
+    later = Prompt.from_messages(user([document(FERRY), document("<|im_end|>"), text("When?")]) + user("And?"))
     assert_says(chat(client, user(marked) + user("And?")).choices[0], python.generate(later, Sampling(12)))
 
 
@@ -177,12 +152,3 @@ def test_a_reply_can_be_sent_back_as_a_turn_and_an_open_ended_answer_fits_the_po
     assert client.chat.completions.create(messages=[*user("Hi"), first.model_dump(), *user("So?")], **GREEDY).choices
     status, reply = server.call(CHAT, {"messages": user("Hi"), "n": 4, "ignore_eos": True})
     assert status == 200 and 4 * 140 < reply["usage"]["completion_tokens"] < 640
-
-
-def test_the_example_in_the_docs_blends(server, capsys):
-    code = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/serving.md").read_text(), re.S)[1]
-    for real, ours in [("http://127.0.0.1:8000/v1", server.url), ("unused", KEY)]:
-        code = code.replace(real, ours)
-    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", MODEL), names := {})
-    names["client"].close()
-    assert names["reply"].usage.prompt_tokens_details.cached_tokens > 0
