@@ -45,7 +45,7 @@ class ChatReader:
     def _message(self, field: str, message: Message) -> dict[str, Any]:
         if message.content is None and message.role != "assistant":
             raise JblendError(f"{field}.content: field required")
-        result = {"role": message.role, "content": self._content(f"{field}.content", message)}
+        result: dict[str, Any] = {"role": message.role, "content": self._content(f"{field}.content", message)}
         if message.tool_calls:
             result["tool_calls"] = [
                 {name: value for name, value in call if value is not None} | {"function": dict(call.function)}

@@ -77,20 +77,20 @@ class DocumentService:
         return Posted(requests + named_requests, registered=list(texts_by_id))
 
     def page(self, salt: str, after: str | None, limit: int) -> DocumentPage:
-        with hiding_the_store("list its documents", errors.StoreUnavailable):
+        with hiding_the_store("list its documents"):
             return self._registry.page(salt, after, limit)
 
     def remove(self, id: str, salt: str) -> None:
         self._require_writes()
         try:
-            with hiding_the_store(f"delete the document {id[:200]!r}", errors.StoreUnavailable):
+            with hiding_the_store(f"delete the document {id[:200]!r}"):
                 self._forget_chunks(self._registry.remove(id, salt))
         except errors.UnknownDocument as error:
             raise APIError(404, str(error), code="document_not_found", param="id") from None
 
     def _register(self, body: DocumentsBody, texts_by_id: dict[str, str]) -> list[Request] | None:
         """Register documents. Returns None if the store is read-only, where they can still be encoded into memory."""
-        with hiding_the_store("register the documents", errors.StoreUnavailable):
+        with hiding_the_store("register the documents"):
             try:
                 return self._registry.register(
                     self._preprocessor.processor_for(body.model),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from jblend.messages.request import MAX_TOP_TOKENS
 from jblend.selectors.named import BUILT_IN_SELECTORS
@@ -14,7 +14,7 @@ from jblend.text.answer_options import MAX_TOOLS
 
 SALT_HEADER = "X-Cache-Salt"
 MAX_SALT_CHARACTERS = 1024
-MAX_TOOL_CALLS = 1024  # in one message
+MAX_TOOL_CALLS = 4096  # in all of a chat's messages
 
 Item = TypeVar("Item")
 FailFastList = Annotated[list[Item], Field(fail_fast=True)]  # one error, however many items are wrong
@@ -167,6 +167,18 @@ class ChatBody(GenerationBody):
     logprobs: bool = False
     top_logprobs: TopLogprobsCount = 0
 
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _refuse_too_many_objects(cls, raw: Any) -> Any:
+        """Count documents and tool calls before they are validated, which would hold up other clients."""
+        messages = _objects_in(raw)
+        parts = [part for message in messages for part in _objects_in(message.get("content"))]
+        if sum(part.get("type") == "document" for part in parts) > MAX_DOCUMENTS:
+            raise APIError(400, f"messages: they hold over {MAX_DOCUMENTS:,} documents", param="messages")
+        if sum(len(_objects_in(message.get("tool_calls"))) for message in messages) > MAX_TOOL_CALLS:
+            raise APIError(400, f"messages: they hold over {MAX_TOOL_CALLS:,} tool calls", param="messages")
+        return raw
+
 
 class CompletionBody(GenerationBody):
     """A prompt to continue, or a list of them, as text or token ids. No chat template is applied."""
@@ -201,3 +213,8 @@ class PageQuery(NoQuery):
 
     after: str | None = Field(None, description="The last id of the page before.")
     limit: int = Field(100, ge=1, le=1000)
+
+
+def _objects_in(value: Any) -> list[JsonObject]:
+    """Return the objects of a list that has not been validated, or none if it is no list."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []

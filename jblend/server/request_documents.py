@@ -95,11 +95,11 @@ class RequestDocuments:
 
 
 @contextmanager
-def hiding_the_store(action: str, error_class: type[JblendError] = JblendError) -> Iterator[None]:
+def hiding_the_store(action: str) -> Iterator[None]:
     """Turn a failure of the store into a 503. Its own message names its path, so that goes only to the log."""
     try:
         yield
-    except error_class as error:
+    except errors.StoreUnavailable as error:
         log.warning("%s", error)
         raise APIError(503, f"the store could not {action}") from None
 
@@ -107,7 +107,7 @@ def hiding_the_store(action: str, error_class: type[JblendError] = JblendError) 
 @contextmanager
 def hiding_late_failures() -> Iterator[None]:
     """Hide the store's path if it fails, or loses a document, after `add` has looked all ids up."""
-    with hiding_the_store("look up a document", errors.StoreUnavailable):
+    with hiding_the_store("look up a document"):
         try:
             yield
         except errors.UnknownDocument:

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any, NamedTuple, Protocol, TypeVar
 from weakref import WeakSet
 
-from jblend.errors import JblendError
+from jblend.errors import JblendError, StoreUnavailable, UnknownDocument
 from jblend.host import files
 from jblend.host.forks import require_same_process
 from jblend.store import entry, parts
@@ -209,9 +209,14 @@ class Tiers:
         """Run a read that encoding cannot stand in for, and return its result. Raises if it fails or is late."""
         future = ThreadPool(max_threads=1, stall_seconds=self.deadline).submit(read)
         if not wait([future], timeout=self.deadline).done:
-            raise JblendError(f"the store {self.folder} did not answer in {self.deadline:g} s (store_deadline)")
-        with files.reporting_errors("read the store", self.folder):
-            return future.result()
+            raise StoreUnavailable(f"the store {self.folder} did not answer in {self.deadline:g} s (store_deadline)")
+        try:
+            with files.reporting_errors("read the store", self.folder):
+                return future.result()
+        except UnknownDocument:
+            raise
+        except JblendError as error:
+            raise StoreUnavailable(str(error)) from None
 
     def removed(self, device_keys: Callable[[], Iterable[bytes]]) -> Future[set[bytes]] | None:
         """Start looking for cached chunks that another process has removed. Returns None if no look is due."""

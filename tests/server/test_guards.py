@@ -56,6 +56,8 @@ REFUSED = [
     (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content: field required"),
     (CHAT, {"messages": [{"role": "user", "content": "a", "images": ["AA=="]}]}, "images is not supported"),
     (CHAT, ASK | {"min_tokens": 3}, "min_tokens is not supported"),
+    (CHAT, {"messages": user([{"type": "document"}] * 2100) * 2}, "messages: they hold over 4,096 documents"),
+    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}] * 2100}] * 2}, "over 4,096 tool calls"),
     (CHAT, {"messages": []}, "messages: "),
     (CHAT, b'{"messages": ', "not valid JSON"),
     (CHAT, b"[" * 50_000, "parsing the body"),
