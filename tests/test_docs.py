@@ -52,6 +52,11 @@ def test_the_examples_of_json_and_tools_give_an_hour_and_a_call(folder):
     assert names["done"].finish_reason == "stop" and names["reply"].tool_calls[0].name == "set_lamp"
 
 
+def test_the_follow_up_in_the_example_starts_from_the_blended_pages(folder):
+    names = run_examples("docs/prompts.md", folder)
+    assert names["done"].usage.recomputed > 0 and names["follow_up"].usage.prefix_hit > names["done"].blend.chunks[-1][1]
+
+
 def test_the_sweep_example_measures_each_method(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     small = '"models": ', f'"engine": {ENGINE}, "preambles": ["none"], "models": '

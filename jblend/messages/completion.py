@@ -39,7 +39,7 @@ class Blend:
     """Which document tokens a request recomputed, and where its time went.
 
     Attributes:
-        recomputed: Their positions in the prompt, ascending.
+        recomputed: Their positions in the prompt, ascending. A round that the prefix cache gave has none.
         scores: The selector's score for each chunk token, or zeros if nothing was scored.
         chunks: The (start, stop) of each chunk in the prompt.
         times: The seconds of each of these that ran: encode, digest, load, place, drift, prefill, probe, select,
