@@ -54,7 +54,9 @@ def test_the_examples_of_json_and_tools_give_an_hour_and_a_call(folder):
 
 def test_the_follow_up_in_the_example_starts_from_the_blended_pages(folder):
     names = run_examples("docs/prompts.md", folder)
-    assert names["done"].usage.recomputed > 0 and names["follow_up"].usage.prefix_hit > names["done"].blend.chunks[-1][1]
+    assert (
+        names["done"].usage.recomputed > 0 and names["follow_up"].usage.prefix_hit > names["done"].blend.chunks[-1][1]
+    )
 
 
 def test_the_sweep_example_measures_each_method(folder, tmp_path, monkeypatch):

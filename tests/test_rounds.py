@@ -229,3 +229,18 @@ def test_there_is_one_gap_between_each_two_chunks():
     assert Prompt.from_ids([1], [[2], [3]], [4], [[]]) == Prompt.from_ids([1], [[2], [3]], [4])
     with pytest.raises(JblendError, match="2 gaps for 2 chunks"):
         Prompt.from_ids([1], [[2], [3]], [4], [[9], [9]])
+
+
+def test_linked_neighbours_have_the_features_of_one_chunk_and_others_do_not_count_as_cut_off(engine):
+    whole = ids(30, 60)
+    first, second = Source(whole[:25]), Source(whole[25:], context=whole[5:25])
+
+    def features(*sources):
+        prompt = Prompt.from_ids(ids(31, 5), [source.ids for source in sources], ids(32, 3))
+        return engine.input_processor.features(replace(prompt, sources=sources))
+
+    np.testing.assert_array_equal(features(first, second), features(Source(whole)))
+    other = Source(ids(33, 25))
+    linked, unlinked = features(other, second), features(other, Source(second.ids))
+    assert unlinked[25:, 13].all() and not linked[:, 10:14].any()
+    np.testing.assert_array_equal(linked[:, :10], unlinked[:, :10])

@@ -70,6 +70,8 @@ class SweepTable(Schema):
             raise errors.invalid_value("engine", "a table of settings", engine)
         if "preamble" in engine:
             raise JblendError("a sweep takes `preambles`, a list beside `ratios`, in place of the engine's preamble")
+        if engine.get("detect_documents"):
+            raise JblendError("a task says which of its text is documents, so a sweep takes no detect_documents")
         return engine
 
 

@@ -24,11 +24,11 @@ from jblend.evaluation.user_metrics import add_scores
 
 log = logging.getLogger(__name__)
 
-# The engine's settings that rows leave out. No result depends on the first seven, and a row records the last three in
+# The engine's settings that rows leave out. No result depends on the first eight, and a row records the last three in
 # other ways: each method's preamble, and the fingerprints of the profile and of the weights.
 UNRECORDED_SETTINGS = (
     "chunk_cache_bytes", "host_cache_bytes", "store", "store_bytes", "store_deadline", "compilation_cache", "trace",
-    "preamble", "profile", "revision",
+    "detect_documents", "preamble", "profile", "revision",
 )  # fmt: skip
 
 

@@ -9,7 +9,11 @@ from jaxtyping import Float
 
 from jblend.hooks import Place, Transform
 from jblend.selectors.features import features
-from jblend.text.prompt import TokenPrompt
+from jblend.text.prompt import TokenIds, TokenPrompt
+
+# A chunk goes on from the one before it in the prompt if it was encoded behind that one's last tokens.
+COMPARED_TOKENS = 8
+MAX_SEAM_TOKENS = 16  # between the two: a label, or the ragged edges of text that was found
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,8 +43,22 @@ def prompt_features(
 ) -> Float[np.ndarray, "chunk_tokens features"]:
     """Compute the features of each chunk token, which a profile's correction and staleness are weights on."""
     starts_mid_line = []
-    chunk_stops = {stop for start, stop in prompt.chunk_spans if start < stop}
-    for start, _ in prompt.chunk_spans:
-        follows_a_chunk = start in chunk_stops
-        starts_mid_line.append(follows_a_chunk and not detokenize([prompt.ids[start - 1]]).endswith("\n"))
-    return features(prompt, starts_mid_line, vocabulary)
+    joins = []
+    previous_stop = -1  # of the last chunk that has tokens
+    ending: TokenIds = ()  # of that chunk
+    for (start, stop), source in zip(prompt.chunk_spans, prompt.chunk_sources, strict=True):
+        encoded_behind = source.context + source.ids[: source.offset]  # beside the preamble
+        is_cut_off = start == previous_stop and not encoded_behind
+        starts_mid_line.append(is_cut_off and not detokenize([prompt.ids[start - 1]]).endswith("\n"))
+        is_near = bool(ending) and start - previous_stop <= MAX_SEAM_TOKENS
+        joins.append(is_near and _ends_with_nearly(encoded_behind, ending))
+        if start < stop:
+            previous_stop = stop
+            ending = prompt.ids[max(stop - COMPARED_TOKENS, start) : stop]
+    return features(prompt, starts_mid_line, vocabulary, joins)
+
+
+def _ends_with_nearly(ids: TokenIds, ending: TokenIds) -> bool:
+    """Say whether `ending` stands in `ids`, at most a seam before their end."""
+    stops = range(max(len(ids) - MAX_SEAM_TOKENS, len(ending)), len(ids) + 1)
+    return any(ids[stop - len(ending) : stop] == ending for stop in stops)

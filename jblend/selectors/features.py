@@ -18,13 +18,17 @@ RARITY_LOG_RANGE = 5  # ids in the first e**-5 of the vocabulary have a rarity o
 
 
 def features(
-    prompt: TokenPrompt, continues: Sequence[bool], vocabulary: int
+    prompt: TokenPrompt, continues: Sequence[bool], vocabulary: int, joins: Sequence[bool] | None = None
 ) -> Float[np.ndarray, "chunk_tokens features"]:
-    """Compute each chunk token's features. `continues` says for each chunk whether the one before ends in mid-line."""
+    """Compute each chunk token's features. `continues` says for each chunk whether the one before ends in mid-line.
+
+    `joins` says for each whether its KV was encoded behind the one before. The two then count as one chunk.
+    """
     starts, stops = np.array(prompt.chunk_spans).T
     lengths = stops - starts
     ids = np.array(prompt.ids)[prompt.chunk_positions]
-    chunk_of_token = np.repeat(np.arange(len(starts)), lengths)
+    first_of_joined = np.maximum.accumulate(np.where(joins or False, 0, np.arange(len(starts))))
+    chunk_of_token = np.repeat(first_of_joined, lengths)
     chunk_start = (lengths.cumsum() - lengths)[chunk_of_token]  # as an index into `ids`
     mid_line = np.array(continues)[chunk_of_token]
 

@@ -1,66 +1,77 @@
-"""Measure what linked encoding does for an article that is cut every 64 tokens, in mid-sentence."""
+"""Measure what linked encoding does: for an article that is cut in mid-sentence, and for whole paragraphs."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 import bm25s
+import numpy as np
 
 from jblend import Engine, Sampling, TokenPrompt
+from jblend.engine.corpus import linked_sources
+from jblend.evaluation.comparison import Bootstrap
 from jblend.evaluation.metrics import kl
 from jblend.evaluation.tasks.task import Task
-from jblend.selectors import Calibrated, FullPrefill
+from jblend.selectors import FullPrefill
 from jblend.text.prompt import Source
 
 CHUNK_TOKENS = 64
+LINK_TOKENS = 512
 RETRIEVED_CHUNKS = 5
-ORDERS = ("whole article", "best five, in the article's order", "best five, in the retriever's order")
 
 
 class Case(NamedTuple):
-    """One question over some of its article's chunks."""
+    """One question over some chunks."""
 
-    order: str
-    article: TokenPrompt  # with all the chunks
-    chunks: Sequence[int]  # the numbers of those that the prompt has
-
-    def prompt(self, link_tokens: int) -> TokenPrompt:
-        """Return the prompt, with each chunk linked to so many tokens before it, as `jblend index` links them."""
-        sources = []
-        for number in self.chunks:
-            earlier = tuple(chain(*self.article.chunks[:number]))
-            sources.append(Source(self.article.chunks[number], context=earlier[max(len(earlier) - link_tokens, 0) :]))
-        return replace(self.article, chunks=tuple(source.ids for source in sources), sources=tuple(sources))
+    name: str
+    prompt: TokenPrompt  # its `sources` have the links
 
 
-def cases(engine: Engine, file: str, part: tuple[float, float], questions: int) -> Iterator[Case]:
-    """Yield each question in each order. Those of one article come together, so that its chunks stay cached."""
-    task = Task(
-        file=file, part=part, whole_article=True, chunk_tokens=CHUNK_TOKENS, examples=questions, question_span=False
-    )
+def measure(model: str, squad: Path, questions: int, part: tuple[float, float] = (0.5, 1)) -> Iterator[str]:
+    """Yield the lines of the report: the default selector's KL from full prefill, without links and with them."""
+    engine = Engine.from_pretrained(model)
+    task = Task(file=str(squad), part=part, whole_article=True, examples=questions, question_span=False)
+    kls = defaultdict(list)
+    for name, linked in _cases(engine, task):
+        plain = replace(linked, sources=())
+        request = engine.input_processor.make_request(plain, Sampling(16), FullPrefill(), continuations=(None,))
+        (full,) = engine.run_requests([request])
+        answer = full.result().token_ids
+        kls[name].append([kl(full.continuation_logprobs()[0], engine.score(each, answer)) for each in (plain, linked)])
+    for name, pairs in kls.items():
+        without, with_links = np.array(pairs).T
+        times = Bootstrap(len(pairs)).quotient(with_links, without)
+        means = f"{without.mean():.4f} unlinked, {with_links.mean():.4f} linked"
+        yield f"{name}, {len(pairs)} questions: {means}; {times.value:.2f} times ({times.low:.2f}, {times.high:.2f})"
+
+
+def _cases(engine: Engine, task: Task) -> Iterator[Case]:
+    """Yield each question in each setting. Those of one article come together, so that its chunks stay cached."""
+    tokenize = engine.input_processor.tokenize_document
+    articles = {example.source: example.documents for example in task.chosen}
+    paragraphs = [each for texts in articles.values() for each in linked_sources(map(tokenize, texts), LINK_TOKENS)]
     for index in sorted(range(len(task.chosen)), key=lambda index: task.chosen[index].source):
-        article = task.prompt(index, engine.input_processor)
-        best = _retrieve(task.chosen[index].question, [engine.detokenize(ids) for ids in article.chunks])
-        for order, chunks in zip(ORDERS, (range(len(article.chunks)), sorted(best), best), strict=True):
-            yield Case(order, article, chunks)
+        question = task.chosen[index].question
+        prompt = task.prompt(index, engine.input_processor)
+        ids = sum(prompt.chunks, ())
+        cuts = linked_sources((ids[at : at + CHUNK_TOKENS] for at in range(0, len(ids), CHUNK_TOKENS)), LINK_TOKENS)
+        best = _retrieve(engine, question, cuts)
+        settings = {
+            "the whole article, cut": cuts,
+            "its best cuts, in its order": [cuts[number] for number in sorted(best)],
+            "its best cuts, in the retriever's order": [cuts[number] for number in best],
+            "the best paragraphs of all articles": [paragraphs[at] for at in _retrieve(engine, question, paragraphs)],
+        }
+        for name, sources in settings.items():
+            yield Case(name, replace(prompt, chunks=tuple(each.ids for each in sources), sources=tuple(sources)))
 
 
-def measure(engine: Engine, case: Case, links: Sequence[int], ratios: Sequence[float]) -> dict[tuple[int, float], float]:
-    """Return the KL from full prefill along its answer, for each link and ratio."""
-    plain = case.prompt(link_tokens=0)
-    request = engine.input_processor.make_request(plain, Sampling(16), FullPrefill(), continuations=(None,))
-    (full,) = engine.run_requests([request])
-    answer = full.result().token_ids
-    return {
-        (link, ratio): kl(full.continuation_logprobs()[0], engine.score(case.prompt(link), answer, Calibrated(ratio)))
-        for link in links
-        for ratio in ratios
-    }
-
-
-def _retrieve(question: str, texts: list[str]) -> list[int]:
+def _retrieve(engine: Engine, question: str, chunks: Sequence[Source]) -> list[int]:
+    """Return the numbers of the best chunks by BM25, best first."""
     retriever = bm25s.BM25()
+    texts = [engine.detokenize(chunk.ids) for chunk in chunks]
     retriever.index(bm25s.tokenize(texts, show_progress=False), show_progress=False)
     query = bm25s.tokenize([question], show_progress=False)
     numbers, _ = retriever.retrieve(query, k=min(RETRIEVED_CHUNKS, len(texts)), show_progress=False)

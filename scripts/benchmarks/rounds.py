@@ -32,7 +32,9 @@ def index_turns(engine: Engine, squad: Path, scratch: Path) -> Iterator[Turn]:
     parts: list[Message] = []
     questions: list[str] = []
     tokens = 0
-    for number, paragraph in enumerate(each for article in articles[len(articles) // 2 :] for each in article["paragraphs"]):
+    for number, paragraph in enumerate(
+        each for article in articles[len(articles) // 2 :] for each in article["paragraphs"]
+    ):
         path = scratch / f"{number}.txt"
         path.write_text(paragraph["context"], encoding="utf-8")
         engine.index(path, digests=False)
