@@ -61,7 +61,7 @@ def measure(model: str, squad: Path, scratch: Path, conversations: int) -> Itera
             full_answer, full_rows = _answer_and_rows(engine, prompt, FullPrefill())
             answer, rows = _answer_and_rows(engine, prompt, Calibrated())
             is_same = answer == without_cache.generate(prompt, ANSWER).text
-            yield f"turn {number}: {rows} rows, {rows / full_rows:.2f} of {full_rows}; same without the cache: {is_same}"
+            yield f"turn {number}: {rows} rows, {rows / full_rows:.2f} of {full_rows}; same with no cache: {is_same}"
             history += [turn.message, {"role": "assistant", "content": full_answer}]
         follow_up_kls += [_follow_up(engine, history, question) for turn in turns for question in turn.follow_ups]
 
