@@ -12,27 +12,67 @@ def softmax(scores, allowed):
 
 class Reference:
     def __init__(self, config, tensors, windows=None, sinks=None, speeds=None, gain=1):
-        """`windows` and `sinks` go by layer. Scaled RoPE is given as its radians a position, and its gain."""
+        """`windows` and `sinks` go by layer. Scaled RoPE is given as its radians a position, and its gain.
+
+        `speeds` may be a list by layer, with None for no RoPE. With too few for a head, its last dimensions stay.
+        """
         self.config, self.tensors = config, {name: value.astype(np.float64) for name, value in tensors.items()}
         self.layers, self.size = config["num_hidden_layers"], config["head_dim"]
         self.heads, self.kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
         self.windows, self.sinks = windows or [None] * self.layers, sinks or [0] * self.layers
         self.speeds = config["rope_theta"] ** (-np.arange(0, self.size, 2) / self.size) if speeds is None else speeds
-        self.gain = gain
+        self.gain, self.is_gemma = gain, config["model_type"] == "gemma3_text"
+        self.scale = config.get("attention_multiplier", config.get("query_pre_attn_scalar", self.size) ** -0.5)
+        self.tensors["embeddings"] = self.tensors["model.embed_tokens.weight"] * (
+            config["hidden_size"] ** 0.5 if self.is_gemma else config.get("embedding_multiplier", 1)
+        )
+        self.tensors.setdefault("lm_head.weight", self.tensors["model.embed_tokens.weight"])
 
     def norm(self, x, name):
-        return (
-            x / np.sqrt((x**2).mean(-1, keepdims=True) + self.config["rms_norm_eps"]) * self.tensors[f"{name}.weight"]
-        )
+        """Nothing, where there is no such norm. One that is wider than a head spans all heads."""
+        weight = self.tensors.get(f"{name}.weight")
+        if weight is None:
+            return x
+        rows = x.reshape(-1, len(weight))
+        rows = rows / np.sqrt((rows**2).mean(-1, keepdims=True) + self.config["rms_norm_eps"])
+        return (rows * (1 + weight if self.is_gemma else weight)).reshape(x.shape)
+
+    def qkv(self, x, name):
+        if f"{name}.qkv_proj.weight" not in self.tensors:
+            return [self.times(x, f"{name}.{n}_proj").reshape(len(x), -1, self.size) for n in "qkv"]
+        heads = self.times(x, f"{name}.qkv_proj").reshape(len(x), -1, self.size)
+        return heads[:, : self.heads], heads[:, self.heads : -self.kv_heads], heads[:, -self.kv_heads :]
+
+    def mlp(self, x, layer_name):
+        name = f"{layer_name}.mlp"
+        if f"{name}.gate_up_proj.weight" in self.tensors:
+            gate, up = np.split(self.times(x, f"{name}.gate_up_proj"), 2, 1)
+        else:
+            gate, up = self.times(x, f"{name}.gate_proj"), self.times(x, f"{name}.up_proj")
+        inner = (2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3) if self.is_gemma else gate / 2
+        return self.times(gate * (1 + np.tanh(inner)) / 2 * up, f"{name}.down_proj")
+
+    def finish_layer(self, x, attended, name):
+        """Add attention's output and the MLP's. `post_attention_layernorm` has two meanings, by the family."""
+        share = self.config.get("residual_multiplier", 1)
+        if f"{name}.post_feedforward_layernorm.weight" not in self.tensors:
+            x = x + share * attended
+            return x + share * self.mlp(self.norm(x, f"{name}.post_attention_layernorm"), name)
+        x = x + self.norm(attended, f"{name}.post_attention_layernorm")
+        output = self.mlp(self.norm(x, f"{name}.pre_feedforward_layernorm"), name)
+        return x + self.norm(output, f"{name}.post_feedforward_layernorm")
 
     def times(self, x, name):
         return x @ self.tensors[f"{name}.weight"].T + self.tensors.get(f"{name}.bias", 0)
 
-    def rope(self, x, positions):
-        half = self.size // 2
-        angles = np.asarray(positions)[:, None, None] * self.speeds
-        turned = (x[..., :half] + 1j * x[..., half:]) * np.exp(1j * angles) * self.gain
-        return np.concatenate([turned.real, turned.imag], -1)
+    def rope(self, x, positions, layer=0):
+        speeds = self.speeds[layer] if isinstance(self.speeds, list) else self.speeds
+        if speeds is None:
+            return x
+        half = len(speeds)
+        angles = np.asarray(positions)[:, None, None] * speeds
+        turned = (x[..., :half] + 1j * x[..., half : 2 * half]) * np.exp(1j * angles) * self.gain
+        return np.concatenate([turned.real, turned.imag, x[..., 2 * half :]], -1)
 
     def empty(self, length):
         """[keys before RoPE or values, layer, position, head, dimension]"""
@@ -45,28 +85,24 @@ class Reference:
         `attend` stands in for the softmax.
         """
         positions, everywhere = np.asarray(positions, int), np.arange(kv.shape[2])
-        x, attention = self.tensors["model.embed_tokens.weight"][np.asarray(ids, int)[positions]], []
+        x, attention = self.tensors["embeddings"][np.asarray(ids, int)[positions]], []
         x = x if embeddings is None else np.asarray(embeddings, float)
         for layer in range(self.layers):
             name, behind = f"model.layers.{layer}", positions[:, None] - everywhere
             causal = (behind >= 0) & ((behind < (self.windows[layer] or np.inf)) | (everywhere < self.sinks[layer]))
-            normed = self.norm(x, f"{name}.input_layernorm")
-            q, k, v = (self.times(normed, f"{name}.self_attn.{n}_proj").reshape(len(x), -1, self.size) for n in "qkv")
-            if f"{name}.self_attn.q_norm.weight" in self.tensors:
-                q, k = self.norm(q, f"{name}.self_attn.q_norm"), self.norm(k, f"{name}.self_attn.k_norm")
+            q, k, v = self.qkv(self.norm(x, f"{name}.input_layernorm"), f"{name}.self_attn")
+            q, k = self.norm(q, f"{name}.self_attn.q_norm"), self.norm(k, f"{name}.self_attn.k_norm")
             rows = slice(None) if written is None else written[layer]
             kv[0, layer, positions[rows]], kv[1, layer, positions[rows]] = k[rows], v[rows]
             keys, values = (np.repeat(each, self.heads // self.kv_heads, 1) for each in kv[:, layer])
-            scores = np.einsum("qhd,khd->hqk", self.rope(q, positions), self.rope(keys, everywhere)) / self.size**0.5
+            scores = np.einsum("qhd,khd->hqk", self.rope(q, positions, layer), self.rope(keys, everywhere, layer))
+            scores *= self.scale
             attention.append(softmax(scores, causal))
             shares = (attend or softmax)(scores, causal if shown is None else causal & shown[layer])
-            x = x + self.times(
-                np.einsum("hqk,khd->qhd", shares, values).reshape(len(x), -1), f"{name}.self_attn.o_proj"
-            )
-            normed = self.norm(x, f"{name}.post_attention_layernorm")
-            gate, up = self.times(normed, f"{name}.mlp.gate_proj"), self.times(normed, f"{name}.mlp.up_proj")
-            x = x + self.times(gate / (1 + np.exp(-gate)) * up, f"{name}.mlp.down_proj")
-        return np.log(softmax(self.times(self.norm(x, "model.norm"), "lm_head"), True)), np.array(attention)
+            attended = np.einsum("hqk,khd->qhd", shares, values).reshape(len(x), -1)
+            x = self.finish_layer(x, self.times(attended, f"{name}.self_attn.o_proj"), name)
+        logits = self.times(self.norm(x, "model.norm"), "lm_head") / self.config.get("logits_scaling", 1)
+        return np.log(softmax(logits, True)), np.array(attention)
 
     def full(self, ids):
         return self.run(ids, range(len(ids)), self.empty(len(ids)))[0]
@@ -77,7 +113,7 @@ class Reference:
         return kv[:, :, -len(chunk) :]
 
     def embed(self, ids):
-        return self.tensors["model.embed_tokens.weight"][list(ids)]
+        return self.tensors["embeddings"][list(ids)]
 
     def encode_embeddings(self, embeddings):
         self.run([0] * len(embeddings), range(len(embeddings)), kv := self.empty(len(embeddings)), None, embeddings)

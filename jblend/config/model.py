@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property
 from math import gcd
 from typing import Any, NamedTuple
 
 from jblend import errors
+from jblend.config.tensor_names import TensorNames
 from jblend.errors import JblendError
 
 
@@ -22,9 +23,9 @@ class Window(NamedTuple):
 class Rope:
     """The parameters of rotary position embeddings."""
 
-    kind: str  # the scaling: "default", "linear", "llama3" or "yarn"
+    kind: str  # the scaling: "default", "linear", "llama3", "yarn" or "longrope"
     theta: float
-    options: tuple[tuple[str, float], ...] = ()  # the scaling's parameters, by their names in config.json
+    options: tuple[tuple[str, Any], ...] = ()  # the scaling's parameters, by their names in config.json
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class ModelConfig:
     head_dim: int
     context: int  # max_position_embeddings, after any RoPE scaling
     norm_epsilon: float
-    rope: Rope
+    rope: Rope  # of every layer, unless there are `layer_ropes`
     tied: bool  # tie_word_embeddings
     attention_bias: bool  # of queries, keys and values
     out_bias: bool  # of attention's output projection
@@ -48,12 +49,36 @@ class ModelConfig:
     qk_norm: bool
     windows: tuple[Window, ...]  # for each layer
 
+    # The defaults from here on are Llama's, and never change: see `added_options`.
+    layer_ropes: tuple[Rope | None, ...] = ()  # for each layer, where they differ; None is a layer without RoPE
+    unrotated_dims: int = 0  # RoPE leaves this many of each head's last dimensions as they are
+    input_norms: bool = True  # before attention and before the MLP
+    output_norms: bool = False  # after each of them, before the residual sum
+    qk_norm_spans_heads: bool = False  # one norm over all heads, and not one over each
+    norm_offset: float = 0.0  # added to the weights of every norm
+    activation: str = "silu"  # of the MLP's gate; or "gelu_tanh"
+    embedding_multiplier: float = 1.0
+    query_multiplier: float = 1.0  # attention's scale, over the 1 / sqrt(head_dim) that every kernel applies
+    residual_multiplier: float = 1.0  # of what attention and the MLP add to the residual stream
+    logits_multiplier: float = 1.0
+    overflows_float16: bool = field(default=False, metadata={"keyed": False})
+    tensor_names: TensorNames = field(default=TensorNames(), metadata={"keyed": False})
+
     @staticmethod
     def parse(raw: dict[str, Any], max_model_len: int | None = None) -> "ModelConfig":
         """Read the contents of a Hugging Face config.json; see `parse_hf_config`."""
         from jblend.config.hf_config import parse_hf_config  # which imports this file
 
         return parse_hf_config(raw, max_model_len)
+
+    @property
+    def added_options(self) -> dict[str, Any]:
+        """The fields that have a default, differ from it and shape the computation.
+
+        Only these join a key, so a new option leaves the keys of the models without it as they were.
+        """
+        keyed = [each for each in fields(self) if each.default is not MISSING and each.metadata.get("keyed", True)]
+        return {each.name: getattr(self, each.name) for each in keyed if getattr(self, each.name) != each.default}
 
     @cached_property
     def groups(self) -> tuple[tuple[int, ...], ...]:
@@ -74,7 +99,7 @@ class ModelConfig:
 
     @property
     def projections(self) -> dict[str, dict[str, tuple[int, int]]]:
-        """For each fused matrix of a layer, the checkpoint's matrices that it joins, with their (outputs, inputs)."""
+        """For each fused matrix of a layer, its parts by Llama's names, with their (outputs, inputs)."""
         q_size = self.heads * self.head_dim
         kv_size = self.kv_heads * self.head_dim
         return {
@@ -83,6 +108,14 @@ class ModelConfig:
             "gate_up": dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (self.intermediate, self.hidden)),
             "down": {"mlp.down_proj": (self.hidden, self.intermediate)},
         }
+
+    def stored_projections(self, projection: str) -> dict[str, tuple[int, int]]:
+        """Return the checkpoint's matrices for one of `projections`: its parts, or one if they are stored fused."""
+        parts = self.projections[projection]
+        fused_name = {"qkv": self.tensor_names.qkv, "gate_up": self.tensor_names.gate_up}.get(projection)
+        if fused_name is None:
+            return parts
+        return {fused_name: (sum(outputs for outputs, _ in parts.values()), self.hidden)}
 
     @cached_property
     def layer_weights(self) -> int:

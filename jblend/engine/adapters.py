@@ -18,9 +18,8 @@ from jblend.messages.request import Adapter
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
-TENSOR_NAME = re.compile(
-    r"base_model\.model\.(?P<module>model\.layers\.(?P<layer>0|[1-9][0-9]{0,3})\.(?P<projection>.+))\.lora_[AB]\.weight"
-)
+TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_[AB]\.weight")
+MODULE_NAME = re.compile(r"model\.layers\.(?P<layer>0|[1-9][0-9]{0,3})\.(?P<projection>.+)")
 UNSUPPORTED_OPTIONS = (
     "use_dora", "modules_to_save", "lora_bias", "fan_in_fan_out", "layer_replication", "trainable_token_indices",
     "target_parameters", "alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config", "kasa_config",
@@ -64,33 +63,41 @@ class Adapters:
         with errors.prefixed(CONFIG_FILE):
             peft_config = files.parse_object(files.read_text(folder / CONFIG_FILE))
             _require_plain_lora(peft_config)
-        shapes = {name: shape for fused in self._config.projections.values() for name, shape in fused.items()}
-        matrices = {}
+        adaptable = _adaptable_modules(self._config)
+        matrices: dict[tuple[int, str], tuple[np.ndarray, np.ndarray]] = {}
         module_hashes = {}
         with hub.opened(folder / WEIGHTS_FILE) as file:
             names = sorted(file.keys())
             for name in names:
-                match = TENSOR_NAME.fullmatch(name)
-                if not match or match["projection"] not in shapes:
+                tensor = TENSOR_NAME.fullmatch(name)
+                module = tensor["module"] if tensor else ""
+                standard_module = self._config.tensor_names.standard(module)
+                if standard_module is None:  # such as a vision tower's, which no text goes through
+                    continue
+                match = MODULE_NAME.fullmatch(standard_module)
+                if not match or match["projection"] not in adaptable:
                     raise JblendError(f"it holds {name}, and only the layers' projections can be adapted")
-                module, projection = match.group("module", "projection")
+                parts = adaptable[match["projection"]]
                 layer = int(match["layer"])
                 if layer >= self._config.layers:
                     raise JblendError(f"it adapts layer {layer} of a model of {self._config.layers}; it is for another")
-                if (layer, projection) in matrices:  # this is B, which was read along with A
+                if module in module_hashes:  # this is B, which was read along with A
                     continue
                 if not _is_targeted(peft_config, module, layer):
                     raise JblendError(f"it holds {name}, which its {CONFIG_FILE} does not target; PEFT would drop that")
-                outputs, inputs = shapes[projection]
+                part_ends = np.cumsum([outputs for outputs, _ in parts.values()]).tolist()
+                outputs = part_ends[-1]
+                _, inputs = next(iter(parts.values()))
                 rank, scale = self._rank_and_scale(peft_config, module)
                 lora_a = self._read_matrix(file, names, f"base_model.model.{module}.lora_A.weight", (rank, inputs))
                 lora_b = self._read_matrix(
                     file, names, f"base_model.model.{module}.lora_B.weight", (outputs, rank), scale
                 )
-                matrices[layer, projection] = (lora_a, lora_b)
+                for part, own_b in zip(parts, np.split(lora_b, part_ends[:-1]), strict=True):
+                    matrices[layer, part] = (lora_a, own_b)  # the parts of a fused module share its A
                 module_hashes[module] = tagged_hash(down=lora_a.tobytes(), up=lora_b.tobytes())
         if not matrices:
-            raise JblendError(f"{WEIGHTS_FILE} holds no tensors")
+            raise JblendError(f"{WEIGHTS_FILE} holds no tensors of the text model")
         return Adapter(tagged_hash(**module_hashes), matrices)
 
     def _rank_and_scale(self, peft_config: dict[str, Any], module: str) -> tuple[int, float]:
@@ -118,6 +125,15 @@ class Adapters:
         if not np.abs(matrix).max() <= self._dtype_max:
             raise JblendError(f"the tensor {name} is not finite in the model's dtype")
         return matrix
+
+
+def _adaptable_modules(config: ModelConfig) -> dict[str, dict[str, tuple[int, int]]]:
+    """Return the projections of a layer as transformers has them, each with the shapes of the parts that it fuses."""
+    return {
+        name: {name: shape} if name in parts else parts
+        for projection, parts in config.projections.items()
+        for name, shape in config.stored_projections(projection).items()
+    }
 
 
 def _download(name: str) -> Path:

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, astuple
+from dataclasses import MISSING, asdict, astuple, fields
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -16,6 +16,7 @@ import numpy as np
 import optax
 
 from jblend import errors, methods
+from jblend.config.model import ModelConfig
 from jblend.config.training import CHECKPOINT_EVERY, TrainingSettings
 from jblend.engine import Engine
 from jblend.errors import JblendError
@@ -262,10 +263,16 @@ class Trainer:
             "model's weights": _hash(self._engine.info.weights_hash.hex()),
             "dtype": np.dtype(self._engine.info.model.dtype).name,
             "max_model_len": processor.limits.context,
-            "model's config": _hash(asdict(processor.config)),
+            "model's config": _hash(_keyed_fields(processor.config)),
             "preamble": _hash(processor.preamble),
             "untrained encoder": self._encoder._fingerprint.hex(),
         }
+
+
+def _keyed_fields(config: ModelConfig) -> dict[str, Any]:
+    """Return the config without the options that it does not use, so that a new option ends no run's resuming."""
+    keyed = {each.name for each in fields(config) if each.default is MISSING} | config.added_options.keys()
+    return {name: value for name, value in asdict(config).items() if name in keyed}
 
 
 def _starting_encoder(given: Any, engine: Engine) -> Encoder:

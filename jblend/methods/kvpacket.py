@@ -57,6 +57,7 @@ class KVPacket(Encoder):
         # Rounded, so that devices that sum in another order make the same draw.
         mean, deviation = (round(float(moment), 4) for moment in _mean_and_deviation(model.embedding))
         tokens = random.normal(mean, deviation, (header_tokens + trailer_tokens, model.config.hidden))
+        tokens *= model.config.embedding_multiplier
         return cls(tokens[:header_tokens], tokens[header_tokens:])
 
     def preamble(self) -> str:

@@ -87,10 +87,7 @@ class Checkpoint:
         shards = self._fetch_shards()
         log.info("reading weights")
         shard_hashes = {shard: TensorHashes(shard) for shard in shards}
-        unread: dict[str, Path] = {}  # each tensor's shard
-        for shard in shards:
-            with hub.opened(shard) as file:
-                unread |= dict.fromkeys(file.keys(), shard)
+        unread = self._locate_tensors(shards)
         tensor_hashes: dict[str, bytes] = {}
 
         def read_tensor(name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -98,12 +95,12 @@ class Checkpoint:
                 name = LM_HEAD  # either of two tied tensors may be the one that was saved
             if name not in unread:
                 raise JblendError(f"the checkpoint in {self.folder} lacks the tensor {name}")
-            shard = unread.pop(name)
+            shard, stored_name = unread.pop(name)
             with hub.opened(shard) as file:
-                array, stored_dtype = hub.tensor(file, name)
+                array, stored_dtype = hub.tensor(file, stored_name)
             if array.shape != shape:
                 raise JblendError(f"the tensor {name} has shape {array.shape}, but config.json implies {shape}")
-            tensor_hashes[name] = stored_dtype.encode() + shard_hashes[shard].hash_tensor(name, array)
+            tensor_hashes[name] = stored_dtype.encode() + shard_hashes[shard].hash_tensor(stored_name, array)
             return array
 
         def upload_weight(weight: WeightSpec) -> jax.Array:
@@ -131,6 +128,21 @@ class Checkpoint:
             hashes.save()
         return model, tagged_hash(**tensor_hashes)
 
+    def _locate_tensors(self, shards: list[Path]) -> dict[str, tuple[Path, str]]:
+        """Return the shard and the stored name of each of the text model's tensors, by its standard name."""
+        located: dict[str, tuple[Path, str]] = {}
+        for shard in shards:
+            with hub.opened(shard) as file:
+                stored_names = file.keys()
+            for stored in stored_names:
+                name = self.config.tensor_names.standard(stored)
+                if name is None:
+                    continue
+                if name in located and located[name][1] != stored:
+                    raise JblendError(f"the checkpoint holds one tensor twice, as {located[name][1]} and as {stored}")
+                located[name] = (shard, stored)
+        return located
+
     def _fetch_shards(self) -> list[Path]:
         """Return the weights' files, chosen as transformers does, after downloading any that a hub model lacks."""
         entry = self.raw_config.get("transformers_weights")
@@ -145,7 +157,8 @@ class Checkpoint:
         weight_map = read_json(path).get("weight_map")
         if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
             raise errors.invalid_value(f"weight_map in {entry}", "a map from tensors to files", weight_map)
-        return self._fetch(sorted(set(weight_map.values())), named_by=entry)
+        needed = {shard for name, shard in weight_map.items() if self.config.tensor_names.standard(name) is not None}
+        return self._fetch(sorted(needed), named_by=entry)
 
     def _fetch(self, names: list[str], named_by: str) -> list[Path]:
         """Return the paths of these files of the model, and download those that the hub has and we lack."""

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 
 from jblend.model.layer import LayerBody, bind_weights, rms_norm
 from jblend.model.products import PROJECTED
-from jblend.model.rope import apply_rope, rope_tables
+from jblend.model.rope import LayerRopes, apply_rope
 from jblend.model.weights import Layer, LowRank, Model
 from pallas_kernels.cpu.product import GATE_AND_UP
 from pallas_kernels.visibility import NO_WINDOW, AttentionWindow
@@ -27,6 +27,7 @@ AllKV = Float[Array, "layers context kv_heads head_dim"]
 class _LayerInputs(NamedTuple):
     """What differs from layer to layer."""
 
+    number: Int[Array, ""]
     bank: dict[str, LowRank]
     window: AttentionWindow
     keys: LayerKV  # before RoPE
@@ -48,8 +49,8 @@ def dense_forward(
     A gradient computes each layer again from its input, but for what `_worth_keeping` names.
     """
     config = model.config
-    row_rope = rope_tables(config, positions)
-    context_rope = rope_tables(config, jnp.arange(keys.shape[1]))
+    row_ropes = LayerRopes(config, positions)
+    context_ropes = LayerRopes(config, jnp.arange(keys.shape[1]))
     adapter_mask = jnp.ones((len(positions), 1), bool) if banks else None
 
     def run_layer(hidden: Array, weights: Layer, layer: _LayerInputs) -> tuple[Array, tuple[LayerKV, LayerKV]]:
@@ -57,18 +58,20 @@ def dense_forward(
         new = body.project_qkv(hidden)
         keys = layer.keys.at[positions].set(new.keys)
         values = layer.values.at[positions].set(new.values)
-        queries = apply_rope(new.queries, row_rope)
-        attended = model.kernels.attend_dense(queries, apply_rope(keys, context_rope), values, positions, layer.window)
+        queries = apply_rope(new.queries, row_ropes.of(layer.number))
+        rotated_keys = apply_rope(keys, context_ropes.of(layer.number))
+        attended = model.kernels.attend_dense(queries, rotated_keys, values, positions, layer.window)
         return body.add_attention_and_mlp(hidden, checkpoint_name(attended, ATTENDED)), (keys, values)
 
     weights = [replace(layer, bank={}) for layer in model.layers]
     banks = banks or [{} for _ in weights]
     windows = [AttentionWindow(*jnp.array([size or NO_WINDOW, sinks], jnp.int32)) for size, sinks in config.windows]
+    numbers = jnp.arange(len(weights))
     if model.unroll:  # a GPU has no room for a stacked copy of the weights
         traced_once = jax.jit(jax.checkpoint(run_layer))
         hidden = embeddings
         by_layer = []
-        for layer_weights, layer in zip(weights, map(_LayerInputs, banks, windows, keys, values), strict=True):
+        for layer_weights, layer in zip(weights, map(_LayerInputs, numbers, banks, windows, keys, values), strict=True):
             hidden, layer_kv = traced_once(hidden, layer_weights, layer)
             by_layer.append(layer_kv)
         keys, values = _stack(by_layer)
@@ -76,14 +79,14 @@ def dense_forward(
         frozen = lax.stop_gradient(weights)
 
         @partial(jax.checkpoint, prevent_cse=False, policy=_worth_keeping(model, len(positions)))
-        def loop_body(hidden: Array, inputs: tuple[Array, Layer, _LayerInputs]) -> Any:
-            index, from_stack, layer = inputs
-            chosen = lax.switch(index, [partial(lambda each: each, each) for each in frozen])
+        def loop_body(hidden: Array, inputs: tuple[Layer, _LayerInputs]) -> Any:
+            from_stack, layer = inputs
+            chosen = lax.switch(layer.number, [partial(lambda each: each, each) for each in frozen])
             return run_layer(hidden, jax.tree.map(_with_derivative_of, chosen, from_stack), layer)
 
-        layers = _LayerInputs(_stack(banks), _stack(windows), keys, values)
-        hidden, (keys, values) = lax.scan(loop_body, embeddings, (jnp.arange(len(weights)), _stack(weights), layers))
-    return rms_norm(hidden, model.norm, config.norm_epsilon), keys, values
+        layers = _LayerInputs(numbers, _stack(banks), _stack(windows), keys, values)
+        hidden, (keys, values) = lax.scan(loop_body, embeddings, (_stack(weights), layers))
+    return rms_norm(hidden, model.norm, config), keys, values
 
 
 def _worth_keeping(model: Model, rows: int) -> Callable[..., bool] | None:

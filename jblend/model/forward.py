@@ -11,9 +11,9 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jblend.model.batch import Batch, kv_slots, only_output_rows, page_tables_by_group
-from jblend.model.layer import AdapterMask, LayerBody, WithWeights, bind_weights
+from jblend.model.layer import AdapterMask, LayerBody, WithWeights, bind_weights, embed_tokens
 from jblend.model.pool import Pool, set_probe_mask, write_kv
-from jblend.model.rope import apply_rope, rope_tables
+from jblend.model.rope import LayerRopes, apply_rope
 from jblend.model.weights import Layer, Model
 from pallas_kernels.layout import Layout
 from pallas_kernels.visibility import NO_WINDOW, AttentionWindow
@@ -72,7 +72,7 @@ def forward(
             hidden, recorded = lax.optimization_barrier((hidden, recorded))
         return ForwardState(hidden, state.pool, recorded)
 
-    state = ForwardState(model.embedding[batch.ids].astype(model.dtype), pool, recorded)
+    state = ForwardState(embed_tokens(model, batch.ids), pool, recorded)
     if stop_layer is None and len(batch.output_rows) >= len(batch.ids):  # dropping rows would save nothing
         state = _run_layers(model.layers, model.unroll, run_layer, state)
         return state._replace(hidden=state.hidden[batch.output_rows])
@@ -99,7 +99,7 @@ class DecoderLayer:
         self._model = model
         self._use_probe_mask = use_probe_mask
         self._record_qkv = record_qkv
-        self._rope = rope_tables(model.config, jnp.asarray(batch.positions))
+        self._ropes = LayerRopes(model.config, jnp.asarray(batch.positions))
         self.kv_slots = kv_slots(batch, pool)
         self._keeps_cached = batch.keeps_cached
         self._page_tables = page_tables_by_group(batch, pool)
@@ -111,11 +111,12 @@ class DecoderLayer:
         queries, keys, values = LayerBody(self._model, with_weights, self.all_rows.adapter_mask).project_qkv(
             state.hidden
         )
-        queries = apply_rope(queries, self._rope)
+        rope = self._ropes.of(index)
+        queries = apply_rope(queries, rope)
         slots = self.kv_slots
         if self._keeps_cached is not None:  # a slot past the pool's end is not written
             slots = jnp.where(self._keeps_cached[index][None], state.pool.pages * state.pool.page_size, slots)
-        pool = write_kv(state.pool, index[None], slots, apply_rope(keys, self._rope)[None], values[None])
+        pool = write_kv(state.pool, index[None], slots, apply_rope(keys, rope)[None], values[None])
         recorded = state.recorded
         if self._record_qkv:
             recorded = self._record_qkv(recorded, index, queries, keys, values)

@@ -53,7 +53,7 @@ def materialize(checkpoint: Checkpoint, settings: Settings, emulate_gpu: bool = 
     claim_device()
     config = checkpoint.config.windowed(settings.window, settings.sinks)
     cpu = on_cpu() and not emulate_gpu
-    dtype = settings.dtype or _default_dtype(cpu)
+    dtype = _choose_dtype(settings.dtype, config, cpu)
     parallel = TensorParallel.for_model(config, settings.tensor_parallel)
     device_config = parallel.per_device_config(config)
     kernels = _choose_kernels(settings, device_config, dtype, emulate_gpu)
@@ -101,10 +101,15 @@ def require_memory(nbytes: int, what: str, way_out: str, parallel: TensorParalle
         raise JblendError(f"{what} needs {nbytes / 2**30:,.1f} GiB, and {have} {free / 2**30:,.1f} GiB; try {way_out}")
 
 
-def _default_dtype(cpu: bool) -> str:
-    if cpu:
-        return "float32"
-    return "bfloat16" if has_bfloat16() else "float16"
+def _choose_dtype(asked: str | None, config: ModelConfig, cpu: bool) -> str:
+    """Return the dtype that was asked for, or else the one that suits the device and the model."""
+    if asked == "float16" and config.overflows_float16:
+        raise JblendError('this model\'s activations overflow float16; use dtype="bfloat16" or "float32"')
+    if asked or cpu:
+        return asked or "float32"
+    if has_bfloat16():
+        return "bfloat16"
+    return "float32" if config.overflows_float16 else "float16"
 
 
 def _choose_kernels(settings: Settings, device_config: ModelConfig, dtype: str, emulate_gpu: bool) -> Kernels:

@@ -12,6 +12,7 @@ from jblend.config.model import ModelConfig
 from jblend.errors import JblendError
 
 HEADS = "heads"  # the mesh's one axis
+BY_KV_HEAD = ("k_proj", "v_proj", "k_norm")  # the modules whose rows go by KV head
 
 
 def split_on_axis(axis: int | None) -> P:
@@ -24,6 +25,7 @@ class WeightSpec(NamedTuple):
 
     tensors: dict[str, tuple[int, ...]]  # shapes, by name in the checkpoint
     split_axis: int | None = None  # the axis that the devices split
+    parts: dict[str, tuple[int, ...]] | None = None  # what the array joins, if the checkpoint has already fused that
 
     @property
     def partition_spec(self) -> P:
@@ -74,8 +76,8 @@ class TensorParallel:
             return None
         rows_by_device = []
         start = 0
-        for name, shape in weight.tensors.items():
-            copies = self.kv_head_copies if "k_proj" in name or "v_proj" in name else 1
+        for name, shape in (weight.parts or weight.tensors).items():
+            copies = self.kv_head_copies if any(module in name for module in BY_KV_HEAD) else 1
             rows = np.arange(start, start + shape[0])
             rows_by_device.append(rows.reshape(self.devices // copies, -1).repeat(copies, 0))
             start += shape[0]

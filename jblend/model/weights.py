@@ -40,15 +40,17 @@ class LowRank:
 class Layer:
     """The weights of one decoder layer."""
 
-    attention_norm: Float[Array, " hidden"]
+    attention_norm: Float[Array, " hidden"] | None
     qkv: Linear
-    query_norm: Float[Array, " head_dim"] | None
-    key_norm: Float[Array, " head_dim"] | None
+    query_norm: Float[Array, " query_width"] | None  # as wide as a head, or as all heads
+    key_norm: Float[Array, " key_width"] | None
     out: Linear
-    mlp_norm: Float[Array, " hidden"]
+    mlp_norm: Float[Array, " hidden"] | None
     gate_up: Linear
     down: Linear
     bank: dict[str, LowRank] = struct.field(default_factory=dict)  # the adapters, by the name of their `Linear`
+    attention_output_norm: Float[Array, " hidden"] | None = None
+    mlp_output_norm: Float[Array, " hidden"] | None = None
 
 
 @struct.dataclass
@@ -73,28 +75,41 @@ class Model:
 def assemble(config: ModelConfig, make_leaf: Callable[[WeightSpec], Any]) -> Model:
     """Build a `Model` by calling `make_leaf` for each weight. Its order of calls seeds the random weights."""
     hidden = config.hidden
+    names = config.tensor_names
     biased = {"qkv": config.attention_bias, "out": config.out_bias, "gate_up": config.mlp_bias, "down": config.mlp_bias}
 
     def replicated(name: str, *shape: int) -> Array:
         return make_leaf(WeightSpec({f"{name}.weight": shape}))
 
     def linear(prefix: str, projection: str) -> Linear:
-        parts = config.projections[projection].items()
+        parts = config.stored_projections(projection).items()
         splits_outputs = projection in COLUMN_PARALLEL
         weight = WeightSpec({f"{prefix}.{name}.weight": shape for name, shape in parts}, 0 if splits_outputs else 1)
+        if len(parts) < len(config.projections[projection]):
+            weight = weight._replace(parts=dict(config.projections[projection]))
         bias = WeightSpec({f"{prefix}.{name}.bias": shape[:1] for name, shape in parts}, 0 if splits_outputs else None)
         return Linear(make_leaf(weight), make_leaf(bias) if biased[projection] else None)
 
+    def norm(name: str, is_present: bool) -> Array | None:
+        return replicated(name, hidden) if is_present else None
+
+    def qk_norm(name: str, heads: int) -> Array | None:
+        if config.qk_norm_spans_heads:
+            return make_leaf(WeightSpec({f"{name}.weight": (heads * config.head_dim,)}, split_axis=0))
+        return replicated(name, config.head_dim) if config.qk_norm else None
+
     def layer(prefix: str) -> Layer:
         return Layer(
-            attention_norm=replicated(f"{prefix}.input_layernorm", hidden),
+            attention_norm=norm(f"{prefix}.{names.attention_norm}", config.input_norms),
             qkv=linear(prefix, "qkv"),
-            query_norm=replicated(f"{prefix}.self_attn.q_norm", config.head_dim) if config.qk_norm else None,
-            key_norm=replicated(f"{prefix}.self_attn.k_norm", config.head_dim) if config.qk_norm else None,
+            query_norm=qk_norm(f"{prefix}.self_attn.q_norm", config.heads),
+            key_norm=qk_norm(f"{prefix}.self_attn.k_norm", config.kv_heads),
             out=linear(prefix, "out"),
-            mlp_norm=replicated(f"{prefix}.post_attention_layernorm", hidden),
+            mlp_norm=norm(f"{prefix}.{names.mlp_norm}", config.input_norms),
             gate_up=linear(prefix, "gate_up"),
             down=linear(prefix, "down"),
+            attention_output_norm=norm(f"{prefix}.{names.attention_output_norm}", config.output_norms),
+            mlp_output_norm=norm(f"{prefix}.{names.mlp_output_norm}", config.output_norms),
         )
 
     return Model(

@@ -12,7 +12,8 @@ from jaxtyping import Float, Int
 from jblend import errors
 from jblend.errors import JblendError
 from jblend.model.dense import dense_forward
-from jblend.model.rope import apply_rope, rope_tables
+from jblend.model.layer import embed_tokens
+from jblend.model.rope import LayerRopes, apply_rope
 from jblend.model.weights import LowRank, Model
 from jblend.ops.chunks import KV
 
@@ -32,7 +33,8 @@ def embed(model: Model, ids: Ids) -> Float[Array, "tokens hidden"]:
         ids: The token ids.
 
     Returns:
-        The embeddings, [tokens, hidden], in the model's dtype. `prefill` takes them in place of ids.
+        The embeddings, [tokens, hidden], in the model's dtype and times any multiplier that its family has.
+        `prefill` takes them in place of ids.
 
     Example:
         embeddings = jnp.concatenate([soft_tokens, ops.embed(model, chunk_ids)])
@@ -40,7 +42,7 @@ def embed(model: Model, ids: Ids) -> Float[Array, "tokens hidden"]:
     """
     ids = _checked_ints("ids", ids)
     is_token = (ids >= 0) & (ids < model.config.vocabulary)
-    return jnp.where(is_token[:, None], model.embedding[ids].astype(model.dtype), jnp.nan)
+    return jnp.where(is_token[:, None], embed_tokens(model, ids), jnp.nan)
 
 
 @jax.jit
@@ -132,7 +134,8 @@ def to_transformers(model: Model, kv: KV) -> Any:
     def as_tensor(array: Array) -> Any:
         return torch.tensor(np.asarray(array, np.float32)).to(getattr(torch, model.dtype.name)).transpose(0, 1)[None]
 
-    keys = apply_rope(jnp.asarray(kv.keys), rope_tables(model.config, jnp.arange(kv.keys.shape[1])))
+    ropes = LayerRopes(model.config, jnp.arange(kv.keys.shape[1]))
+    keys = apply_rope(jnp.asarray(kv.keys), ropes.of(jnp.arange(model.config.layers)))
     cache = DynamicCache()
     for layer in range(model.config.layers):
         cache.update(as_tensor(keys[layer]), as_tensor(kv.values[layer]), layer)

@@ -16,7 +16,7 @@ from jblend.hooks import Place
 from jblend.model.batch import Batch, kv_slots
 from jblend.model.parallel import split_on_axis
 from jblend.model.pool import Pool, read_kv, set_probe_mask, write_kv
-from jblend.model.rope import RopeTables, apply_rope, rope_tables
+from jblend.model.rope import LayerRopes, RopeTables, apply_rope
 from jblend.model.sharded import POOL, sharded
 from jblend.model.traced_hook import TracedHook, head_specs
 from jblend.model.weights import Model
@@ -83,7 +83,7 @@ def place_blocks(
     It is dequantized to `dtype`, and goes through the transforms. Only those need `details`.
     """
     slots = kv_slots(batch, pool)
-    rope = rope_tables(model.config, jnp.asarray(batch.positions))
+    ropes = LayerRopes(model.config, jnp.asarray(batch.positions))
     # A GPU does all layers in one fused rotate-and-scatter. A CPU cannot fuse them, and one layer stays in its cache.
     layers_at_once = model.config.layers if model.unroll else 1
 
@@ -105,7 +105,7 @@ def place_blocks(
         layers = index * layers_at_once + jnp.arange(layers_at_once)
         if transforms:
             keys, values = jax.vmap(transform_layer)(layers, keys, values)
-        return write_kv(pool, layers, slots, apply_rope(keys, rope), values)
+        return write_kv(pool, layers, slots, apply_rope(keys, ropes.of(layers)), values)
 
     pool = lax.fori_loop(0, model.config.layers // layers_at_once, place_layers, pool)
     return set_probe_mask(pool, slots, False if digest is None else ~jnp.asarray(digest))
@@ -124,6 +124,6 @@ def run_transform(transform: TracedHook, keys: Array, values: Array, place: Plac
 def read_unrotated(model: Model, pool: Pool, batch: Batch, layer: Array) -> Float[Array, "2 tokens kv_heads head_dim"]:
     """Return what the batch's slots hold at one layer, in float32: the keys with RoPE undone, and the values."""
     keys, values = read_kv(pool, layer[None], kv_slots(batch, pool))[:, 0].astype(jnp.float32)
-    cos, sin = rope_tables(model.config, jnp.asarray(batch.positions))
-    scale = cos**2 + sin**2  # not 1 under YaRN, whose tables also scale
+    cos, sin = LayerRopes(model.config, jnp.asarray(batch.positions)).of(layer)
+    scale = cos**2 + sin**2  # not 1 under YaRN and longrope, whose tables also scale
     return jnp.stack([apply_rope(keys, RopeTables(cos / scale, -sin / scale)), values])

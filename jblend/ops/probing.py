@@ -39,7 +39,8 @@ def probe(model: Model, pool: Pool, batch: Batch, layers: Sequence[int]) -> tupl
         layers: The layers to take queries from, as a tuple or a range.
 
     Returns:
-        The rotated queries, [len(layers), tokens, heads, head_dim], and the new pool.
+        The rotated queries, [len(layers), tokens, heads, head_dim], and the new pool. Whatever the model's
+        attention scale, their scores are `queries @ keys / sqrt(head_dim)`.
     """
     config = model.config
     # The other layers get an index past the end, so their writes are dropped.

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 
 from jblend.model.batch import Batch
 from jblend.model.forward import forward
-from jblend.model.layer import rms_norm
+from jblend.model.layer import rms_norm, scaled
 from jblend.model.pool import Pool
 from jblend.model.products import matmul
 from jblend.model.sharded import POOL, sharded
@@ -33,7 +33,7 @@ def step(model: Model, pool: Pool, batch: Batch) -> tuple[Float[Array, "outputs 
         The final hidden states of each run's last `outputs` tokens, [outputs, hidden], and the new pool.
     """
     state = forward(model, pool, batch)
-    return rms_norm(state.hidden, model.norm, model.config.norm_epsilon), state.pool
+    return rms_norm(state.hidden, model.norm, model.config), state.pool
 
 
 @sharded(returns=(P(), P(), POOL))
@@ -50,7 +50,7 @@ def step_with_hidden_states(
     # Add the last layer's. A plain update would become a copy of its own on a GPU, outside the step's command buffer.
     is_last = jnp.arange(len(by_layer)) == len(by_layer) - 1
     by_layer = jnp.where(is_last[:, None, None], hidden[None].astype(by_layer.dtype), by_layer)
-    return rms_norm(hidden, model.norm, model.config.norm_epsilon), by_layer, pool
+    return rms_norm(hidden, model.norm, model.config), by_layer, pool
 
 
 @sharded(returns=POOL)
@@ -84,4 +84,4 @@ def logits(model: Model, hidden: Float[Array, "outputs hidden"]) -> Float[Array,
         The logits, [outputs, vocabulary], in float32.
     """
     lm_head = model.embedding if model.lm_head is None else model.lm_head
-    return matmul(model.kernels, hidden, lm_head, jnp.float32)
+    return scaled(matmul(model.kernels, hidden, lm_head, jnp.float32), model.config.logits_multiplier)

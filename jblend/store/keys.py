@@ -31,7 +31,8 @@ def model_key(weights_hash: bytes, config: ModelConfig, dtype: str, cache_dtype:
         fields["qk_norm"] = True
     if config.out_bias != config.attention_bias:
         fields["out_bias"] = config.out_bias
-    config_json = json.dumps(fields, sort_keys=True).encode()
+    fields |= config.added_options
+    config_json = json.dumps(fields, sort_keys=True, default=astuple).encode()
     cache_dtype = cache_dtype or dtype
     return tagged_hash(weights=weights_hash, config=config_json, dtype=dtype.encode(), kept=cache_dtype.encode())
 

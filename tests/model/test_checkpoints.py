@@ -123,7 +123,7 @@ def written(name, data):
         (edited(model_type="gpt2", architectures=["GPT2LMHeadModel"]), "GPT2LMHeadModel"),
         (edited(quantization_config={"bits": 4}), "quantized"),
         (edited(hidden_act="gelu"), "hidden_act 'gelu'"),
-        (edited(rope_scaling={"rope_type": "longrope"}), "RoPE type 'longrope'"),
+        (edited(rope_scaling={"rope_type": "proportional"}), "RoPE type 'proportional'"),
         (edited(rope_scaling={"rope_type": "linear"}), "RoPE's factor"),
         (edited(partial_rotary_factor=0.5), "partial_rotary_factor"),
         (edited(model_type="qwen2", architectures=None, layer_types=["linear_attention"] * 3), "linear_attention"),
@@ -169,7 +169,7 @@ def test_real_configs_ask_for_the_tensors_of_transformers_or_are_refused_by_name
     for folder in (ROOT.parent / "shared/checkpoints").iterdir():
         raw = read_json(folder / "config.json")
         if folder.name == "Qwen3-30B-A3B":
-            with pytest.raises(JblendError, match=r"Qwen3MoeForCausalLM.*mixture of experts"):
+            with pytest.raises(JblendError, match=r"Qwen3MoeForCausalLM"):
                 ModelConfig.parse(raw)
             continue
         config, published = ModelConfig.parse(raw), PUBLISHED.get(folder.name)

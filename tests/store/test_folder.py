@@ -47,8 +47,10 @@ def held(folder):
 
 def test_every_field_of_a_config_is_in_the_key():
     config = ModelConfig.parse(tiny.CONFIG)
-    plain = {each.name: getattr(config, each.name) for each in fields(config) if each.name not in ("rope", "windows")}
-    others = [replace(config, **{name: value + 1}) for name, value in plain.items()]
+    values = {each.name: getattr(config, each.name) for each in fields(config) if each.name != "overflows_float16"}
+    others = [replace(config, **{name: value + 1}) for name, value in values.items() if isinstance(value, int | float)]
+    others += [replace(config, activation="gelu_tanh")]
+    others += [replace(config, layer_ropes=(config.rope, second, None)) for second in (config.rope, None)]
     others += [replace(config, rope=replace(config.rope, theta=7)), *(config.windowed(9, sinks) for sinks in (0, 1))]
     assert len({keys.model_key(b"", each, "float32") for each in (config, *others)}) == len(others) + 1
 
