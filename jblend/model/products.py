@@ -11,8 +11,10 @@ from jaxtyping import Bool, Float
 
 from jblend.model.weights import Layer, LowRank
 from pallas_kernels.attention import Kernels
+from pallas_kernels.cpu.derivatives import call_differentiably
 from pallas_kernels.cpu.library import has_bfloat16_instructions
 from pallas_kernels.cpu.native import Native
+from pallas_kernels.quantized import Matrix, Quantized, dequantize
 
 MAX_ROWS_TO_SWAP = 128  # up to this many, a CPU is faster with the operands swapped
 MAX_MEMORY_BOUND_ROWS = 16  # up to this many, the time goes into reading the weights
@@ -28,9 +30,11 @@ def native_for(kernels: Kernels, x: Array) -> Native | None:
 
 @partial(jax.jit, static_argnames=("kernels", "dtype"), inline=True)  # traced once for all layers
 def matmul(
-    kernels: Kernels, x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"], dtype: Any
+    kernels: Kernels, x: Float[Array, "tokens inputs"], weight: Matrix, dtype: Any
 ) -> Float[Array, "tokens outputs"]:
-    """Return `x @ weight.T` as `dtype`. The weight may have fewer bits than `x`; only native kernels gain from that."""
+    """Return `x @ weight.T` as `dtype`. The weight may be quantized, or have fewer bits than `x`."""
+    if isinstance(weight, Quantized):
+        return _quantized_matmul(kernels, x, weight, dtype)
     native = native_for(kernels, x)
     if native:
         return native.product(x, weight).astype(dtype)
@@ -54,9 +58,26 @@ def matmul(
     return multiply(x, weight)
 
 
+def _quantized_matmul(kernels: Kernels, x: Array, weight: Quantized, dtype: Any) -> Float[Array, "tokens outputs"]:
+    """Multiply in a kernel that reads the codes. Without one, and under a GPU's gradients, XLA widens the matrix."""
+
+    def widened(x: Array, weight: Quantized) -> Array:
+        return matmul(kernels, x, dequantize(weight, x.dtype), dtype)
+
+    if kernels.native:
+        return kernels.native.product(x, weight).astype(dtype)
+    if kernels.name != "xla" and len(x):
+        from pallas_kernels import quantized_triton
+
+        if quantized_triton.block_depth(weight):
+            kernel = partial(quantized_triton.quantized_product, dtype=dtype, interpret=kernels.interpret)
+            return call_differentiably(kernel, widened, x, weight)
+    return widened(x, weight)
+
+
 @partial(jax.jit, static_argnames="native", inline=True)
 def gated_matmul(
-    native: Native, x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"]
+    native: Native, x: Float[Array, "tokens inputs"], weight: Matrix
 ) -> Float[Array, "tokens intermediate"]:
     """Return `silu(x @ gate.T) * (x @ up.T)` from one kernel, for a weight that fuses the two."""
     return native.product(x, weight, gated=True).astype(x.dtype)

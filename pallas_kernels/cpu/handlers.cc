@@ -18,6 +18,7 @@ namespace ffi = xla::ffi;
 using Floats = ffi::Buffer<ffi::F32>;
 using Ints = ffi::Buffer<ffi::S32>;
 using Bytes = ffi::Buffer<ffi::S8>;
+using Unsigned = ffi::Buffer<ffi::U8>;
 using Out = ffi::ResultBuffer<ffi::F32>;
 
 // Returns the kernels of the named instruction set, or null if it was not built or this CPU lacks it.
@@ -52,6 +53,26 @@ ffi::Error run_with_weight(std::string_view name, bool (*Kernels::*kernel)(const
   return run(name, kernel, arguments);
 }
 
+// Runs a kernel that reads a weight, which is quantized if it has scales. The codes' type and width tell its kind.
+template <class Arguments>
+ffi::Error run_with_codes(std::string_view name, bool (*Kernels::*kernel)(const Arguments&), Arguments arguments,
+                          ffi::AnyBuffer weight, Floats scales, Unsigned zeros) {
+  if (!scales.element_count()) return run_with_weight(name, kernel, arguments, weight);
+  const int64_t inputs = arguments.inputs, row_bytes = weight.dimensions().back(), groups = scales.dimensions().back();
+  const bool is_signed = weight.element_type() == ffi::S8, is_unsigned = weight.element_type() == ffi::U8;
+  const bool is_int4 = is_unsigned && 2 * row_bytes == inputs && inputs % 32 == 0;
+  const bool codes_fit = is_int4 || ((is_signed || is_unsigned) && row_bytes == inputs);
+  const bool scales_fit = scales.element_count() * row_bytes == weight.element_count() * groups && inputs % groups == 0;
+  const bool zeros_fit = !zeros.element_count() || zeros.element_count() == scales.element_count();
+  if (!inputs || !codes_fit || !scales_fit || !zeros_fit) {
+    return ffi::Error::InvalidArgument("a quantized weight's codes and scales do not fit each other or the rows");
+  }
+  arguments.type = is_int4 ? WeightType::kInt4 : is_signed ? WeightType::kInt8 : WeightType::kFloat8;
+  const uint8_t* zero_points = zeros.element_count() ? zeros.typed_data() : nullptr;
+  arguments.scales = {scales.typed_data(), zero_points, groups, inputs / groups};
+  return run(name, kernel, arguments);
+}
+
 // Handles jblend_product.
 ffi::Error product(std::string_view name, Floats x, ffi::AnyBuffer weight, bool gated, Out out) {
   const Product p{x.typed_data(), weight.untyped_data(), out->typed_data(), {},
@@ -64,6 +85,22 @@ ffi::Error product_gradient(std::string_view name, Floats gradient, ffi::AnyBuff
   const ProductGradient p{gradient.typed_data(), weight.untyped_data(), out->typed_data(), {},
                           out->dimensions()[0], out->dimensions()[1], gradient.dimensions()[1]};
   return run_with_weight(name, &Kernels::product_gradient, p, weight);
+}
+
+// Handles jblend_quantized_product.
+ffi::Error quantized_product(std::string_view name, Floats x, ffi::AnyBuffer codes, Floats scales, Unsigned zeros,
+                             bool gated, Out out) {
+  const Product p{x.typed_data(), codes.untyped_data(), out->typed_data(), {},
+                  x.dimensions()[0], x.dimensions()[1], out->dimensions()[1], gated};
+  return run_with_codes(name, &Kernels::product, p, codes, scales, zeros);
+}
+
+// Handles jblend_quantized_product_gradient.
+ffi::Error quantized_product_gradient(std::string_view name, Floats gradient, ffi::AnyBuffer codes, Floats scales,
+                                      Unsigned zeros, Out out) {
+  const ProductGradient p{gradient.typed_data(), codes.untyped_data(), out->typed_data(), {},
+                          out->dimensions()[0], out->dimensions()[1], gradient.dimensions()[1]};
+  return run_with_codes(name, &Kernels::product_gradient, p, codes, scales, zeros);
 }
 
 // Gathers the buffers and sizes that all attention kernels take.
@@ -104,6 +141,9 @@ ffi::Error attention_gradient(std::string_view name, Floats queries, Floats keys
 // Starts a handler's signature with the attribute that they all take.
 auto bind() { return ffi::Ffi::Bind().Attr<std::string_view>("instruction_set"); }
 
+// Starts a handler's signature with rows, and a weight's codes, scales and zeros.
+auto bind_quantized() { return bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Floats>().Arg<Unsigned>(); }
+
 // Starts a handler's signature with the arguments of `paged`.
 auto bind_paged() {
   return bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>();
@@ -114,6 +154,10 @@ auto bind_paged() {
 #pragma GCC visibility push(default)
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_product, product,
                               bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Attr<bool>("gated").Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_quantized_product, quantized_product,
+                              bind_quantized().Attr<bool>("gated").Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_quantized_product_gradient, quantized_product_gradient,
+                              bind_quantized().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_attention, attention, bind_paged().Arg<Floats>().Arg<Bytes>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_received, received, bind_paged().Arg<Floats>().Attr<bool>("peak").Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_product_gradient, product_gradient,

@@ -6,7 +6,15 @@
 
 namespace jblend {
 
-enum class WeightType { kFloat32, kBfloat16, kFloat16 };
+enum class WeightType { kFloat32, kBfloat16, kFloat16, kInt8, kFloat8, kInt4 };
+
+// What turns a quantized weight's codes into numbers; see pallas_kernels/quantized.py. Other weights have none.
+struct Scales {
+  const float* values;   // [outputs, groups]
+  const uint8_t* zeros;  // as `values`, or null
+  int64_t groups;        // in a row
+  int64_t group;         // inputs in each
+};
 
 // The arguments of out = x @ weight.T.
 // If `gated`, the weight has twice the rows, and out = silu(x @ gate.T) * (x @ up.T).
@@ -17,6 +25,7 @@ struct Product {
   WeightType type;
   int64_t rows, inputs, outputs;
   bool gated;
+  Scales scales = {};
 };
 
 // The arguments of out = gradient @ weight, in product_gradient.h.
@@ -26,6 +35,7 @@ struct ProductGradient {
   float* out;             // [rows, inputs]
   WeightType type;
   int64_t rows, inputs, outputs;
+  Scales scales = {};
 };
 
 // The arguments that all attention kernels take: query rows in tiles (see layout.py), and the paged keys.

@@ -12,6 +12,8 @@ from jax import Array
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # the fastest first
 HANDLERS = (
     "jblend_product",
+    "jblend_quantized_product",
+    "jblend_quantized_product_gradient",
     "jblend_attention",
     "jblend_received",
     "jblend_product_gradient",

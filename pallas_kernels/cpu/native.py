@@ -16,7 +16,9 @@ from pallas_kernels import xla
 from pallas_kernels.cpu import dense, library
 from pallas_kernels.cpu.derivatives import call_differentiably
 from pallas_kernels.cpu.product import gated_product, product
+from pallas_kernels.cpu.quantized import quantized_product
 from pallas_kernels.layout import Layout, Tiles, Tiling
+from pallas_kernels.quantized import Matrix, Quantized
 from pallas_kernels.visibility import AttentionWindow, visible_ranges
 
 
@@ -30,13 +32,13 @@ class Native:
         """Return the one tiling that serves runs of any length. Its `keys` matter only to the derivatives."""
         return Tiling(rows=library.tile_rows(self.instruction_set), keys=page_size)
 
-    def product(
-        self, x: Float[Array, "rows inputs"], weight: Float[Array, "outputs inputs"], gated: bool = False
-    ) -> Float[Array, "rows _"]:
-        """Return `x @ weight.T` in float32. The weight is read as it is stored, in 16 or 32 bits.
+    def product(self, x: Float[Array, "rows inputs"], weight: Matrix, gated: bool = False) -> Float[Array, "rows _"]:
+        """Return `x @ weight.T` in float32. The weight is read as it is stored, quantized or not.
 
         If `gated`, the weight's two halves are a gate and an up projection, and the result is `silu(gate) * up`.
         """
+        if isinstance(weight, Quantized):
+            return quantized_product(self.instruction_set, x.astype(jnp.float32), weight, gated)
         multiply = gated_product if gated else product
         return multiply(self.instruction_set, x.astype(jnp.float32), weight)
 

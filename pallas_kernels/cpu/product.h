@@ -1,6 +1,7 @@
 // Multiplies float32 rows by weights that stay in the checkpoint's type. simd.h says what a panel is.
 #pragma once
 
+#include "quantized.h"
 #include "simd.h"
 
 namespace jblend {
@@ -17,7 +18,7 @@ INLINE Floats gated(Floats gate, Floats up) { return gate / (1 + exp2(-larger(sp
 
 // Computes C outputs of R rows as dot products, with the inputs across the lanes.
 template <int R, int C, class T>
-INLINE void dot_products(const Product& p, int64_t row, int64_t output) {
+INLINE void plain_dot_products(const Product& p, int64_t row, int64_t output) {
   const float* x = p.x + row * p.inputs;
   const T* weight = static_cast<const T*>(p.weight) + output * p.inputs;
   uintptr_t ahead = address(weight + C * p.inputs) + kPrefetchBytes;
@@ -35,6 +36,15 @@ INLINE void dot_products(const Product& p, int64_t row, int64_t output) {
   if (i < p.inputs) add(i, p.inputs - i);
   UNROLL for (int c = 0; c < C; ++c) {
     UNROLL for (int r = 0; r < R; ++r) p.out[(row + r) * p.outputs + output + c] = sum_of_lanes(sums[c][r]);
+  }
+}
+
+template <int R, int C, class T>
+INLINE void dot_products(const Product& p, int64_t row, int64_t output) {
+  if constexpr (kIsQuantized<T>) {
+    quantized_dot_products<R, C, T>(p, row, output, address(weight_row<T>(p, output + C)) + kPrefetchBytes);
+  } else {
+    plain_dot_products<R, C, T>(p, row, output);
   }
 }
 
@@ -105,21 +115,18 @@ NOINLINE void add_to_panel(Floats* out, bool starts, const Floats* panel, const 
   UNROLL for (int i = 0; i < kColumns * V; ++i) out[i] = sums[i / V][i % V];
 }
 
-// Computes a task's `results` with the rows of `weight`, and meanwhile fetches the rows that follow those.
+// Computes a task's `results` with the weight's rows from `first`, and meanwhile fetches the rows that follow those.
 template <class T>
-void multiply(const Product& p, const Floats* packed, const Task& task, const T* weight, Widened& widened,
+void multiply(const Product& p, const Floats* packed, const Task& task, int64_t first, Widened& widened,
               Results& results) {
   const int64_t even_depth = ceil_div(ceil_div(p.inputs, ceil_div(p.inputs, kDepth)), kLanes) * kLanes;
-  const int64_t pace = ceil_div(kColumns * sizeof(T), task.stop - task.first);
-  uintptr_t ahead = address(weight + task.outputs * p.inputs);
+  const int64_t pace = ceil_div(kColumns * sizeof(T) / kPerElement<T>, task.stop - task.first);
+  uintptr_t ahead = address(weight_row<T>(p, first + task.outputs));
   for (int64_t input = 0; input < p.inputs; input += even_depth) {
     const int64_t depth = least(even_depth, p.inputs - input);
     for (int64_t column = 0; column < task.outputs; column += kColumns) {
       for (int c = 0; c < kColumns; ++c) {
-        const T* from = weight + least(column + c, task.outputs - 1) * p.inputs + input;
-        int64_t i = 0;
-        for (; i + kLanes <= depth; i += kLanes) store(widened[c] + i, load(from + i));
-        if (i < depth) store(widened[c] + i, load(from + i, depth - i));
+        widen_row<T>(p, first + least(column + c, task.outputs - 1), input, depth, widened[c]);
       }
       for (int64_t panel = task.first; panel < task.stop; ++panel, ahead += depth * pace) {
         const int64_t first_row = panel * kTileRows;
@@ -141,9 +148,8 @@ void multiply(const Product& p, const Floats* packed, const Task& task, const T*
 // Runs one task: multiplies, applies the gate if there is one, and transposes the panels back into `p.out`.
 template <class T>
 void run(const Product& p, const Floats* packed, const Task& task, Workspace& space) {
-  const T* weight = static_cast<const T*>(p.weight) + task.output * p.inputs;
-  multiply(p, packed, task, weight, space.widened, space.results);
-  if (p.gated) multiply(p, packed, task, weight + p.outputs * p.inputs, space.widened, space.ups);
+  multiply<T>(p, packed, task, task.output, space.widened, space.results);
+  if (p.gated) multiply<T>(p, packed, task, p.outputs + task.output, space.widened, space.ups);
   for (int64_t panel = task.first; panel < task.stop; ++panel) {
     const int64_t row = panel * kTileRows;
     Floats *results = space.results[panel - task.first], *ups = space.ups[panel - task.first];
@@ -196,9 +202,7 @@ bool product_of(const Product& p) {
 
 // Computes the product that `p` describes.
 bool product(const Product& p) {
-  if (p.type == WeightType::kBfloat16) return product_of<Bfloat16>(p);
-  if (p.type == WeightType::kFloat16) return product_of<Float16>(p);
-  return product_of<float>(p);
+  return with_weight_type(p.type, [&](auto tag) { return product_of<decltype(tag)>(p); });
 }
 
 }  // namespace

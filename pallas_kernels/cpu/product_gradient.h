@@ -2,6 +2,7 @@
 // Here the weight's rows already lie across the lanes, so they make the panels, and the gradient is broadcast.
 #pragma once
 
+#include "quantized.h"
 #include "simd.h"
 
 namespace jblend {
@@ -25,6 +26,21 @@ void widen_into_panels(WeightPanels& panels, const T* weight, int64_t stride, in
     for (int64_t v = 0; v < vectors; ++v) {
       const int64_t left = width - v * kLanes;
       panels[v / kVectors][i * kVectors + v % kVectors] = left > 0 ? load(weight + v * kLanes, left) : Floats{};
+    }
+  }
+}
+
+// Does the same for a quantized weight, from its row `output` and its column `input`.
+template <class T>
+void dequantize_into_panels(WeightPanels& panels, const ProductGradient& p, int64_t output, int64_t input,
+                            int64_t depth, int64_t width) {
+  float widened[kGradientInputs] = {};
+  for (int64_t i = 0; i < depth; ++i) {
+    const uintptr_t ahead = address(p.weight) + ((output + i + kWeightRowsAhead) * p.inputs + input) / kPerElement<T>;
+    for (int64_t byte = 0; byte < width / kPerElement<T>; byte += 64) prefetch(ahead + byte);
+    widen_row<T>(p, output + i, input, width, widened);
+    for (int64_t v = 0; v < ceil_div(width, kTileRows) * kVectors; ++v) {
+      panels[v / kVectors][i * kVectors + v % kVectors] = load(widened + v * kLanes);
     }
   }
 }
@@ -67,7 +83,11 @@ void multiply_back(const ProductGradient& p, int64_t first, int64_t stop, int64_
   const int64_t even_depth = ceil_div(p.outputs, ceil_div(p.outputs, kGradientDepth));
   for (int64_t output = 0; output < p.outputs; output += even_depth) {
     const int64_t depth = least(even_depth, p.outputs - output);
-    widen_into_panels(panels, static_cast<const T*>(p.weight) + output * p.inputs + input, p.inputs, depth, width);
+    if constexpr (kIsQuantized<T>) {
+      dequantize_into_panels<T>(panels, p, output, input, depth, width);
+    } else {
+      widen_into_panels(panels, weight_row<T>(p, output) + input, p.inputs, depth, width);
+    }
     for (int64_t row = first; row < stop; row += kColumns) {
       const float* gradient = p.gradient + row * p.outputs + output;
       for (int64_t column = 0; column < width; column += kTileRows) {
@@ -95,9 +115,7 @@ bool product_gradient(const ProductGradient& p) {
   parallel_for(blocks * groups, [&](int64_t task, int thread) {
     const int64_t first = task / groups * size, stop = least(first + size, p.rows);
     const int64_t input = task % groups * kGradientInputs;
-    if (p.type == WeightType::kBfloat16) return multiply_back<Bfloat16>(p, first, stop, input, panels[thread]);
-    if (p.type == WeightType::kFloat16) return multiply_back<Float16>(p, first, stop, input, panels[thread]);
-    multiply_back<float>(p, first, stop, input, panels[thread]);
+    with_weight_type(p.type, [&](auto tag) { multiply_back<decltype(tag)>(p, first, stop, input, panels[thread]); });
   });
   return true;
 }
