@@ -8,6 +8,7 @@ from jblend.config.families import all_families
 from jblend.config.family import Family
 from jblend.config.fields import ConfigFields
 from jblend.config.model import ModelConfig
+from jblend.config.quantization import parse_quantization
 from jblend.config.rope import parse_rope, rope_table, rotary_dims, scaled_context
 from jblend.errors import JblendError
 
@@ -26,13 +27,12 @@ def parse_hf_config(raw: dict[str, Any], max_model_len: int | None = None) -> Mo
     """
     family = _find_family(raw)
     fields = ConfigFields({**family.defaults, **_text_config(raw, family)})
-    if raw.get("quantization_config"):
-        raise JblendError("quantized checkpoints are not supported (config.json has a quantization_config)")
     for name, only_value in family.only_values.items():
         if fields.get(name, only_value) != only_value:
             raise JblendError(f"{name} {fields.get(name)!r} in config.json is not supported, only {only_value!r}")
 
     config = replace(_shared_fields(fields, family), **family.options(fields))
+    config = replace(config, quantization=parse_quantization(raw) or parse_quantization(fields.raw))
     config = replace(config, context=scaled_context(config.context, config.rope, max_model_len))
     return config.windowed(family.windows(fields), sinks=0)
 

@@ -8,6 +8,7 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from jblend import errors
+from jblend.config.quantization import Quantization
 from jblend.config.tensor_names import TensorNames
 from jblend.errors import JblendError
 
@@ -63,6 +64,8 @@ class ModelConfig:
     logits_multiplier: float = 1.0
     overflows_float16: bool = field(default=False, metadata={"keyed": False})
     tensor_names: TensorNames = field(default=TensorNames(), metadata={"keyed": False})
+    quantization: Quantization | None = None  # the checkpoint's own
+    weight_dtype: str | None = None  # the setting: what the other matrices are rounded to as they load
 
     @staticmethod
     def parse(raw: dict[str, Any], max_model_len: int | None = None) -> "ModelConfig":

@@ -131,6 +131,7 @@ class Settings:
     max_model_len: Annotated[int | None, _positive_int] = None
     revision: Annotated[str | None, _revision] = None
     detect_documents: Annotated[bool, errors.require_bool] = False
+    weight_dtype: Annotated[str | None, _one_of("int8")] = None
 
     @staticmethod
     def parse(given: dict[str, Any]) -> "Settings":

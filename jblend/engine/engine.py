@@ -68,6 +68,7 @@ class Engine:
         *,
         revision: str | None = None,
         dtype: "DTypeLike | None" = None,
+        weight_dtype: Literal["int8"] | None = None,
         attention: Literal["auto", "xla", "native", "triton", "mosaic"] = "auto",
         max_model_len: int | None = None,
         preamble: Literal["neutral", "none", "bos"] | Sequence[int] | None = None,
@@ -104,6 +105,7 @@ class Engine:
             model: A name on the Hugging Face hub, or a folder.
             revision: The branch, tag or commit of a hub name. By default, the newest commit of main.
             dtype: float32, bfloat16 or float16.
+            weight_dtype: "int8" quantizes the matrices as they load. Activations stay in `dtype`.
             attention: The attention kernels. "auto" takes the fastest that can run; a named one runs or raises.
             max_model_len: The most tokens of a prompt and its answer.
             preamble: The text that each document is encoded behind, by name or as token ids.

@@ -157,7 +157,8 @@ def _choose_profile(
     """Return the profile that the settings name, or else the one that ships for this model."""
     if settings.profile is None:
         # With other windows it is another model, and what was learned for these weights does not hold.
-        return shipped_profile(config, weights_hash if config == checkpoint_config else b"")
+        is_same_model = replace(config, weight_dtype=None) == checkpoint_config  # rounding to int8 changes too little
+        return shipped_profile(config, weights_hash if is_same_model else b"")
     profile = load_profile(Path(settings.profile).expanduser(), config, weights_hash)
     if profile.learned and not any(profile.for_preamble(preamble).learned for preamble in preambles):
         log.warning("%s was learned behind another preamble, so only its critical layers are used", settings.profile)

@@ -203,8 +203,9 @@ def _load_engine(sweep: Sweep, model: str) -> Engine:
 def _settings_by_task(sweep: Sweep) -> dict[str, Any]:
     """Return the `settings` of each task's rows, as they read back from JSON, but for those that need the model."""
     engine = {name: value for name, value in asdict(sweep.settings).items() if name not in UNRECORDED_SETTINGS}
-    if engine["max_model_len"] is None:  # so that rows from before that setting still match
-        del engine["max_model_len"]
+    for name in ("max_model_len", "weight_dtype"):  # so that rows from before these settings still match
+        if engine[name] is None:
+            del engine[name]
     shared = {"methods": [method.settings() for method in sweep.methods], "engine": engine, "timed": sweep.timed}
     return _as_read_back({task.name: {"task": task.settings()} | shared for task in sweep.tasks})
 

@@ -1,13 +1,15 @@
 """Fetch a model's or an adapter's files from the Hugging Face hub, and open its tensors."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import ml_dtypes  # noqa: F401  # safetensors finds bfloat16 through it
+import ml_dtypes  # safetensors finds bfloat16 through it
 import numpy as np
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import tqdm
@@ -18,6 +20,8 @@ from jblend.errors import JblendError
 log = logging.getLogger(__name__)
 
 GIT_LFS_POINTER = b"version https://git-lfs"  # how such a file starts
+FLOATS = ("F64", "F32", "F16", "BF16")
+BYTE_FLOATS = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
 
 
 @contextmanager
@@ -38,9 +42,34 @@ def opened(path: Path) -> Iterator[safe_open]:
 def tensor(file: safe_open, name: str) -> tuple[np.ndarray, str]:
     """Return a floating-point tensor, and its dtype as safetensors names it."""
     dtype = file.get_slice(name).get_dtype()
-    if dtype not in ("F64", "F32", "F16", "BF16"):
-        raise JblendError(f"the tensor {name} has type {dtype}; quantized checkpoints are not supported")
+    if dtype not in FLOATS:
+        raise JblendError(f"the tensor {name} has type {dtype}, and no scales that a quantization_config describes")
     return file.get_tensor(name), dtype
+
+
+def quantized_tensor(path: Path, file: safe_open, name: str) -> tuple[np.ndarray, str]:
+    """Return a tensor of codes, scales or zero points from the open file at `path`, and its dtype's name."""
+    stored = file.get_slice(name)
+    dtype = stored.get_dtype()
+    if dtype in BYTE_FLOATS:  # safetensors has checked the file's header, but gives NumPy no 8-bit floats
+        start, stop = _byte_ranges(path)[name]
+        return np.fromfile(path, BYTE_FLOATS[dtype], stop - start, offset=start).reshape(stored.get_shape()), dtype
+    if dtype not in (*FLOATS, "I8", "I32", "I64"):
+        raise JblendError(f"the tensor {name} has type {dtype}, which no supported quantization uses")
+    return file.get_tensor(name), dtype
+
+
+def _byte_ranges(path: Path) -> dict[str, tuple[int, int]]:
+    """Return where each tensor lies in a safetensors file."""
+    with path.open("rb") as file:
+        return _parse_byte_ranges(file.read(int.from_bytes(file.read(8), "little")))
+
+
+@lru_cache(maxsize=2)  # a shard may hold thousands of experts' tensors
+def _parse_byte_ranges(header: bytes) -> dict[str, tuple[int, int]]:
+    base = 8 + len(header)
+    offsets = {name: entry["data_offsets"] for name, entry in json.loads(header).items() if name != "__metadata__"}
+    return {name: (base + start, base + stop) for name, (start, stop) in offsets.items()}
 
 
 class NoBar(tqdm):

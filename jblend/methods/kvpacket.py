@@ -11,6 +11,7 @@ from jblend import errors, ops
 from jblend.errors import JblendError
 from jblend.hooks import Encoder, EncoderInput
 from jblend.methods.parameters import checked_array, require_weights_hash
+from pallas_kernels.quantized import Matrix, dequantize
 
 MAX_SOFT_TOKENS = 1024  # on each side
 
@@ -81,6 +82,6 @@ class KVPacket(Encoder):
 
 
 @jax.jit
-def _mean_and_deviation(embedding: jax.Array) -> tuple[jax.Array, jax.Array]:
-    wide = embedding.astype(jnp.float32)
+def _mean_and_deviation(embedding: Matrix) -> tuple[jax.Array, jax.Array]:
+    wide = dequantize(embedding, jnp.float32)
     return wide.mean(), wide.std()

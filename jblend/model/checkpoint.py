@@ -3,7 +3,7 @@
 import logging
 import os
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,12 @@ from jblend.host.files import read_json
 from jblend.host.hashing import tagged_hash
 from jblend.model.hashes import TensorHashes
 from jblend.model.parallel import WHOLE, TensorParallel, WeightSpec
+from jblend.model.quantized_tensors import ACTIVATION_TENSORS, is_quantized, read_quantized
+from jblend.model.quantizing import HostMatrix, fuse
 from jblend.model.weights import Model, assemble
 from jblend.text.pretrained import TOKENIZER_FILES
 from jblend.text.tokenizer import Tokenizer
+from pallas_kernels.quantized import Matrix, Quantized
 
 log = logging.getLogger(__name__)
 
@@ -90,38 +93,50 @@ class Checkpoint:
         unread = self._locate_tensors(shards)
         tensor_hashes: dict[str, bytes] = {}
 
-        def read_tensor(name: str, shape: tuple[int, ...]) -> np.ndarray:
-            if name == EMBEDDING and name not in unread and self.config.tied and LM_HEAD in unread:
-                name = LM_HEAD  # either of two tied tensors may be the one that was saved
+        def read_stored(name: str, is_plain: bool = False) -> np.ndarray:
             if name not in unread:
                 raise JblendError(f"the checkpoint in {self.folder} lacks the tensor {name}")
             shard, stored_name = unread.pop(name)
             with hub.opened(shard) as file:
-                array, stored_dtype = hub.tensor(file, stored_name)
-            if array.shape != shape:
-                raise JblendError(f"the tensor {name} has shape {array.shape}, but config.json implies {shape}")
-            tensor_hashes[name] = stored_dtype.encode() + shard_hashes[shard].hash_tensor(stored_name, array)
+                read = hub.tensor if is_plain else partial(hub.quantized_tensor, shard)
+                array, stored_dtype = read(file, stored_name)
+            digest = shard_hashes[shard].hash_tensor(stored_name, np.atleast_1d(array))
+            tensor_hashes[name] = stored_dtype.encode() + digest
             return array
 
-        def upload_weight(weight: WeightSpec) -> jax.Array:
+        def read_tensor(name: str, shape: tuple[int, ...]) -> HostMatrix:
+            if name == EMBEDDING and name not in unread and self.config.tied and LM_HEAD in unread:
+                name = LM_HEAD  # either of two tied tensors may be the one that was saved
+            if self.config.quantization and len(shape) > 1 and is_quantized(name, unread):
+                return read_quantized(name, shape, self.config.quantization, unread, read_stored)
+            array = read_stored(name, is_plain=True)
+            if array.shape != shape:
+                raise JblendError(f"the tensor {name} has shape {array.shape}, but config.json implies {shape}")
+            return array
+
+        def upload_weight(weight: WeightSpec) -> Matrix:
             parts = [read_tensor(name, shape) for name, shape in weight.tensors.items()]
-            if len({part.dtype for part in parts}) > 1:
-                parts = [part.astype(np.float32) for part in parts]
-            fused = np.concatenate(parts)
+            fused = fuse(parts, weight, self.config, parallel)
             row_order = parallel.row_order(weight)
             if row_order is not None:
                 fused = fused[row_order]
+            if isinstance(fused, Quantized):
+                uploaded = jax.tree.map(lambda array: parallel.device_put(array, weight.partition_spec), fused)
+                return jax.block_until_ready(uploaded)
             stays_16_bit = keep_16_bits and fused.ndim == 2 and fused.itemsize == 2
             on_device = parallel.device_put(fused, weight.partition_spec)
             return on_device.astype(fused.dtype if stays_16_bit else dtype).block_until_ready()
 
         model = replace(assemble(self.config, upload_weight), parallel=parallel)
-        if LM_HEAD in unread:  # the config says tied. As in transformers, a stored head that differs wins.
+        # The config says tied. As in transformers, a stored head that differs wins.
+        if LM_HEAD in unread or is_quantized(LM_HEAD, unread):
             lm_head = upload_weight(WeightSpec({LM_HEAD: model.embedding.shape}))
-            del tensor_hashes[LM_HEAD]  # no KV depends on it, so it changes no chunk's key
-            if not np.array_equal(lm_head.addressable_data(0), model.embedding.addressable_data(0)):
+            for name in [name for name in tensor_hashes if name.startswith(LM_HEAD)]:
+                del tensor_hashes[name]  # no KV depends on it, so it changes no chunk's key
+            if not _are_equal(lm_head, model.embedding):
                 model = replace(model, lm_head=lm_head)
-        unused = [name for name in unread if not name.endswith("rotary_emb.inv_freq")]  # old checkpoints store that
+        needless = ("rotary_emb.inv_freq", *(ACTIVATION_TENSORS if self.config.quantization else ()))
+        unused = [name for name in unread if not name.endswith(needless)]  # old checkpoints store the first
         if unused:
             raise JblendError(f"the checkpoint holds the tensor {min(unused)}, which its config.json has no use for")
         for hashes in shard_hashes.values():
@@ -169,3 +184,11 @@ class Checkpoint:
         if missing and self.hub_name:
             hub.download("model", self.hub_name, missing, commit=self.folder.name)  # a snapshot is named by commit
         return [self.folder / name for name in names]
+
+
+def _are_equal(first: Matrix, second: Matrix) -> bool:
+    """Return whether two matrices that every device has whole are the same."""
+    if jax.tree.structure(first) != jax.tree.structure(second):
+        return False
+    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
+    return all(np.array_equal(one.addressable_data(0), other.addressable_data(0)) for one, other in pairs)

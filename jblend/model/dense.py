@@ -67,7 +67,7 @@ def dense_forward(
     banks = banks or [{} for _ in weights]
     windows = [AttentionWindow(*jnp.array([size or NO_WINDOW, sinks], jnp.int32)) for size, sinks in config.windows]
     numbers = jnp.arange(len(weights))
-    if model.unroll:  # a GPU has no room for a stacked copy of the weights
+    if model.unroll or not _are_alike(weights):  # a GPU has no room for a stacked copy of the weights
         traced_once = jax.jit(jax.checkpoint(run_layer))
         hidden = embeddings
         by_layer = []
@@ -87,6 +87,12 @@ def dense_forward(
         layers = _LayerInputs(numbers, _stack(banks), _stack(windows), keys, values)
         hidden, (keys, values) = lax.scan(loop_body, embeddings, (_stack(weights), layers))
     return rms_norm(hidden, model.norm, config), keys, values
+
+
+def _are_alike(layers: list[Layer]) -> bool:
+    """Return whether one loop can run all layers. A checkpoint may quantize only some, or some otherwise."""
+    forms = {(jax.tree.structure(layer), *((x.shape, x.dtype) for x in jax.tree.leaves(layer))) for layer in layers}
+    return len(forms) == 1
 
 
 def _worth_keeping(model: Model, rows: int) -> Callable[..., bool] | None:

@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from jblend.config.model import ModelConfig
 from jblend.model.products import gated_matmul, matmul_with_adapters, native_for
 from jblend.model.weights import Layer, Model
+from pallas_kernels.quantized import dequantize
 
 # `with_weights(function, *arrays)` returns `function(the current Layer, *arrays)`. A layer is not simply handed its
 # weights, since on a CPU the choice between them is made at run time; see `_run_layers` in forward.py.
@@ -102,7 +103,7 @@ def bind_weights(layer: Layer) -> WithWeights:
 
 def embed_tokens(model: Model, ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
     """Return what enters the first layer for these tokens."""
-    return scaled(model.embedding[ids].astype(model.dtype), model.config.embedding_multiplier)
+    return scaled(dequantize(model.embedding[ids], model.dtype), model.config.embedding_multiplier)
 
 
 def scaled(x: Array, multiplier: float) -> Array:

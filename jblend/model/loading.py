@@ -19,6 +19,7 @@ from pallas_kernels.choice import CannotRun, choose, has_bfloat16
 
 MODEL_SETTINGS = (
     "dtype", "attention", "random_weights", "window", "sinks", "tensor_parallel", "max_model_len", "revision",
+    "weight_dtype",
 )  # fmt: skip
 
 
@@ -27,8 +28,8 @@ def load(model: str | os.PathLike[str], **settings: Any) -> Model:
 
     Args:
         model: A name on the Hugging Face hub, or a folder.
-        settings: Those of `Engine.from_pretrained` that shape a model: `dtype`, `attention`, `random_weights`,
-            `window`, `sinks`, `tensor_parallel`, `max_model_len` and `revision`.
+        settings: Those of `Engine.from_pretrained` that shape a model: `dtype`, `weight_dtype`, `attention`,
+            `random_weights`, `window`, `sinks`, `tensor_parallel`, `max_model_len` and `revision`.
 
     Returns:
         The weights as a pytree, with the config as `config`. With the native CPU kernels, matrices stay in the
@@ -51,7 +52,7 @@ def materialize(checkpoint: Checkpoint, settings: Settings, emulate_gpu: bool = 
             "max_adapters=1, and give the model's name as `adapter` to the requests that want it"
         )
     claim_device()
-    config = checkpoint.config.windowed(settings.window, settings.sinks)
+    config = replace(checkpoint.config.windowed(settings.window, settings.sinks), weight_dtype=settings.weight_dtype)
     cpu = on_cpu() and not emulate_gpu
     dtype = _choose_dtype(settings.dtype, config, cpu)
     parallel = TensorParallel.for_model(config, settings.tensor_parallel)
@@ -63,6 +64,7 @@ def materialize(checkpoint: Checkpoint, settings: Settings, emulate_gpu: bool = 
     shapes = abstract_model(device_config, "bfloat16" if keep_16_bits and checkpoint.is_16_bit else dtype)
     bytes_per_device = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
     ways_out = ['a smaller dtype, such as dtype="bfloat16"'] if dtype == "float32" else []
+    ways_out += [] if config.quantization or config.weight_dtype else ['weight_dtype="int8"']
     ways_out += ["a smaller model"] if cpu else ["more devices (tensor_parallel)", "a smaller model"]
     require_memory(bytes_per_device * parallel.devices, f"the model in {dtype}", ", or ".join(ways_out), parallel)
 
@@ -70,7 +72,7 @@ def materialize(checkpoint: Checkpoint, settings: Settings, emulate_gpu: bool = 
         model = random_model(config, dtype, parallel)
         weights_hash = b"random"
     else:
-        model, weights_hash = checkpoint.read_weights(dtype, parallel, keep_16_bits)
+        model, weights_hash = replace(checkpoint, config=config).read_weights(dtype, parallel, keep_16_bits)
     return replace(model, config=config, kernels=kernels, unroll=not cpu), weights_hash
 
 

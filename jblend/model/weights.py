@@ -15,7 +15,9 @@ from jaxtyping import Float
 
 from jblend.config.model import ModelConfig
 from jblend.model.parallel import WHOLE, TensorParallel, WeightSpec
+from jblend.model.quantized_random import expected_scheme, random_quantized
 from pallas_kernels.attention import Kernels
+from pallas_kernels.quantized import Matrix
 
 COLUMN_PARALLEL = ("qkv", "gate_up")  # devices split these matrices' outputs, and the other matrices' inputs
 
@@ -24,7 +26,7 @@ COLUMN_PARALLEL = ("qkv", "gate_up")  # devices split these matrices' outputs, a
 class Linear:
     """A projection, which may fuse several of the checkpoint's along its outputs."""
 
-    weight: Float[Array, "outputs inputs"]
+    weight: Matrix  # [outputs, inputs]
     bias: Float[Array, " outputs"] | None
 
 
@@ -57,10 +59,10 @@ class Layer:
 class Model:
     """A model's weights, with how to run them. Its `config` has its shape: layers, heads, head_dim and so on."""
 
-    embedding: Float[Array, "vocabulary hidden"]
+    embedding: Matrix  # [vocabulary, hidden]
     layers: tuple[Layer, ...]
     norm: Float[Array, " hidden"]  # after the last layer
-    lm_head: Float[Array, "vocabulary hidden"] | None  # None where it is tied to the embedding
+    lm_head: Matrix | None  # [vocabulary, hidden]; None where it is tied to the embedding
     config: ModelConfig = struct.field(pytree_node=False)
     kernels: Kernels = struct.field(pytree_node=False, default=Kernels())
     unroll: bool = struct.field(pytree_node=False, default=False)  # the loop over layers; true on a GPU
@@ -125,7 +127,10 @@ def random_model(config: ModelConfig, dtype: str, parallel: TensorParallel = WHO
     """Make seeded weights on the device, at a scale that keeps activations finite and attention uneven."""
     seeds = itertools.count()
 
-    def make_weight(weight: WeightSpec) -> Array:
+    def make_weight(weight: WeightSpec) -> Matrix:
+        scheme = expected_scheme(config, weight)
+        if scheme:
+            return random_quantized(next(seeds), weight, scheme, parallel)
         shapes = list(weight.tensors.values())
         fused_shape = (sum(shape[0] for shape in shapes), *shapes[0][1:])
         sharding = parallel.on(weight.partition_spec)

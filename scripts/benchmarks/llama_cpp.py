@@ -18,7 +18,7 @@ from jblend.host import hub
 from jblend.host.files import read_json
 from jblend.model.checkpoint import Checkpoint
 
-GGUF_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+GGUF_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"}
 
 
 class Complete(Protocol):

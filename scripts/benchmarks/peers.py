@@ -65,7 +65,7 @@ def compare(
                 complete = stack.enter_context(server)
                 if dtype == "float32":
                     _require_the_same_model(complete, engine, workload)
-                others[f"llama.cpp -fa {flash:d} {dtype}"] = _llama_case(complete, engine, workload, time_prefill=flash)
+                others[f"llama.cpp -fa {flash:d} {dtype}"] = llama_case(complete, engine, workload, time_prefill=flash)
         timings = speed.time_in_turns(others | ours, repeats)
 
     our_timings = {name: timings[name] for name in ours}
@@ -129,7 +129,7 @@ def _logprob_gap(peer: Any, engine: Engine, workload: Workload) -> float:
     return float(abs(engine.score(prompt, [0], FullPrefill()) - peer_logprobs).max())
 
 
-def _llama_case(complete: llama_cpp.Complete, engine: Engine, workload: Workload, time_prefill: bool) -> Case:
+def llama_case(complete: llama_cpp.Complete, engine: Engine, workload: Workload, time_prefill: bool) -> Case:
     """Return a case for llama.cpp. Without `time_prefill` it always decodes from one prompt, which the server keeps."""
     prompts = workload.prompts(engine) if time_prefill else repeat(next(workload.prompts(engine)))
 

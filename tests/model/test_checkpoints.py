@@ -121,7 +121,7 @@ def written(name, data):
     ("damage", "cause"),
     [
         (edited(model_type="gpt2", architectures=["GPT2LMHeadModel"]), "GPT2LMHeadModel"),
-        (edited(quantization_config={"bits": 4}), "quantized"),
+        (edited(quantization_config={"quant_method": "gptq"}), "gptq"),
         (edited(hidden_act="gelu"), "hidden_act 'gelu'"),
         (edited(rope_scaling={"rope_type": "proportional"}), "RoPE type 'proportional'"),
         (edited(rope_scaling={"rope_type": "linear"}), "RoPE's factor"),
