@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from importlib import import_module
 from typing import Any
 
@@ -13,10 +13,12 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from pallas_kernels import dense, grid, xla
+from pallas_kernels import dense, experts, grid, xla
+from pallas_kernels.cpu.derivatives import call_differentiably
 from pallas_kernels.cpu.library import instruction_sets
 from pallas_kernels.cpu.native import Native
 from pallas_kernels.layout import BatchTilings, Layout, lay_out
+from pallas_kernels.quantized import Matrix
 from pallas_kernels.tuning import ANY_CARD, Tuning, load_tuning
 from pallas_kernels.visibility import MASKED, AttentionWindow
 
@@ -173,6 +175,23 @@ class Kernels:
         rows = _pack_rows(queries, keys)
         lse = self._log_sum_exp(rows, keys, layers, layout, window)
         return self._received(rows, keys, layers, layout, window, shifts=lse, take_max=True)
+
+    def mix_experts(
+        self, x: Float[Array, "rows hidden"], routing: experts.Routing, gate_up: Matrix, down: Matrix
+    ) -> Float[Array, "rows hidden"]:
+        """Return each row's weighted sum of its experts' MLPs, in float32. experts.py says how the weights lie.
+
+        Both GPU back ends use the Triton kernel. Under a derivative, every back end leaves it to XLA.
+        """
+        if self.native:
+            return call_differentiably(self.native.mix_experts, experts.mix_experts, x, routing, gate_up, down)
+        if self.name != "xla":
+            from pallas_kernels import experts_triton
+
+            if experts_triton.can_run(gate_up, down):
+                kernel = partial(experts_triton.mix_experts, interpret=self.interpret)
+                return call_differentiably(kernel, experts.mix_experts, x, routing, gate_up, down)
+        return experts.mix_experts(x, routing, gate_up, down)
 
     @property
     def _backend(self) -> Any:

@@ -40,24 +40,22 @@ ffi::Error run(std::string_view name, bool (*Kernels::*kernel)(const Arguments&)
   return ffi::Error::Success();
 }
 
-// Runs a kernel that reads a weight, with the weight's type filled in.
+// Fills in the type of a weight that is not quantized.
 template <class Arguments>
-ffi::Error run_with_weight(std::string_view name, bool (*Kernels::*kernel)(const Arguments&), Arguments arguments,
-                           ffi::AnyBuffer weight) {
+ffi::Error describe_weight(Arguments& arguments, ffi::AnyBuffer weight) {
   switch (weight.element_type()) {
     case ffi::F32: arguments.type = WeightType::kFloat32; break;
     case ffi::BF16: arguments.type = WeightType::kBfloat16; break;
     case ffi::F16: arguments.type = WeightType::kFloat16; break;
     default: return ffi::Error::InvalidArgument("weights must be float32, bfloat16 or float16");
   }
-  return run(name, kernel, arguments);
+  return ffi::Error::Success();
 }
 
-// Runs a kernel that reads a weight, which is quantized if it has scales. The codes' type and width tell its kind.
+// Fills in the type and the scales of a weight, which is quantized if it has any. The codes tell its kind.
 template <class Arguments>
-ffi::Error run_with_codes(std::string_view name, bool (*Kernels::*kernel)(const Arguments&), Arguments arguments,
-                          ffi::AnyBuffer weight, Floats scales, Unsigned zeros) {
-  if (!scales.element_count()) return run_with_weight(name, kernel, arguments, weight);
+ffi::Error describe_weight(Arguments& arguments, ffi::AnyBuffer weight, Floats scales, Unsigned zeros) {
+  if (!scales.element_count()) return describe_weight(arguments, weight);
   const int64_t inputs = arguments.inputs, row_bytes = weight.dimensions().back(), groups = scales.dimensions().back();
   const bool is_signed = weight.element_type() == ffi::S8, is_unsigned = weight.element_type() == ffi::U8;
   const bool is_int4 = is_unsigned && 2 * row_bytes == inputs && inputs % 32 == 0;
@@ -70,7 +68,15 @@ ffi::Error run_with_codes(std::string_view name, bool (*Kernels::*kernel)(const 
   arguments.type = is_int4 ? WeightType::kInt4 : is_signed ? WeightType::kInt8 : WeightType::kFloat8;
   const uint8_t* zero_points = zeros.element_count() ? zeros.typed_data() : nullptr;
   arguments.scales = {scales.typed_data(), zero_points, groups, inputs / groups};
-  return run(name, kernel, arguments);
+  return ffi::Error::Success();
+}
+
+// Runs a kernel that reads a weight, which is given as to `describe_weight`.
+template <class Arguments, class... Buffers>
+ffi::Error run_with_weight(std::string_view name, bool (*Kernels::*kernel)(const Arguments&), Arguments arguments,
+                           Buffers... weight) {
+  const ffi::Error error = describe_weight(arguments, weight...);
+  return error.failure() ? error : run(name, kernel, arguments);
 }
 
 // Handles jblend_product.
@@ -92,7 +98,7 @@ ffi::Error quantized_product(std::string_view name, Floats x, ffi::AnyBuffer cod
                              bool gated, Out out) {
   const Product p{x.typed_data(), codes.untyped_data(), out->typed_data(), {},
                   x.dimensions()[0], x.dimensions()[1], out->dimensions()[1], gated};
-  return run_with_codes(name, &Kernels::product, p, codes, scales, zeros);
+  return run_with_weight(name, &Kernels::product, p, codes, scales, zeros);
 }
 
 // Handles jblend_quantized_product_gradient.
@@ -100,7 +106,22 @@ ffi::Error quantized_product_gradient(std::string_view name, Floats gradient, ff
                                       Unsigned zeros, Out out) {
   const ProductGradient p{gradient.typed_data(), codes.untyped_data(), out->typed_data(), {},
                           out->dimensions()[0], out->dimensions()[1], gradient.dimensions()[1]};
-  return run_with_codes(name, &Kernels::product_gradient, p, codes, scales, zeros);
+  return run_with_weight(name, &Kernels::product_gradient, p, codes, scales, zeros);
+}
+
+// Handles jblend_experts.
+ffi::Error experts(std::string_view name, Floats x, ffi::AnyBuffer gate_up, Floats gate_up_scales,
+                   Unsigned gate_up_zeros, ffi::AnyBuffer down, Floats down_scales, Unsigned down_zeros, Ints chosen,
+                   Floats shares, Out out) {
+  const int64_t hidden = x.dimensions()[1], count = down.dimensions()[0] / hidden;
+  const int64_t intermediate = gate_up.dimensions()[0] / count / 2;
+  Experts e{x.typed_data(), chosen.typed_data(), shares.typed_data(),
+            {nullptr, gate_up.untyped_data(), nullptr, {}, 0, hidden, 0, false},
+            {nullptr, down.untyped_data(), nullptr, {}, 0, intermediate, 0, false},
+            out->typed_data(), x.dimensions()[0], chosen.dimensions()[1], count, hidden, intermediate};
+  ffi::Error error = describe_weight(e.gate_up, gate_up, gate_up_scales, gate_up_zeros);
+  if (error.success()) error = describe_weight(e.down, down, down_scales, down_zeros);
+  return error.failure() ? error : run(name, &Kernels::experts, e);
 }
 
 // Gathers the buffers and sizes that all attention kernels take.
@@ -164,6 +185,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_product_gradient, product_gradient,
                               bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jblend_attention_gradient, attention_gradient,
                               bind_paged().Arg<Floats>().Arg<Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jblend_experts, experts,
+    bind_quantized().Arg<ffi::AnyBuffer>().Arg<Floats>().Arg<Unsigned>().Arg<Ints>().Arg<Floats>().Ret<Floats>());
 #pragma GCC visibility pop
 
 // Returns the rows of a full tile, or 0 if the instruction set cannot run here.

@@ -2,10 +2,11 @@
 
 #include "attention.h"
 #include "attention_gradient.h"
+#include "experts.h"
 #include "product.h"
 #include "product_gradient.h"
 #include "received.h"
 
 const jblend::Kernels jblend::INSTRUCTION_SET = {
-    kTileRows, product, attention, received, product_gradient, attention_gradient,
+    kTileRows, product, attention, received, product_gradient, attention_gradient, experts,
 };

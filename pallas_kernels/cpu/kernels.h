@@ -38,6 +38,17 @@ struct ProductGradient {
   Scales scales = {};
 };
 
+// The arguments of `experts`, in experts.h. pallas_kernels/experts.py says how the weights lie.
+struct Experts {
+  const float* x;         // [rows, hidden]
+  const int32_t* chosen;  // [rows, active]; -1 for no expert
+  const float* shares;    // [rows, active]
+  Product gate_up;        // only its weight, of [experts * 2 * intermediate, hidden]
+  Product down;           // only its weight, of [experts * hidden, intermediate]
+  float* out;             // [rows, hidden]
+  int64_t rows, active, experts, hidden, intermediate;
+};
+
 // The arguments that all attention kernels take: query rows in tiles (see layout.py), and the paged keys.
 struct PagedQueries {
   const float* queries;    // [picked, tokens, kv_heads, group, head_dim]; row = token * group + head
@@ -79,6 +90,7 @@ struct Kernels {
   bool (*received)(const Received&);
   bool (*product_gradient)(const ProductGradient&);
   bool (*attention_gradient)(const AttentionGradient&);
+  bool (*experts)(const Experts&);
 };
 
 extern const Kernels portable, avx2, avx512;

@@ -18,6 +18,7 @@ HANDLERS = (
     "jblend_received",
     "jblend_product_gradient",
     "jblend_attention_gradient",
+    "jblend_experts",
 )
 Shape = tuple[int, ...]
 

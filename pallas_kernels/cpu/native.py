@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from pallas_kernels import xla
+from pallas_kernels import experts, xla
 from pallas_kernels.cpu import dense, library
 from pallas_kernels.cpu.derivatives import call_differentiably
 from pallas_kernels.cpu.product import gated_product, product
-from pallas_kernels.cpu.quantized import quantized_product
+from pallas_kernels.cpu.quantized import operands, quantized_product
 from pallas_kernels.layout import Layout, Tiles, Tiling
 from pallas_kernels.quantized import Matrix, Quantized
 from pallas_kernels.visibility import AttentionWindow, visible_ranges
@@ -41,6 +41,11 @@ class Native:
             return quantized_product(self.instruction_set, x.astype(jnp.float32), weight, gated)
         multiply = gated_product if gated else product
         return multiply(self.instruction_set, x.astype(jnp.float32), weight)
+
+    def mix_experts(self, x: Array, routing: experts.Routing, gate_up: Matrix, down: Matrix) -> Array:
+        """Return what `experts.mix_experts` does, with the weights read as they are stored."""
+        weights = [*operands(gate_up), *operands(down)]
+        return self._call("jblend_experts", x.shape, x.astype(jnp.float32), *weights, *routing)
 
     def attend_dense(
         self, queries: Array, keys: Array, values: Array, positions: Array, window: AttentionWindow

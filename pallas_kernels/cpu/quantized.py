@@ -16,7 +16,7 @@ from pallas_kernels.quantized import Matrix, Quantized
 
 
 def operands(weight: Matrix) -> list[Array]:
-    """Return the weight, scales and zeros that `run_with_codes` of handlers.cc takes. An empty array is none."""
+    """Return the weight, scales and zeros that `describe_weight` of handlers.cc takes. An empty array is none."""
     no_zeros = jnp.zeros(0, jnp.uint8)
     if not isinstance(weight, Quantized):
         return [weight, jnp.zeros(0, jnp.float32), no_zeros]
