@@ -70,7 +70,9 @@ def combine(by_slot: Float[Array, "slots hidden"], tiles: ExpertTiles, routing: 
     return (by_pair.astype(jnp.float32) * routing.shares[:, :, None]).sum(1)
 
 
-def mix_experts(x: Float[Array, "rows hidden"], routing: Routing, gate_up: Matrix, down: Matrix) -> Float[Array, "rows hidden"]:
+def mix_experts(
+    x: Float[Array, "rows hidden"], routing: Routing, gate_up: Matrix, down: Matrix
+) -> Float[Array, "rows hidden"]:
     """Return each row's weighted sum of its experts' SwiGLU MLPs, in float32. Padding rows get zeros.
 
     It loops over the tiles, and takes one expert's weights at a time.
@@ -82,7 +84,9 @@ def mix_experts(x: Float[Array, "rows hidden"], routing: Routing, gate_up: Matri
         outputs = stacked.shape[0] // experts
         own = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, expert * outputs, outputs), stacked)
         weight = dequantize(own, rows.dtype)
-        return jnp.einsum("ai,bi->ab", rows, weight, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
+        return jnp.einsum(
+            "ai,bi->ab", rows, weight, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32
+        )
 
     def run_expert(rows: Array, expert: Array) -> Array:
         gate, up = jnp.split(multiply(rows, gate_up, expert), 2, 1)

@@ -19,8 +19,7 @@ from pallas_kernels.quantized import Matrix, Quantized
 from pallas_kernels.quantized_triton import MIN_BLOCK, load_block
 
 KERNEL_NAME = "grouped_product"
-MAX_BLOCK_OUTPUTS = 64
-MAX_BLOCK_BYTES = 128  # of one row's inputs
+MAX_BLOCK_BYTES = 128  # of one row's inputs or outputs; larger blocks spill registers in float32
 
 
 def can_run(gate_up: Matrix, down: Matrix) -> bool:
@@ -52,7 +51,7 @@ def _grouped_product(
     inputs = x.shape[1]
     parts = 2 if gated else 1
     outputs = weight.shape[0] // experts // parts
-    width = gcd(outputs, MAX_BLOCK_OUTPUTS)
+    width = gcd(outputs, MAX_BLOCK_BYTES // x.dtype.itemsize)
     depth = gcd(_unbroken_inputs(weight), MAX_BLOCK_BYTES // x.dtype.itemsize)
 
     def kernel(x_ref: Any, rows_ref: Any, experts_ref: Any, weight_ref: Any, out_ref: Any) -> None:

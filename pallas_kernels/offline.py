@@ -35,7 +35,7 @@ CARDS = {
     "sm_100": Card("NVIDIA B200", (10, 0), 227 * 1024),
     "sm_120": Card("NVIDIA RTX PRO 6000", (12, 0), 99 * 1024),
 }
-KERNEL_NAMES = ("paged_attention", "attention_received")
+KERNEL_NAMES = ("paged_attention", "attention_received", "grouped_product")
 
 
 class Resources(NamedTuple):

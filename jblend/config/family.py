@@ -4,8 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from jblend import errors
 from jblend.config.fields import ConfigFields
+from jblend.config.model import Experts
 from jblend.config.tensor_names import TensorNames
+
+MAX_EXPERTS = 1024
 
 
 class Multimodal(NamedTuple):
@@ -52,6 +56,14 @@ def attention_biases(fields: ConfigFields) -> dict[str, Any]:
 def all_biases(fields: ConfigFields) -> dict[str, Any]:
     """Return the options for `attention_bias` and `mlp_bias`."""
     return attention_biases(fields) | {"mlp_bias": fields.flag("mlp_bias")}
+
+
+def experts(fields: ConfigFields, renormalize: bool) -> dict[str, Any]:
+    """Return the option for a mixture of experts in every layer. transformers has two names for their count."""
+    name = "num_local_experts" if fields.get("num_experts") is None else "num_experts"
+    count = errors.require_int(f"{name} in config.json", fields.get(name), 1, MAX_EXPERTS)
+    active = errors.require_int("num_experts_per_tok in config.json", fields.get("num_experts_per_tok"), 1, count)
+    return {"experts": Experts(count, active, renormalize)}
 
 
 def window_in_every_layer(fields: ConfigFields) -> list[int | None]:

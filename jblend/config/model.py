@@ -30,6 +30,15 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """A mixture of experts, in place of each layer's MLP. `ModelConfig.intermediate` is the size of one."""
+
+    count: int
+    active: int  # how many each token goes to
+    renormalize: bool  # the softmax is over the active ones, and not over all
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """All that shapes the model's computation, and nothing else. Chunk keys and profiles spell its fields by name."""
 
@@ -62,6 +71,7 @@ class ModelConfig:
     query_multiplier: float = 1.0  # attention's scale, over the 1 / sqrt(head_dim) that every kernel applies
     residual_multiplier: float = 1.0  # of what attention and the MLP add to the residual stream
     logits_multiplier: float = 1.0
+    experts: Experts | None = None
     overflows_float16: bool = field(default=False, metadata={"keyed": False})
     tensor_names: TensorNames = field(default=TensorNames(), metadata={"keyed": False})
     quantization: Quantization | None = None  # the checkpoint's own
@@ -105,9 +115,13 @@ class ModelConfig:
         """For each fused matrix of a layer, its parts by Llama's names, with their (outputs, inputs)."""
         q_size = self.heads * self.head_dim
         kv_size = self.kv_heads * self.head_dim
-        return {
+        attention = {
             "qkv": {f"self_attn.{name}_proj": (q_size if name == "q" else kv_size, self.hidden) for name in "qkv"},
             "out": {"self_attn.o_proj": (self.hidden, q_size)},
+        }
+        if self.experts:  # they are multiplied apart, and take no adapters
+            return attention
+        return attention | {
             "gate_up": dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (self.intermediate, self.hidden)),
             "down": {"mlp.down_proj": (self.hidden, self.intermediate)},
         }
@@ -122,8 +136,19 @@ class ModelConfig:
 
     @cached_property
     def layer_weights(self) -> int:
-        """How many parameters one layer's matrices hold."""
-        return sum(outputs * inputs for parts in self.projections.values() for outputs, inputs in parts.values())
+        """How many parameters of a layer's matrices one token is multiplied by. Only its active experts count."""
+        return self.layer_weights_with(self.experts.active if self.experts else 0)
+
+    @property
+    def stored_layer_weights(self) -> int:
+        """How many parameters one layer's matrices hold, with all its experts."""
+        return self.layer_weights_with(self.experts.count if self.experts else 0)
+
+    def layer_weights_with(self, experts: int) -> int:
+        """Return how many parameters a layer's matrices hold, with its router and this many of its experts."""
+        projected = sum(outputs * inputs for parts in self.projections.values() for outputs, inputs in parts.values())
+        router = self.experts.count * self.hidden if self.experts else 0
+        return projected + router + experts * 3 * self.hidden * self.intermediate
 
     def windowed(self, window: int | Sequence[int | None] | None, sinks: int | Sequence[int] | None) -> "ModelConfig":
         """Return a copy with these windows and sinks. Each is one value for all layers, or a value for each.

@@ -33,7 +33,7 @@ def choose_limits(
         cache_bytes = 2 * GIB
     else:
         # Set aside a step's activations, a probe's queries, the logits and the scratch pages, and a tenth of the rest.
-        row_bytes = 16 * config.intermediate + 3 * config.layers * config.heads * config.head_dim * itemsize
+        row_bytes = _mlp_row_bytes(config) + 3 * config.layers * config.heads * config.head_dim * itemsize
         while not settings.max_batched_tokens and batched_tokens > 256 and batched_tokens * row_bytes > free // 4:
             batched_tokens //= 2
         logits_bytes = 32 * max_sequences * config.vocabulary
@@ -77,3 +77,10 @@ def choose_limits(
         windows=tuple(config.windows[layers[0]] for layers in config.groups),
         instruction_tokens=instruction,
     )
+
+
+def _mlp_row_bytes(config: ModelConfig) -> int:
+    """Return the bytes that one row needs in the MLP. Each of its experts has activations and an output of its own."""
+    if config.experts:
+        return 16 * config.experts.active * (config.intermediate + config.hidden)
+    return 16 * config.intermediate

@@ -2,7 +2,7 @@
 
 import os
 import re
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,14 @@ UNSUPPORTED_OPTIONS = (
     "monteclora_config",
 )  # fmt: skip
 SUPPORTED_INITS = (None, True, False, "gaussian", "eva", "orthogonal")  # the others change the model's own weights
+EXPERT_MODULES = (  # of Qwen3-MoE, Mixtral and GraniteMoE
+    "mlp.gate", "mlp.experts.0.gate_proj", "mlp.experts.0.up_proj", "mlp.experts.0.down_proj", "block_sparse_moe.gate",
+    "block_sparse_moe.experts.0.w1", "block_sparse_moe.experts.0.w2", "block_sparse_moe.experts.0.w3",
+    "block_sparse_moe.input_linear", "block_sparse_moe.output_linear", "block_sparse_moe.router.layer",
+)  # fmt: skip
+NO_EXPERTS = (
+    "adapters on experts and their router are not supported, only on attention; merge it into the model instead"
+)
 PEFT_DEFAULT = 8  # of both `r` and `lora_alpha`
 
 
@@ -40,7 +48,7 @@ class Adapters:
         self._max_rank = max_rank
         self._dtype_max = dtype_max  # the largest finite number of the model's dtype
         self._read_cached = lru_cache(4 * slots)(lambda folder, file_versions: self._read(folder))
-        self._download_cached = cache(_download)
+        self._download_cached = cache(self._download)
 
     def get(self, name: str | os.PathLike[str]) -> Adapter:
         """Return the adapter in the folder `name`, or, if there is no such folder, the hub's of that name."""
@@ -58,17 +66,35 @@ class Adapters:
             file_versions = tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats)
             return self._read_cached(folder, file_versions)
 
-    def _read(self, folder: Path) -> Adapter:
-        """Read A and B of each adapted projection, with LoRA's scale folded into B. The key is a hash of them."""
+    def _download(self, name: str) -> Path:
+        """Download an adapter's config, and only if that can work, its weights."""
+        repository, _, revision = name.partition("@")
+        download = partial(hub.download, "adapter", repository, revision=revision or None, tqdm_class=hub.NoBar)
+        folder = download([CONFIG_FILE])
+        if (folder / CONFIG_FILE).exists():
+            with errors.prefixed(f"the adapter {name}"):
+                self._read_config(folder)
+        return download([CONFIG_FILE, WEIGHTS_FILE], commit=folder.name)  # a snapshot is named by its commit
+
+    def _read_config(self, folder: Path) -> dict[str, Any]:
         with errors.prefixed(CONFIG_FILE):
             peft_config = files.parse_object(files.read_text(folder / CONFIG_FILE))
+            if self._config.experts:
+                _require_no_experts(peft_config)
             _require_plain_lora(peft_config)
+        return peft_config
+
+    def _read(self, folder: Path) -> Adapter:
+        """Read A and B of each adapted projection, with LoRA's scale folded into B. The key is a hash of them."""
+        peft_config = self._read_config(folder)
         adaptable = _adaptable_modules(self._config)
         matrices: dict[tuple[int, str], tuple[np.ndarray, np.ndarray]] = {}
         module_hashes = {}
         with hub.opened(folder / WEIGHTS_FILE) as file:
             names = sorted(file.keys())
             for name in names:
+                if self._config.experts and re.search(r"\.(mlp|block_sparse_moe)\.", name):
+                    raise JblendError(f"it holds {name}: {NO_EXPERTS}")
                 tensor = TENSOR_NAME.fullmatch(name)
                 module = tensor["module"] if tensor else ""
                 standard_module = self._config.tensor_names.standard(module)
@@ -136,10 +162,15 @@ def _adaptable_modules(config: ModelConfig) -> dict[str, dict[str, tuple[int, in
     }
 
 
-def _download(name: str) -> Path:
-    repository, _, revision = name.partition("@")
-    wanted = [CONFIG_FILE, WEIGHTS_FILE]
-    return hub.download("adapter", repository, wanted, revision=revision or None, tqdm_class=hub.NoBar)
+def _require_no_experts(peft_config: dict[str, Any]) -> None:
+    """Refuse an adapter whose config targets a mixture of experts. Where it names no module, its tensors decide."""
+    names_modules = peft_config.get("target_modules") not in (None, [], "all-linear")
+    modules = (f"model.layers.0.{module}" for module in EXPERT_MODULES)
+    in_any_layer = peft_config | {"layers_to_transform": None}
+    if peft_config.get("target_parameters") or (
+        names_modules and any(_is_targeted(in_any_layer, each, 0) for each in modules)
+    ):
+        raise JblendError(NO_EXPERTS)
 
 
 def _require_plain_lora(peft_config: dict[str, Any]) -> None:

@@ -115,7 +115,11 @@ class Checkpoint:
             return array
 
         def upload_weight(weight: WeightSpec) -> Matrix:
-            parts = [read_tensor(name, shape) for name, shape in weight.tensors.items()]
+            if weight.stacked and (weight.stacked[0] in unread or is_quantized(weight.stacked[0], unread)):
+                stack = read_tensor(*weight.stacked)
+                parts = [stack[expert] for expert in range(len(stack))]
+            else:
+                parts = [read_tensor(name, shape) for name, shape in weight.tensors.items()]
             fused = fuse(parts, weight, self.config, parallel)
             row_order = parallel.row_order(weight)
             if row_order is not None:

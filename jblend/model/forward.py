@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jblend.model.batch import Batch, kv_slots, only_output_rows, page_tables_by_group
 from jblend.model.layer import AdapterMask, LayerBody, WithWeights, bind_weights, embed_tokens
@@ -38,6 +38,7 @@ class RowMetadata(NamedTuple):
     layout: Layout  # the attention kernel's tiles
     adapter_mask: AdapterMask
     attention_exponents: Float[Array, " tokens"] | None
+    is_padding: Bool[Array, " tokens"]
 
 
 def forward(
@@ -141,7 +142,8 @@ class DecoderLayer:
                 attended = self._model.kernels.attend(*paged, pool.probe_mask if self._use_probe_mask else None)
             else:
                 attended = self._model.kernels.attend_reweighed(*paged, pool.probe_mask, rows.attention_exponents)
-        return LayerBody(self._model, with_weights, rows.adapter_mask).add_attention_and_mlp(hidden, attended)
+        body = LayerBody(self._model, with_weights, rows.adapter_mask, rows.is_padding)
+        return body.add_attention_and_mlp(hidden, attended)
 
 
 def attention_layout(model: Model, pool: Pool, batch: Batch, layers_per_call: int = 1, group: int = 0) -> Layout:
@@ -169,11 +171,13 @@ def _row_metadata(model: Model, pool: Pool, batch: Batch) -> RowMetadata:
 
     layout = attention_layout(model, pool, batch)
     exponents = None if batch.attention_exponents is None else by_row(batch.attention_exponents)
+    is_padding = jnp.asarray(batch.sequence_of_row) >= len(batch.page_tables)
     bank = model.layers[0].bank
     if not bank:
-        return RowMetadata(layout, None, exponents)
+        return RowMetadata(layout, None, exponents, is_padding)
     slot_count = bank["qkv"].down.shape[1]
-    return RowMetadata(layout, by_row(batch.adapter_slots)[:, None] == jnp.arange(slot_count)[None], exponents)
+    adapter_mask = by_row(batch.adapter_slots)[:, None] == jnp.arange(slot_count)[None]
+    return RowMetadata(layout, adapter_mask, exponents, is_padding)
 
 
 def _run_layers(

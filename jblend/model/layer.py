@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from jblend.config.model import ModelConfig
+from jblend.model.experts import mix_experts, route, router_logits
 from jblend.model.products import gated_matmul, matmul_with_adapters, native_for
 from jblend.model.weights import Layer, Model
 from pallas_kernels.quantized import dequantize
@@ -35,10 +36,17 @@ class QKV(NamedTuple):
 class LayerBody:
     """The arithmetic before and after attention, for one layer and some rows."""
 
-    def __init__(self, model: Model, with_weights: WithWeights, adapter_mask: AdapterMask) -> None:
+    def __init__(
+        self,
+        model: Model,
+        with_weights: WithWeights,
+        adapter_mask: AdapterMask,
+        is_padding: Bool[Array, " tokens"] | None = None,
+    ) -> None:
         self._model = model
         self._with_weights = with_weights
         self._adapter_mask = adapter_mask
+        self._is_padding = is_padding
 
     def project_qkv(self, hidden: Float[Array, "tokens hidden"]) -> QKV:
         """Project the rows. The queries carry any scale of attention's own, so that no kernel needs to know of it."""
@@ -63,7 +71,12 @@ class LayerBody:
             return hidden + scaled(self._norm("mlp_output_norm", output), multiplier)
 
     def _mlp(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
-        return self._linear("down", self._gated(x), all_reduce=True)
+        model = self._model
+        if not model.config.experts:
+            return self._linear("down", self._gated(x), all_reduce=True)
+        logits = self._with_weights(partial(router_logits, model.kernels), x)
+        routing = route(model.config.experts, logits, self._is_padding)
+        return model.parallel.all_reduce(self._with_weights(partial(mix_experts, model.kernels), x, *routing))
 
     def _norm(self, name: str, x: Array, mean_square: Array | None = None) -> Array:
         """Apply the norm of this name, if the model's layers have it."""

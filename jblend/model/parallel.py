@@ -26,6 +26,7 @@ class WeightSpec(NamedTuple):
     tensors: dict[str, tuple[int, ...]]  # shapes, by name in the checkpoint
     split_axis: int | None = None  # the axis that the devices split
     parts: dict[str, tuple[int, ...]] | None = None  # what the array joins, if the checkpoint has already fused that
+    stacked: tuple[str, tuple[int, ...]] | None = None  # a name and shape under which one tensor may hold all experts
 
     @property
     def partition_spec(self) -> P:

@@ -53,6 +53,8 @@ class Layer:
     bank: dict[str, LowRank] = struct.field(default_factory=dict)  # the adapters, by the name of their `Linear`
     attention_output_norm: Float[Array, " hidden"] | None = None
     mlp_output_norm: Float[Array, " hidden"] | None = None
+    # With a router, `gate_up` and `down` hold every expert's matrix, one after another along their outputs.
+    router: Float[Array, "experts hidden"] | None = None
 
 
 @struct.dataclass
@@ -84,6 +86,8 @@ def assemble(config: ModelConfig, make_leaf: Callable[[WeightSpec], Any]) -> Mod
         return make_leaf(WeightSpec({f"{name}.weight": shape}))
 
     def linear(prefix: str, projection: str) -> Linear:
+        if projection not in config.projections:
+            return Linear(make_leaf(_experts_spec(config, f"{prefix}.mlp.experts", projection)), None)
         parts = config.stored_projections(projection).items()
         splits_outputs = projection in COLUMN_PARALLEL
         weight = WeightSpec({f"{prefix}.{name}.weight": shape for name, shape in parts}, 0 if splits_outputs else 1)
@@ -112,6 +116,7 @@ def assemble(config: ModelConfig, make_leaf: Callable[[WeightSpec], Any]) -> Mod
             down=linear(prefix, "down"),
             attention_output_norm=norm(f"{prefix}.{names.attention_output_norm}", config.output_norms),
             mlp_output_norm=norm(f"{prefix}.{names.mlp_output_norm}", config.output_norms),
+            router=replicated(f"{prefix}.mlp.gate", config.experts.count, hidden) if config.experts else None,
         )
 
     return Model(
@@ -121,6 +126,20 @@ def assemble(config: ModelConfig, make_leaf: Callable[[WeightSpec], Any]) -> Mod
         lm_head=None if config.tied else replicated("lm_head", config.vocabulary, hidden),
         config=config,
     )
+
+
+def _experts_spec(config: ModelConfig, prefix: str, projection: str) -> WeightSpec:
+    """Describe "gate_up" or "down" of all a layer's experts. The devices split each expert as they would one MLP."""
+    assert config.experts
+    parts = replace(config, experts=None).projections[projection]
+    tensors = {
+        f"{prefix}.{expert}.{name.removeprefix('mlp.')}.weight": shape
+        for expert in range(config.experts.count)
+        for name, shape in parts.items()
+    }
+    outputs, inputs = next(iter(parts.values()))
+    stacked = (f"{prefix}.{projection}_proj", (config.experts.count, len(parts) * outputs, inputs))
+    return WeightSpec(dict(tensors), 0 if projection in COLUMN_PARALLEL else 1, stacked=stacked)
 
 
 def random_model(config: ModelConfig, dtype: str, parallel: TensorParallel = WHOLE) -> Model:

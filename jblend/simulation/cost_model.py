@@ -152,7 +152,8 @@ class CostCounter:
         Measuring importance in a probed layer costs as much as attending there.
         """
         config = self._config
-        padded_rows = self._calls.pad(buckets, sum(map(len, runs)))
+        rows = sum(map(len, runs))
+        padded_rows = self._calls.pad(buckets, rows)
         tile_count = ceil(padded_rows / self._max_tile_tokens)
         tile_tokens = ceil(padded_rows / tile_count)
         query_key_pairs = 0
@@ -162,11 +163,20 @@ class CostCounter:
             tile = 1 if len(positions) <= MAX_UNTILED_ROWS else tile_tokens
             query_key_pairs += tile * int(positions[::-tile].sum() + 1)
             keys_read += int(positions[-1]) + 1
-        weights = layers * config.layer_weights
+        shared_weights = config.layer_weights_with(experts=0)
+        expert_weights = config.layer_weights - shared_weights  # padding goes to no expert
         attention_layers = layers + probed_layers
         return CallCost(
-            flops=2 * padded_rows * weights,
-            weight_bytes=weights * self._itemsize,
+            flops=2 * layers * (padded_rows * shared_weights + rows * expert_weights),
+            weight_bytes=layers * config.layer_weights_with(_busy_experts(config, rows)) * self._itemsize,
             attention_flops=4 * query_key_pairs * attention_layers * config.heads * config.head_dim,
             kv_bytes=keys_read * attention_layers * config.kv_numbers / config.layers * self._itemsize,
         )
+
+
+def _busy_experts(config: ModelConfig, rows: int) -> int:
+    """Return how many of a layer's experts this many rows are expected to reach, if each picks its own at random."""
+    if not config.experts:
+        return 0
+    idle_share = (1 - config.experts.active / config.experts.count) ** rows
+    return round(config.experts.count * (1 - idle_share))

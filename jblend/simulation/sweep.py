@@ -88,7 +88,7 @@ def _free_bytes(config: ModelConfig, machine: Machine) -> int | None:
     if machine.memory is None:
         return None
     embedding_tables = 1 if config.tied else 2
-    weights = config.layers * config.layer_weights + embedding_tables * config.vocabulary * config.hidden
+    weights = config.layers * config.stored_layer_weights + embedding_tables * config.vocabulary * config.hidden
     weight_bytes = weights * machine.itemsize
     if weight_bytes >= int(machine.memory):
         raise JblendError(f"the model needs {weight_bytes:,} bytes, over the machine's memory")

@@ -75,7 +75,7 @@ def random_codes(kind, outputs, inputs):
     scales = random.uniform(0.001, 0.01, (outputs, inputs // 32)).astype(np.float32)
     zeros = random.integers(0, 16, scales.shape, np.uint8) if kind == "int4" else None
     codes = {"int4": codes, "int8": codes.view(np.int8), "fp8": codes & 0xEF}[kind]  # which leaves out e4m3's NaN
-    return jax.tree.map(jnp.asarray, Quantized(codes, scales, zeros, kind))
+    return Quantized(*jax.tree.map(jnp.asarray, (codes, scales, zeros)), kind)
 
 
 @pytest.mark.parametrize("backend", [*NATIVE, "xla", "triton"])
