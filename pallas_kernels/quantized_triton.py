@@ -23,7 +23,7 @@ MAX_SPLITS = 8
 def block_depth(weight: Quantized) -> int:
     """Return how many inputs to load at a time, so that a row has one scale for them. 0 if groups are too small."""
     depth = gcd(weight.group, MAX_DEPTH)
-    return depth if depth >= MIN_BLOCK else 0
+    return depth if depth >= (RUN if weight.kind == "int4" else MIN_BLOCK) else 0
 
 
 def load_block(
@@ -32,15 +32,15 @@ def load_block(
     """In a kernel, return the weights of these rows from input `start`, which is a multiple of `depth`."""
     group = lax.div(jnp.int32(start), jnp.int32(refs.group))
     scales = refs.scales[rows, group]
-    inputs = start + jnp.arange(depth, dtype=jnp.int32)
     if refs.kind == "int4":
-        in_run = inputs & (RUN - 1)
-        places = ((inputs - in_run) >> 1) + (in_run & (RUN // 2 - 1))
-        pairs = refs.codes[rows[:, None], places[None]].astype(jnp.int32)
-        codes = jnp.where((in_run < RUN // 2)[None], pairs, pairs >> 4) & 15
+        first_byte = lax.div(jnp.int32(start), jnp.int32(depth)) * (depth // 2)  # so that Triton sees its alignment
+        pairs = refs.codes[rows[:, None], (first_byte + jnp.arange(depth // 2, dtype=jnp.int32))[None]]
+        halves = (len(rows), depth // RUN, 2, RUN // 2)
+        runs = jnp.broadcast_to(pairs.reshape(len(rows), depth // RUN, 1, RUN // 2), halves).astype(jnp.int32)
+        codes = ((runs >> 4 * lax.broadcasted_iota(jnp.int32, halves, 2)) & 15).reshape(len(rows), depth)
         codes -= INT4_ZERO if refs.zeros is None else refs.zeros[rows, group].astype(jnp.int32)[:, None]
     else:
-        codes = refs.codes[rows[:, None], inputs[None]]
+        codes = refs.codes[rows[:, None], (start + jnp.arange(depth, dtype=jnp.int32))[None]]
     if refs.kind == "fp8":  # by way of float16's bits, which gives 1/256 of the value; an A100 has no e4m3 of its own
         bits = codes.astype(jnp.int16)
         codes = lax.bitcast_convert_type((bits + (bits & 0x80)) << 7, jnp.float16)
@@ -56,7 +56,8 @@ def quantized_product(
     outputs = len(weight)
     is_float32 = x.dtype == jnp.float32
     height = min(max(pl.next_power_of_2(rows), MIN_BLOCK), MAX_ROWS // 4 if is_float32 else MAX_ROWS)
-    depth = min(block_depth(weight), MAX_DEPTH if height <= 32 and not is_float32 else MAX_DEPTH // 2)
+    has_registers = height <= 32 and not is_float32 and weight.kind != "int4"
+    depth = min(block_depth(weight), MAX_DEPTH if has_registers else MAX_DEPTH // 2)
     blocks = (pl.cdiv(rows, height), pl.cdiv(outputs, OUTPUTS))
     wanted_splits = min(pl.cdiv(ENOUGH_PROGRAMS, blocks[0] * blocks[1]), MAX_SPLITS)
     splits = max(count for count in range(1, wanted_splits + 1) if inputs // depth % count == 0)

@@ -83,7 +83,7 @@ def test_a_native_gated_product_has_the_derivatives_of_xlas():
 @pytest.mark.parametrize("name", ["xla", "triton"])
 def test_xla_and_the_gpu_kernel_equal_float64(name, kind):
     kernels = Kernels(name, interpret=jax.default_backend() == "cpu")
-    for rows, inputs, outputs, group, dtype in [(3, 256, 70, 128, "float32"), (130, 96, 20, 48, "bfloat16")]:
+    for rows, inputs, outputs, group, dtype in [(3, 256, 70, 128, "float32"), (130, 192, 20, 96, "bfloat16")]:
         matrix, weights = random_matrix(kind, outputs, inputs, group)
         x = normal(rows, inputs).astype(jnp.dtype(dtype))
         multiply = jax.jit(partial(matmul, kernels, dtype=jnp.float32))
