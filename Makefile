@@ -36,7 +36,8 @@ sanitize: $(VENV)/.installed-dev
 	cmake --build build/sanitize --parallel 2
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		$(VENV)/bin/python -m pytest -q -n 2 --capture=sys --cpu-library=build/sanitize/libkernels.so \
-		tests/kernels/test_conformance.py tests/kernels/test_native.py tests/kernels/test_experts.py -k native
+		tests/kernels/test_conformance.py tests/kernels/test_native.py tests/kernels/test_experts.py \
+		tests/kernels/test_quantized.py -k native
 
 kernels: $(KERNELS)/.installed
 	$(KERNELS)/bin/python scripts/compile_kernels.py $(if $(BRIEF),--brief) $(TARGETS)

@@ -16,7 +16,7 @@ from jaxtyping import Float, Int
 
 from pallas_kernels.experts import MAX_TILE_ROWS, Routing, combine, expert_count, tile_by_expert, tile_rows_for
 from pallas_kernels.quantized import Matrix, Quantized
-from pallas_kernels.quantized_triton import MIN_BLOCK, load_block
+from pallas_kernels.quantized_triton import MIN_BLOCK, block_depth, load_block
 
 KERNEL_NAME = "grouped_product"
 MAX_BLOCK_BYTES = 128  # of one row's inputs or outputs; larger blocks spill registers in float32
@@ -24,7 +24,10 @@ MAX_BLOCK_BYTES = 128  # of one row's inputs or outputs; larger blocks spill reg
 
 def can_run(gate_up: Matrix, down: Matrix) -> bool:
     """Return whether both weights' inputs, and any groups that share a scale, can be cut into whole blocks."""
-    return all(_unbroken_inputs(weight) % MIN_BLOCK == 0 for weight in (gate_up, down))
+    return all(
+        block_depth(weight) if isinstance(weight, Quantized) else weight.shape[1] % MIN_BLOCK == 0
+        for weight in (gate_up, down)
+    )
 
 
 def mix_experts(

@@ -83,6 +83,25 @@ def test_compressed_tensors_equals_its_dequantized_weights(tmp_path, case):
         assert jax.tree.map(jnp.shape, random.layers) == jax.tree.map(jnp.shape, model.layers)
 
 
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("granitemoe", {"num_local_experts": 3}), ("phi3", {}), ("gemma3_text", {"tie_word_embeddings": True})],
+    ids=["stacked experts", "fused matrices", "a tied head"],
+)
+def test_fp8_is_read_however_a_family_stores_its_matrices(tmp_path, family, options):
+    from tests.model.quantizers import random_peer, save_fp8
+
+    peer = save_fp8(tmp_path, random_peer(family, **options), weight_block_size=(32, 64))
+    model = ops.load(tmp_path)
+    assert model.layers[1].gate_up.weight.kind == "fp8"
+    np.testing.assert_allclose(logprobs(model), peer_logprobs(peer, IDS), atol=1e-3)
+
+    rounded = ops.load(tmp_path / "wide", weight_dtype="int8").layers[1]
+    assert rounded.gate_up.weight.kind == "int8" and not isinstance(rounded.router, Quantized)
+    wanted, got = (dequantize(layer.gate_up.weight, "float32") for layer in (model.layers[1], rounded))
+    np.testing.assert_allclose(got, wanted, atol=float(abs(wanted).max()) / 253)
+
+
 def test_blending_with_an_adapter_equals_that_of_the_dequantized_weights(fp8, tmp_path):
     folder, _ = fp8
     draw = lambda *shape: np.random.default_rng(0).normal(0, 0.2, shape).astype(np.float32)
