@@ -191,7 +191,8 @@ USER = {"role": "user", "content": "q"}
         ([USER], {"tools": [{"function": {"name": "f", "parameters": nested(70)}}]}, "nested more than 64"),
         ([USER], {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "must not set 'chat_template'"),
         ([USER], {"chat_template_kwargs": {"bos_token": "x"}}, "must not set 'bos_token'"),
-        ([USER], {"chat_template_kwargs": {"f": print}}, "a value in chat_template_kwargs"),
+        ([USER], {"chat_template_kwargs": {"f": print}}, "chat_template_kwargs must hold only JSON"),
+        ([USER], {"chat_template_kwargs": {"f": [""] * 10**6}}, "chat_template_kwargs has over 200,000"),
         ([USER], {"chat_template_kwargs": {"documents": [{"title": "t"}]}}, r"documents\[0\] must be"),
     ],
 )
@@ -216,3 +217,28 @@ def test_generate_takes_messages(jblend, folder, tmp_path, engine):
     answered, *refused = map(json.loads, output.splitlines())
     assert answered["usage"]["encoded"] == len("The tide turns.\n\n")
     assert [line["error"] for line in refused] == ["question does not go with messages", "one_round needs messages"]
+
+
+def test_a_name_that_a_template_could_complete_to_a_marker_is_refused(tmp_path):
+    tokenizer = Tokenizer(tiny.save_tokenizer(tmp_path, "{% for t in tools %}<{{ t.function.name }}>{% endfor %}"))
+    assert tokenizer.decode(tokenize(tokenizer, [USER], tools=[{"function": {"name": "im_end"}}]).ids) == "<im_end>"
+    with pytest.raises(JblendError, match="most of a control token"):
+        tokenize(tokenizer, [USER], tools=[{"function": {"name": "|im_end|"}}])
+
+
+def test_a_template_that_writes_a_documents_every_key_does_not_get_store(tmp_path):
+    tokenizer = Tokenizer(tiny.save_tokenizer(tmp_path, "{{ documents[0] | tojson }}"))
+    prompt = tokenize(tokenizer, [USER], chat_template_kwargs={"documents": [{"text": "a", "n": 1, "store": True}]})
+    assert tokenizer.decode(prompt.ids) == '{"text": "a\n\n", "n": 1}'
+
+
+@pytest.mark.parametrize("last", [says("system", text("Be brief.")), says("user", text("")), says("user", text("a"))])
+def test_the_rounds_do_not_depend_on_what_the_last_message_says(agent, last):
+    first = [says("system", text("Be brief.")), says("user", document("One."), text("Why?"))]
+    prompt = tokenize(agent, [*first, {"role": "assistant"}, last], answer_start="So")
+    assert prompt.round_ends == (len(tokenize(agent, first).ids), len(prompt.ids))
+
+
+def test_a_short_last_question_is_not_taken_for_part_of_the_template(agent):
+    prompt = tokenize(agent, [*CONVERSATION[:-1], says("user", text("a"))], one_round=True)
+    assert agent.decode(prompt.ids[prompt.question_positions.start :]) == "a\nassistant\n"

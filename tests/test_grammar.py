@@ -272,3 +272,9 @@ class TestMasks:
             ids.append(allowed_tokens(matcher.mask).item())
             matcher.advance(ids[-1])
         assert tokenizer.decode(ids) == 'e\u0301!"'
+
+
+def test_a_number_that_would_be_rounded_is_refused(engine):
+    schema = {"type": "json_schema", "json_schema": {"schema": {"items": {"enum": [1, 2**53 + 1]}}}}
+    with pytest.raises(JblendError, match="response_format lists the number 9007199254740993"):
+        engine.generate(tiny.prompt(0), Sampling(4, response_format=schema))

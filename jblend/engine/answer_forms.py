@@ -9,7 +9,7 @@ from jblend import errors
 from jblend.errors import JblendError
 from jblend.messages.request import Request, Sampling
 from jblend.text.answer_grammars import answer_grammar
-from jblend.text.answer_options import Schema, response_schema
+from jblend.text.answer_options import Schema, require_exact_numbers, response_schema
 from jblend.text.call_format import CallFormat, find_call_format
 from jblend.text.grammar import Grammar, GrammarCompiler
 from jblend.text.tokenizer import Tokenizer
@@ -62,6 +62,8 @@ class AnswerForms:
         if sampling.ignore_eos:
             raise JblendError(f"{field} ends an answer when that is complete, so it does not work with ignore_eos")
         schema = None if is_forced or sampling.response_format is None else response_schema(sampling.response_format)
+        require_exact_numbers("response_format", schema)
+        require_exact_numbers("tools", list(tools.values()))
         grammar = self._compile(schema, tools, parser)
         without_stops = replace(sampling, stop=(), stop_token_ids=())  # they would cut the JSON short
         return replace(request, sampling=without_stops, grammar=grammar, call_parser=parser)

@@ -40,7 +40,7 @@ class PromptTokenizer:
         """Return a prompt's tokens, and the indexed documents that it names by id."""
         indexed: list[IndexedChunks] = []
         if isinstance(prompt, TokenPrompt):
-            if not self._looks_up_text or prompt.sources or prompt.round_ends:  # `tokenize` has made it
+            if not self._looks_up_text or prompt.is_searched or prompt.sources or prompt.round_ends:
                 return prompt, indexed
             layout = Layout.of(prompt)
             salt = prompt.cache_salt
@@ -50,11 +50,12 @@ class PromptTokenizer:
             layout = self._apply_template(prompt, indexed)
         else:
             raise errors.invalid_value("the prompt", "a Prompt, such as Prompt(question=...)", prompt)
-        if detect and self.detects_documents:
+        is_searched = detect and self.detects_documents
+        if is_searched:
             layout = layout.with_found(list(self._find(layout)))
         if isinstance(prompt, TokenPrompt) and layout == Layout.of(prompt):
             return prompt, indexed
-        return layout.token_prompt(), indexed
+        return replace(layout.token_prompt(), is_searched=is_searched), indexed
 
     def tokenize_document(self, document: str) -> TokenIds:
         """Return the ids that a document has as a chunk of any prompt."""

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jblend.messages.plan import Plan, PlanResult
+from jblend.messages.request import Request
 from jblend.scheduler.sequence import Sequence
 from jblend.scheduler.state import State
 from jblend.store.memory import CacheEntry
 from jblend.store.parts import Part, has_outline
 from jblend.store.tiers import Save, Tiers
+from jblend.store.watching import MAX_AGE_SECONDS
 
 
 @dataclass
@@ -95,7 +97,7 @@ class Loader:
                 ranking = result.built.get(chunk.digest_key, sequence.blend.find(state.cache, chunk.digest_key))
             if kv is not None and chunk.is_stored:
                 digest_key = None if ranking is None else chunk.digest_key
-                saves[chunk.key] = Save(chunk.key, chunk.ids, kv, digest_key, ranking, sequence.request.created_at)
+                saves[chunk.key] = Save(chunk.key, chunk.ids, kv, digest_key, ranking, _known_at(sequence.request))
         for save in saves.values():
             self.tiers.save(save)
 
@@ -113,6 +115,11 @@ class Loader:
         elif self._removed_keys.done():
             self.forget(state, self._removed_keys.result())
             self._removed_keys = None
+
+
+def _known_at(request: Request) -> float:
+    """Return when the request's documents were last known to exist. A search may have used an index of some age."""
+    return request.created_at - (2 * MAX_AGE_SECONDS if request.prompt.is_searched else 0)
 
 
 def _missing_parts(state: State, sequence: Sequence) -> Iterator[tuple[bytes, Part]]:

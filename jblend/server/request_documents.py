@@ -13,7 +13,7 @@ from jblend.server.api_error import CLIENT_CLOSED_REQUEST, APIError
 from jblend.server.options import ServerOptions
 from jblend.server.protocol import Document
 from jblend.server.separator import Separator
-from jblend.text.document import checked_document, titled
+from jblend.text.document import checked_document, may_store, titled
 from jblend.text.prompt import AnyPrompt, Source, TokenPrompt
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class RequestDocuments:
             document = Document.model_construct(text=document)
         if document.text is not None:
             text = errors.require_text(field, titled(document.title or "", document.text))
-            return {"text": self._separator.as_blank_lines(text), "store": document.store is not False}
+            return {"text": self._separator.as_blank_lines(text), "store": may_store(document.store)}
         if document.id is None or document.title is not None:
             raise JblendError(f"{field}: it must have a text, or only the id of an indexed document")
         id = errors.require_text(f"{field}.id", str(document.id))

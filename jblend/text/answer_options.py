@@ -28,7 +28,7 @@ def checked_response_format(given: Any) -> dict[str, Any] | None:
         return None
     if not isinstance(given, Mapping):
         raise errors.invalid_value("response_format", 'an object such as {"type": "json_object"}', given)
-    response_format = _bounded_copy("response_format", given)
+    response_format = bounded_copy("response_format", given)
     kind = response_format.get("type")
     if kind not in ("text", "json_object", "json_schema"):
         raise errors.invalid_value("response_format.type", '"text", "json_object" or "json_schema"', kind)
@@ -44,6 +44,18 @@ def checked_response_format(given: Any) -> dict[str, Any] | None:
 def response_schema(response_format: Mapping[str, Any]) -> Schema:
     """Return the JSON schema of a checked response format."""
     return ANY_OBJECT if response_format["type"] == "json_object" else response_format["json_schema"]["schema"]
+
+
+def require_exact_numbers(name: str, schema: Any, is_literal: bool = False) -> None:
+    """Refuse a whole number under `const` or `enum` that llguidance would round, as it holds numbers in float64."""
+    if is_literal and isinstance(schema, int) and abs(schema) > 2**53:
+        raise JblendError(f"{name} lists the number {schema}, which is over 2**53 and would be rounded; use a string")
+    if isinstance(schema, Mapping):
+        for key, value in schema.items():
+            require_exact_numbers(name, value, is_literal or key in ("const", "enum"))
+    elif isinstance(schema, list):
+        for item in schema:
+            require_exact_numbers(name, item, is_literal)
 
 
 def checked_tool_choice(given: Any) -> str | dict[str, Any]:
@@ -64,7 +76,7 @@ def tool_schemas(tools: Sequence[Any]) -> dict[str, Schema]:
     if len(tools) > MAX_TOOLS:
         raise JblendError(f"tools has {len(tools):,} entries, over the limit of {MAX_TOOLS}")
     schemas: dict[str, Schema] = {}
-    for index, tool in enumerate(_bounded_copy("tools", tools) if tools else ()):
+    for index, tool in enumerate(bounded_copy("tools", tools) if tools else ()):
         where = f"tools[{index}].function"
         function = tool.get("function") if isinstance(tool, dict) else None
         if not isinstance(function, dict) or tool.get("type", "function") != "function":
@@ -83,7 +95,7 @@ def tool_schemas(tools: Sequence[Any]) -> dict[str, Schema]:
     return schemas
 
 
-def _bounded_copy(name: str, value: Any) -> Any:
+def bounded_copy(name: str, value: Any) -> Any:
     """Return a copy of JSON data. What is too large or too deep is refused before it has all been read."""
     too_large = JblendError(f"{name} has over {MAX_SCHEMA_CHARACTERS:,} characters as JSON, which is the limit")
     least_characters = 0

@@ -7,10 +7,11 @@ from typing import Any
 
 from jblend import errors
 from jblend.errors import JblendError
+from jblend.text.answer_options import bounded_copy
 from jblend.text.document import checked_document
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-MAX_DEPTH = 64  # of the lists and objects in tools, tool calls and `chat_template_kwargs`
+MAX_DEPTH = 64  # of the lists and objects in tools and in messages
 # The arguments of transformers' `apply_chat_template`, and what jblend passes itself. No template sees them.
 RESERVED_KWARGS = (
     "self", "conversation", "conversations", "messages", "tools", "chat_template", "add_generation_prompt",
@@ -120,11 +121,12 @@ def _checked_function(name: str, holder: Any) -> dict[str, Any]:
 def _checked_kwargs(given: Any) -> dict[str, Any]:
     if given is not None and not isinstance(given, Mapping):
         raise errors.invalid_value("chat_template_kwargs", "a dict", given)
-    kwargs = _plain_data("chat_template_kwargs", given or {})
+    variables = dict(given or {})
+    documents = variables.pop("documents", None)
+    kwargs = bounded_copy("chat_template_kwargs", variables)
     for name in kwargs:
         if name in RESERVED_KWARGS or name.endswith("_token"):  # a template writes `bos_token` and the like as markers
             raise JblendError(f"chat_template_kwargs must not set {name[:200]!r}")
-    documents = kwargs.pop("documents", None)
     if documents is not None:
         name = "chat_template_kwargs.documents"
         listed = errors.require_list(name, documents, "documents")
@@ -136,7 +138,8 @@ def _checked_template_document(name: str, given: Any) -> dict[str, Any]:
     """Check a document for the template's own place. The template lays out its title and its other keys."""
     document = dict(given) if isinstance(given, Mapping) else {"text": given}
     checked_document(name, document | {"title": None})
-    return document
+    text = {"text": document["text"]} if "text" in document else {}
+    return bounded_copy(name, document | dict.fromkeys(text)) | text
 
 
 def _plain_data(name: str, value: Any, depth: int = 0) -> Any:

@@ -14,6 +14,11 @@ def titled(title: str, text: str) -> str:
     return f"{title}\n{text}" if title and text and not text.startswith(title + "\n") else text or title
 
 
+def may_store(store: Any) -> bool:
+    """Read a document's key `store`. Any way to write false forbids it, and another value is the retriever's own."""
+    return not (isinstance(store, bool | int | str) and str(store).lower() in ("false", "0"))
+
+
 def checked_document(name: str, document: Any) -> CheckedDocument:
     """Check a document, and put any title above its text. `name` is for the message.
 
@@ -25,8 +30,7 @@ def checked_document(name: str, document: Any) -> CheckedDocument:
     if "text" in given:
         title = errors.require_text(f"the title of {name}", given.get("title", ""))
         text = titled(title, errors.require_text(f"the text of {name}", given["text"]))
-        is_stored = errors.require_bool(f"`store` of {name}", given.get("store", True))
-        return text if is_stored else {"text": text, "store": False}
+        return text if may_store(given.get("store")) else {"text": text, "store": False}
     if "id" not in given or "title" in given:
         raise errors.invalid_value(name, 'a string, {"text": ...}, or {"id": ...} for one that is indexed', document)
     id = given["id"]

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -78,6 +78,7 @@ class Layout:
         sources = tuple(chunk.source for chunk in self.chunks)
         round_ends = self._round_ends()
         question = self.question or (None if round_ends else self._latest_question(stop))
+        question = question if any(chunks) else None
         return TokenPrompt(
             prefix=ids[:start],
             chunks=chunks,
@@ -93,11 +94,11 @@ class Layout:
         """Return where each assistant's turn begins, with the prompt's end for the one that is to be written."""
         if not self.assistant_opening or not self.chunks or self._has_system_documents():
             return ()
-        history = np.array(self.ids[: self.turns[-1].start])
         size = len(self.assistant_opening)
-        starts = np.flatnonzero(history[: max(len(history) - size + 1, 0)] == self.assistant_opening[0]).tolist()
+        starts = np.flatnonzero(np.array(self.ids[:-size]) == self.assistant_opening[0]).tolist()
         ends = [start + size for start in starts if self.ids[start : start + size] == self.assistant_opening]
-        return (*ends, len(self.ids))
+        num_answers = sum(turn.role == "assistant" for turn in self.turns)
+        return (*ends[:num_answers], len(self.ids))
 
     def _has_system_documents(self) -> bool:
         """Say whether a document is in a system message, or before all messages in a place of the template's own."""
@@ -141,7 +142,7 @@ def lay_out(
     renderer = _Renderer(tokenizer, chat, lambda _: chunks, now)
     layout = renderer.layout()
     if not layout.chunks:
-        return replace(layout, chunks=tuple(Found(0, 0, chunk) for chunk in chunks))
+        layout = replace(layout, chunks=tuple(Found(0, 0, chunk) for chunk in chunks))
     return replace(layout, question=renderer.question_positions(prompt.question_span))
 
 
@@ -183,13 +184,18 @@ class _Renderer:
         return Layout(tuple(self._ids), tuple(self._chunks), self._chat.cache_salt, turns=tuple(self._turns()))
 
     def question_positions(self, span: tuple[int, int] | None) -> range | None:
-        """Turn an (offset, length) in the characters after the last document into the positions that it touches."""
+        """Turn an (offset, length) in the characters of a `Prompt`'s question into the positions that it touches."""
         if span is None:
             return None
         piece = self._last_piece
         assert piece is not None
         offset, length = span
+        if not self._chunks:  # the piece is then the whole prompt, and does not start with the question
+            question = self._messages[-1]["content"]
+            offset += self._find_last(question.strip(), 0) - (len(question) - len(question.lstrip()))
         touched = np.flatnonzero((piece.stops > offset) & (piece.starts < offset + length))
+        if not len(touched) and not self._chunks:
+            return None
         if not len(touched):
             raise JblendError(f"question_span {span} covers none of the question's tokens")
         first_position = len(self._ids) - len(piece.ids)
@@ -213,6 +219,7 @@ class _Renderer:
         kwargs = self._escaper.escape_data(given)
         for index, document in enumerate(given.get("documents", ())):
             holder = f"chat_template_kwargs.documents[{index}]"
+            kwargs["documents"][index].pop("store", None)  # it is for jblend, and a template may write every key
             kwargs["documents"][index]["text"] = self._stand_in(document | {"title": None}, holder, True)
         return kwargs
 
@@ -242,23 +249,31 @@ class _Renderer:
         cursor = 0
         for message in self._messages:
             content = message["content"].strip()
-            if message["role"] == "system":  # some templates move it into a later turn
+            is_last = message is self._messages[-1] and content
+            start = self._find_last(content, cursor) if is_last else self._rendered.find(content, cursor)
+            if start < 0 and message["role"] == "system":  # some templates gather those at the top
                 start = self._rendered.find(content)
-            elif message is self._messages[-1] and content:
-                start = self._rendered.rfind(content, cursor)
-            else:
-                start = self._rendered.find(content, cursor)
             start, stop = (cursor, cursor) if start < 0 else (start, start + len(content))
-            if message["role"] != "system":
+            if message["role"] != "system":  # and some move it into a later turn
                 cursor = stop
             first, last = character_stops.searchsorted((start, stop), side="right").tolist()
             yield Turn(message["role"], first, last)
 
+    def _find_last(self, content: str, cursor: int) -> int:
+        """Return where the last message's content starts, or -1. It stands before the opening of the answer."""
+        opening = self._tokenizer.decode(self._tokenizer.assistant_opening, keep_special=True)
+        opening_start = self._rendered.rfind(opening, cursor)
+        return self._rendered.rfind(content, cursor, opening_start if opening_start >= 0 else None)
+
 
 def texts_in(value: Any) -> Iterator[str]:
     """Yield every string in nested lists and dicts, their keys too."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in chain(value, value.values()) if isinstance(value, Mapping) else value:
-            yield from texts_in(item)
+    unvisited = [value]
+    while unvisited:
+        item = unvisited.pop()
+        if isinstance(item, str):
+            yield item
+        elif isinstance(item, list | tuple):
+            unvisited += item
+        elif isinstance(item, Mapping):
+            unvisited += [*item, *item.values()]

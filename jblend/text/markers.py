@@ -28,6 +28,7 @@ class Markers:
     Attributes:
         texts: The text of each, by id.
         aliases: The secret text of each, by id.
+        partial: Texts such as `|im_end|`, which lack only a marker's brackets and are no ordinary word.
         inline: Those that open or close no turn, and are not special, such as `<think>` and `<tool_call>`.
             The application and the model write these themselves, so they count in all but a user's or a tool's text.
     """
@@ -48,6 +49,8 @@ class Markers:
             id: token.content for id, token in added.items() if token.special or is_structure(token.content)
         }
         self.inline = [text for id, text in self.texts.items() if not added[id].special and text not in turns]
+        parts = (part for text in self.texts.values() for part in (text[1:], text[:-1], text[1:-1]))
+        self.partial = {part for part in parts if len(part) > 3 and not part.strip("</>").isidentifier()}
         nonce = uuid.uuid4().hex
         self.aliases = {id: f"<{nonce}{id}>" for id in self.texts}
         self.edge_characters = {text.strip()[end] for text in self.texts.values() if text.strip() for end in (0, -1)}
@@ -87,6 +90,7 @@ class Escaper:
         self._hide = str.maketrans(stand_ins)
         self._show = str.maketrans({stand_in: character for character, stand_in in stand_ins.items()})
         self._markers = list(markers.texts.values())
+        self._partial_markers = markers.partial
         self._edge_characters = markers.edge_characters
         self._inline = re.compile("(" + ("|".join(map(re.escape, markers.inline)) or "(?!)") + ")")
 
@@ -99,6 +103,8 @@ class Escaper:
     def escape_data(self, value: Any) -> Any:
         """Return a copy of lists and dicts with no marker in them. Other strings stay, for templates to compare."""
         if isinstance(value, str):
+            if value in self._partial_markers:  # a template that writes `<KEY>` would complete it
+                raise JblendError(f"{value!r} is most of a control token, so it cannot be a name or a value here")
             may_hold_marker = not self._edge_characters.isdisjoint(value)
             holds_marker = may_hold_marker and any(marker in value for marker in self._markers)
             return value.translate(self._hide) if holds_marker else value

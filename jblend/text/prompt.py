@@ -1,7 +1,7 @@
 """A prompt, as text or as token ids."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
@@ -152,6 +152,7 @@ class TokenPrompt:
         gaps: The tokens between each chunk and the next, which are always computed. Empty if there are none at all.
         round_ends: For a conversation, the positions at which the assistant's turns begin. Empty for one round.
         sources: For each chunk, the indexed chunk that has its KV. Empty if each is cached as it stands.
+        is_searched: An engine has looked for indexed text in it, and none will look again.
     """
 
     prefix: TokenIds
@@ -162,6 +163,7 @@ class TokenPrompt:
     gaps: tuple[TokenIds, ...] = ()
     round_ends: tuple[int, ...] = ()
     sources: tuple[Source, ...] = ()
+    is_searched: bool = field(default=False, compare=False, repr=False)
 
     @cached_property
     def ids(self) -> TokenIds:

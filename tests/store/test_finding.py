@@ -282,3 +282,26 @@ def test_bad_documents_record_nothing_and_a_failing_store_is_told_apart(new_engi
     remote[1](before_write=fail)
     with pytest.raises(errors.StoreUnavailable, match="read-only"):
         register(engine, "x", a=NOTE)
+
+
+def test_a_prompt_is_searched_once_and_its_question_span_steers_what_is_found(index, new_engine, store):
+    index({"book": BOOK})
+    engine = new_engine(store=store, detect_documents=True)
+    quoted = [
+        {"role": role, "content": BOOK[:60] if role == "assistant" else "?"} for role in ("user", "assistant", "user")
+    ]
+    assert engine.tokenize(engine.tokenize(Prompt.from_messages(quoted))).chunks == ()
+    tokens = engine.tokenize(Prompt(question=f" {BOOK[:60]} Who? Where?", question_span=(62, 4)))
+    assert tokens.chunks and engine.detokenize([tokens.ids[at] for at in tokens.question_positions]) == "Who?"
+
+
+def test_a_document_that_is_found_just_after_its_removal_does_not_come_back(index, new_engine, store):
+    index({"book": BOOK})
+    engine = new_engine(store=store, detect_documents=True, chunk_cache_bytes=0)
+    found = engine.tokenize(Prompt(question=BOOK[:60]))
+    assert engine.generate(found, Sampling(1)).usage.reused
+    engine.flush()
+    upkeep.remove(Folder.open_existing(str(store)), ["book"])
+    assert engine.generate(found, Sampling(1)).usage.encoded  # as if the index in memory were a moment old
+    engine.flush()
+    assert not chunk_files(store)
