@@ -47,10 +47,10 @@ def choose(name: str, dtype: str, head_dim: int, group: int, page_size: int) -> 
 
 def misfit(name: str, dtype: str, head_dim: int, page_size: int) -> str | None:
     """Return why the back end cannot serve this shape, or None if it can."""
-    if name == "triton" and head_dim not in (16, 32, 64, 128):
-        return f"heads of size {head_dim} are not 16, 32, 64 or 128"
-    if name == "mosaic" and (head_dim not in (64, 128) or dtype == "float32"):
-        return f"it takes 16-bit heads of size 64 or 128, not {dtype} of size {head_dim}"
+    if name == "triton" and head_dim not in (16, 32, 64, 96, 128, 256):
+        return f"heads of size {head_dim} are not 16, 32, 64, 96, 128 or 256"
+    if name == "mosaic" and (head_dim not in (64, 96, 128, 256) or dtype == "float32"):
+        return f"it takes 16-bit heads of size 64, 96, 128 or 256, not {dtype} of size {head_dim}"
     if name == "mosaic" and (page_size < 8 or page_size & (page_size - 1)):
         return f"its page size must be a power of two from 8, not {page_size}"
     return None

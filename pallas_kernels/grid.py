@@ -95,7 +95,7 @@ class SoftmaxState(NamedTuple):
 
     row_max: Array  # [rows]: the highest scaled score so far, in base 2
     row_sum: Array  # [rows]: the sum of exp2(score - row_max)
-    accumulator: Array | None  # [rows, head_dim]: those weights times the values, if there are values
+    accumulator: Any  # [rows, head_dim], whole or in parts: those weights times the values. None without values.
 
 
 class SoftmaxStep(NamedTuple):

@@ -1,5 +1,6 @@
 """The kernels in Pallas on Mosaic GPU, for Hopper: TMA copies into a ring of shared-memory buffers, and wgmma."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from pallas_kernels.visibility import MASKED, AttentionWindow, visible, visible_
 
 WARPGROUP_ROWS = 64  # of one wgmma
 TMA_ROW_ALIGNMENT = 8  # a tiled TMA copy can start only at a multiple of this many rows
+MAX_TILE_COLUMNS = 64  # in shared memory: the widest swizzle is of 128 bytes
 PRODUCER_REGISTERS = 40  # for each thread; the producer gives up registers so that the consumers can have more
 CONSUMER_REGISTERS = 232
 # How a matrix lies in registers. `.reduce(1)` is the layout of one value a row, and `.reduce(0)` of one a column.
@@ -269,8 +271,13 @@ def _fill_rows(value: float, rows: int) -> Array:
 
 
 def _smem_buffers(count: int, rows: int, columns: int, dtype: Any) -> Any:
-    """Describe `count` matrices in shared memory, tiled and swizzled as wgmma wants them."""
-    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
+    """Describe `count` matrices in shared memory, tiled and swizzled as wgmma wants them.
+
+    A tile is as wide as the swizzle, and whole tiles must fill a row. So a head of 96 gets tiles of 32 columns.
+    """
+    tile_columns = math.gcd(columns, MAX_TILE_COLUMNS)
+    swizzle_bytes = tile_columns * jnp.dtype(dtype).itemsize
+    transforms = plgpu.TilingTransform((8, tile_columns)), plgpu.SwizzleTransform(swizzle_bytes)
     return plgpu.SMEM((count, rows, columns), dtype, transforms=transforms)
 
 

@@ -1,6 +1,11 @@
-"""The kernels in Pallas on Triton, for any NVIDIA card from the A100 on."""
+"""The kernels in Pallas on Triton, for any NVIDIA card from the A100 on.
+
+Triton's arrays have sizes that are powers of two. So a head is handled as a list of parts, such as 64 and 32 columns
+for a head of 96, and nothing is padded.
+"""
 
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -34,6 +39,7 @@ def attend(
     picked, kv_heads, _, head_dim = queries.shape
     page_size = keys.shape[3]
     tiling = tiles.tiling
+    parts = _head_parts(head_dim)
 
     def kernel(refs: Refs, outs: Refs) -> None:
         plane = lax.div(pl.program_id(0), tiling.splits)
@@ -43,39 +49,46 @@ def attend(
         @pl.when(task.exists)
         def attend_tile() -> None:
             tile_rows = pl.ds(task.start_row, tiling.rows)
-            query_tile = refs["queries"][plane, tile_rows, :]
+            query_tile = [refs["queries"][plane, tile_rows, part] for part in parts]
             query_positions = refs["positions"][tile_rows]
             blocks = visible_blocks(task.first_position, task.last_position, task.window, tiling.keys)
 
             def visit_block(needs_mask: bool, i: Array, state: SoftmaxState) -> SoftmaxState:
                 first_key = blocks.block_at(i) * tiling.keys
                 slots = _block_slots(refs, task.sequence, first_key, task.last_position, tiling, page_size)
-                scores = _dot(query_tile, refs["keys"][task.pool_plane, slots, :], right_axis=1)
+                scores = _scores(query_tile, [refs["keys"][task.pool_plane, slots, part] for part in parts])
                 if needs_mask:
                     mask = visible(query_positions[:, None], (first_key + jnp.arange(tiling.keys))[None], task.window)
                     if probe_mask is not None:
                         mask &= (refs["is_masked"][task.layer, slots] == 0)[None]
                     scores = jnp.where(mask, scores, -jnp.inf)
                 step = grid.softmax_step(scores, state, head_dim)
-                accumulator = state.accumulator
-                if accumulator is not None:
-                    value_block = refs["values"][task.pool_plane, slots, :]
+                if state.accumulator is None:
+                    return SoftmaxState(step.row_max, step.row_sum, None)
+
+                def add_values(accumulator: Array, part: pl.Slice) -> Array:
+                    value_block = refs["values"][task.pool_plane, slots, part]
                     accumulator *= step.rescale[:, None]
-                    accumulator += _dot(step.weights.astype(value_block.dtype), value_block, right_axis=0)
-                return SoftmaxState(step.row_max, step.row_sum, accumulator)
+                    return accumulator + _dot(step.weights.astype(value_block.dtype), value_block, right_axis=0)
+
+                return SoftmaxState(step.row_max, step.row_sum, list(map(add_values, state.accumulator, parts)))
 
             state = SoftmaxState(
                 row_max=jnp.full((tiling.rows,), MASKED, jnp.float32),
                 row_sum=jnp.full((tiling.rows,), 0, jnp.float32),
-                accumulator=None if values is None else jnp.full((tiling.rows, head_dim), 0, jnp.float32),
+                accumulator=None,
             )
+            if values is not None:
+                zeros = [jnp.full((tiling.rows, part.size), 0, jnp.float32) for part in parts]
+                state = state._replace(accumulator=zeros)
             begin, end = grid.split_range(blocks.total, split, tiling.splits)
             state = grid.loop_over_blocks(visit_block, state, task, begin, end, tiling, probe_mask)
             row_sum = jnp.maximum(state.row_sum, grid.MIN_ROW_SUM)
             outs["lse"][split, plane, task.tile, :] = state.row_max + jnp.log(row_sum) * grid.LOG2_E
             if state.accumulator is not None:
-                output = state.accumulator * (1 / row_sum)[:, None]
-                outs["output"][split, plane, task.tile, :, :] = output.astype(queries.dtype)
+                for accumulator, part in zip(state.accumulator, parts, strict=True):
+                    output = accumulator * (1 / row_sum)[:, None]
+                    outs["output"][split, plane, task.tile, :, part] = output.astype(queries.dtype)
 
     inputs = grid.attention_inputs(queries, keys, values, layers, layout, tiles, window)
     if probe_mask is not None:
@@ -104,6 +117,7 @@ def received(
     picked, kv_heads, _, head_dim = queries.shape
     page_size = keys.shape[3]
     sequences, width = layout.tables.shape
+    parts = _head_parts(head_dim)
 
     def kernel(refs: Refs, outs: Refs) -> None:
         block, sequence, layer_index = (pl.program_id(axis) for axis in range(3))
@@ -121,8 +135,8 @@ def received(
             first_row = start_row + lax.rem(i, tiles_per_head) * tiling.rows
             plane = layer_index * kv_heads + head
             tile_rows = pl.ds(first_row, tiling.rows)
-            key_block = refs["keys"][layer * kv_heads + head, slots, :]
-            scores = _dot(key_block, refs["queries"][plane, tile_rows, :], right_axis=1)
+            key_block = [refs["keys"][layer * kv_heads + head, slots, part] for part in parts]
+            scores = _scores(key_block, [refs["queries"][plane, tile_rows, part] for part in parts])
             query_positions = refs["positions"][tile_rows][None]
             row_shifts = refs["shifts"][plane, tile_rows][None]
             in_run = (first_row + jnp.arange(tiling.rows) < end_row)[None]
@@ -152,6 +166,22 @@ def _block_slots(
         return pl.ds(grid.look_up_slots(refs, sequence, position, page_size), tiling.keys)
     positions = jnp.minimum(first_key + jnp.arange(tiling.keys), last_position)
     return grid.look_up_slots(refs, sequence, positions, page_size)
+
+
+def _head_parts(head_dim: int) -> list[pl.Slice]:
+    """Cut a head's columns into slices whose sizes are powers of two, the largest first."""
+    parts = []
+    start = 0
+    while start < head_dim:
+        size = 2 ** ((head_dim - start).bit_length() - 1)
+        parts.append(pl.Slice(start, size))
+        start += size
+    return parts
+
+
+def _scores(left_parts: list[Array], right_parts: list[Array]) -> Array:
+    """Return `left @ right.T` for two matrices that are cut into `_head_parts`."""
+    return reduce(lax.add, map(partial(_dot, right_axis=1), left_parts, right_parts))
 
 
 def _dot(left: Array, right: Array, right_axis: int) -> Array:

@@ -86,4 +86,6 @@ def _fingerprint() -> str:
 
 def _shape_key(dtype: Any, head_dim: int) -> str:
     """Return the name under which a table lists this dtype and head size."""
-    return "32 bits" if jnp.dtype(dtype).itemsize == 4 else f"16 bits, heads of {max(head_dim, 64)}"
+    if jnp.dtype(dtype).itemsize == 4:
+        return "32 bits" if head_dim <= 128 else f"32 bits, heads of {head_dim}"
+    return f"16 bits, heads of {max(head_dim, 64)}"

@@ -19,6 +19,8 @@ CASES = {
     "groups of 1, a digest": Case(((70, 130), (1, 9)), group=1, has_probe_mask=True),
     "window and sinks": Case(((12, 400), (1, 333)), kv_heads=1, window=50, sinks=4, page_size=128),
     "long": Case(((9, 1400), (1, 1100)), kv_heads=1, page_size=64),
+    "heads of 96": Case(((40, 150), (1, 70)), group=1, kv_heads=1, head_dim=96),
+    "heads of 256": Case(((20, 150), (1, 70)), group=2, kv_heads=1, head_dim=256, page_size=64, window=100),
 }
 
 

@@ -16,8 +16,8 @@ Row = dict[str, Any]  # one line of results. The check fails if a row's "ok" is 
 
 # The parts in the order that they run, and the time that each may take. What fails the first four is not timed.
 PART_SECONDS = {
-    "conformance-triton": 45,
-    "conformance-mosaic": 45,
+    "conformance-triton": 65,
+    "conformance-mosaic": 65,
     "engine-triton": 80,
     "engine-mosaic": 80,
     "sweep-triton": 65,

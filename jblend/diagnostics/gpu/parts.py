@@ -103,6 +103,8 @@ TRIALS = (
         gap_bytes=9 * 2**29,
     ),
     _Trial(Case(((90, 3000), (1, 70)), group=3, page_size=64, has_probe_mask=True), ("attention",), max_splits=2),
+    _Trial(Case(((150, 3000), (1, 1500)), group=1, head_dim=96, page_size=64), ("attention", "importance"), 2),
+    _Trial(Case(((90, 3000), (1, 1500)), 2, head_dim=256, page_size=64, window=1024), ("attention", "importance"), 2),
 )
 TINY_TRIALS = (_Trial(Case(((20, 100), (1, 70)), kv_heads=1), conformance.OPS, max_splits=2, gap_bytes=2**14),)
 
