@@ -26,14 +26,15 @@ class Card(NamedTuple):
     name: str
     capability: tuple[int, int]
     shared_bytes: int  # the most that one program can have
+    memory_bytes: int = 80 * 2**30
 
 
 CARDS = {
     "sm_80": Card("NVIDIA A100-SXM4-80GB", (8, 0), 163 * 1024),
-    "sm_89": Card("NVIDIA GeForce RTX 4090", (8, 9), 99 * 1024),
-    "sm_90": Card("NVIDIA H100 80GB HBM3", (9, 0), 227 * 1024),
-    "sm_100": Card("NVIDIA B200", (10, 0), 227 * 1024),
-    "sm_120": Card("NVIDIA RTX PRO 6000", (12, 0), 99 * 1024),
+    "sm_89": Card("NVIDIA GeForce RTX 4090", (8, 9), 99 * 1024, 24 * 2**30),
+    "sm_90": Card("NVIDIA H100 80GB HBM3", (9, 0), 227 * 1024, 81559 * 2**20),
+    "sm_100": Card("NVIDIA B200", (10, 0), 227 * 1024, 180 * 10**9),
+    "sm_120": Card("NVIDIA RTX PRO 6000", (12, 0), 99 * 1024, 96 * 10**9),
 }
 KERNEL_NAMES = ("paged_attention", "attention_received", "grouped_product")
 
@@ -58,10 +59,13 @@ class Compiled:
     memory: Any  # JAX's memory analysis
 
 
-def compile_for(card: Card, jitted: Any, *arguments: Any, options: dict[str, Any] | None = None) -> Compiled:
+def compile_for(
+    card: Card, jitted: Any, *arguments: Any, options: dict[str, Any] | None = None, every_kernel: bool = False
+) -> Compiled:
     """Compile a jitted function for a card that need not be present.
 
     `arguments` may be shapes. Those that are sharded over `fake_devices` stay so, and the others are replicated.
+    The result lists the kernels of `KERNEL_NAMES`, and with `every_kernel` also any other that spills, such as XLA's.
     """
     meshes = [leaf.sharding.mesh for leaf in jax.tree.leaves(arguments) if _is_sharded(leaf)]
     mesh = meshes[0] if meshes else jax.sharding.Mesh(fake_devices(card, 1), ("card",))
@@ -81,6 +85,8 @@ def compile_for(card: Card, jitted: Any, *arguments: Any, options: dict[str, Any
         compiled = jitted.lower(*jax.tree.map(on_mesh, arguments)).compile(dump_options | (options or {}))
         launches = "".join(path.read_text() for path in dumps.glob("*thunk_sequence_after_thunk_passes.txt"))
         resources = [_read_resources(kernel, dumps, launches) for kernel in KERNEL_NAMES]
+        if every_kernel:
+            resources += _other_spills(dumps)
         return Compiled(list(filter(None, resources)), compiled.as_text(), launches, compiled.memory_analysis())
 
 
@@ -90,14 +96,7 @@ def _is_sharded(shape: Any) -> bool:
 
 def _read_resources(kernel: str, dumps: Path, launches: str) -> Resources | None:
     """Run ptxas on a kernel's dumped PTX, and read its report. Returns None if the program lacks the kernel."""
-    ptxas = next(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas"), None) or shutil.which("ptxas")
-    report = ""
-    for path in dumps.glob("*.ptx"):
-        ptx = path.read_text()
-        if re.search(rf"\.entry \w*{kernel}", ptx):
-            target = re.findall(r"\.target (\w+)", ptx)[0]
-            command = [str(ptxas), "-v", "--gpu-name", target, str(path), "-o", os.devnull]
-            report += subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    report = "".join(_run_ptxas(path) for path in dumps.glob("*.ptx") if _has_kernel(path, kernel))
     if not report:
         return None
     # Mosaic states its shared memory in files of its own, which cannot be matched to their PTX on every version.
@@ -107,6 +106,30 @@ def _read_resources(kernel: str, dumps: Path, launches: str) -> Resources | None
     registers = _distinct_numbers(r"Used (\d+) registers", report)
     spilled_bytes = max(_distinct_numbers(r"(\d+) bytes spill stores", report))
     return Resources(kernel, registers, shared_bytes, spilled_bytes, serialized="Performance Loss" in report)
+
+
+def _other_spills(dumps: Path) -> list[Resources]:
+    """Return the kernels outside `KERNEL_NAMES` that spill."""
+    spills = []
+    for path in dumps.glob("*.ptx"):
+        if _has_kernel(path, "") and not any(_has_kernel(path, kernel) for kernel in KERNEL_NAMES):
+            pattern = r"(?s)properties for (\w+).*?(\d+) bytes spill stores.*?Used (\d+) registers"
+            for kernel, spilled_bytes, registers in re.findall(pattern, _run_ptxas(path)):
+                if int(spilled_bytes):
+                    spills.append(Resources(kernel, [int(registers)], [], int(spilled_bytes), serialized=False))
+    return spills
+
+
+def _has_kernel(ptx_file: Path, kernel: str) -> bool:
+    return re.search(rf"\.entry \w*{kernel}", ptx_file.read_text()) is not None
+
+
+def _run_ptxas(ptx_file: Path) -> str:
+    """Return what ptxas says of each kernel in the file."""
+    ptxas = next(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas"), None) or shutil.which("ptxas")
+    target = re.findall(r"\.target (\w+)", ptx_file.read_text())[0]
+    command = [str(ptxas), "-v", "--gpu-name", target, str(ptx_file), "-o", os.devnull]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stderr
 
 
 def _distinct_numbers(pattern: str, text: str) -> list[int]:

@@ -5,18 +5,20 @@ import itertools
 import os
 import subprocess
 import sys
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-# Each target, with the kernels' shapes that --brief keeps for it. Triton's targets share all of them out.
+# Each target, with the indices of the shapes in `check_kernels` that --brief keeps for it. Triton's targets share out
+# all with heads of 64 and 128. Heads of 96 and 256 come after those: from 8 on for Mosaic, and from 10 on for Triton.
 BRIEF_SHAPES = {
-    "mosaic:sm_90": slice(2, None, 3),
-    "triton:sm_90": slice(2, None, 5),
-    "triton:sm_89": slice(4, None, 5),
-    "triton:sm_80": slice(3, None, 5),
-    "triton:sm_100": slice(1, None, 5),
-    "triton:sm_120": slice(0, None, 5),
+    "mosaic:sm_90": (2, 5, 8, 15),
+    "triton:sm_90": (2, 7),
+    "triton:sm_89": (4, 9, 12),
+    "triton:sm_80": (3, 8, 15),
+    "triton:sm_100": (1, 6),
+    "triton:sm_120": (0, 5),
 }
 TARGETS = tuple(BRIEF_SHAPES)
 BLACKWELL = ("sm_100", "sm_120")
@@ -34,7 +36,7 @@ def check(target: str, brief: bool) -> bool:
 
     backend, architecture = target.split(":")
     card = CARDS[architecture]
-    checks = [compiling.check_kernels(card, backend, BRIEF_SHAPES[target] if brief else slice(None))]
+    checks = [compiling.check_kernels(card, backend, BRIEF_SHAPES[target] if brief else None)]
     if architecture == "sm_90" or not brief:
         layers = FEW_LAYERS if brief or architecture in BLACKWELL else None
         checks.append(compiling.check_programs(card, backend, ONE_CARD_CONFIG, layers))
@@ -42,8 +44,27 @@ def check(target: str, brief: bool) -> bool:
         checks.append(compiling.check_options(card, backend, ONE_CARD_CONFIG))
     if architecture == "sm_90" and not brief:
         checks.append(compiling.check_tensor_parallel(card, backend, TENSOR_PARALLEL_CONFIG))
+    return print_findings(target, itertools.chain(*checks))
+
+
+def check_model(target: str, config_file: Path, layers: int | None, memory_fraction: float, only: list[str]) -> bool:
+    """Compile one model's executables for a target, print the findings, and return whether none has a fault."""
+    from jblend.diagnostics.gpu import compiling, fitting
+    from jblend.errors import JblendError
+    from pallas_kernels.offline import CARDS
+
+    backend, architecture = target.split(":")
+    try:
+        config = compiling.read_config(config_file, layers)
+        return print_findings(target, fitting.check_model(CARDS[architecture], backend, config, memory_fraction, only))
+    except JblendError as error:
+        sys.exit(str(error))
+
+
+def print_findings(target: str, findings: Iterable[tuple[str, list[str]]]) -> bool:
+    """Print each report and its faults as it comes. Returns whether none has a fault."""
     passed = True
-    for report, faults in itertools.chain(*checks):
+    for report, faults in findings:
         print(f"{target}: {report}", *(f"    FAILED: {fault}" for fault in faults), sep="\n", flush=True)
         if faults:
             passed = False
@@ -63,12 +84,25 @@ def main() -> bool:
     """Check the targets on the command line, side by side. Returns whether all passed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=f"by default, all: {', '.join(TARGETS)}")
-    parser.add_argument("--brief", action="store_true", help="two shapes a target, and short programs for sm_90 alone")
+    parser.add_argument(
+        "--brief", action="store_true", help="a few shapes a target, and short programs for sm_90 alone"
+    )
+    model = parser.add_argument_group("to see whether a model fits one card, with one TARGET")
+    model.add_argument("--model", type=Path, metavar="CONFIG", help="its config.json")
+    model.add_argument("--layers", type=int, help="keep only so many, for a quick look at spills and copies")
+    model.add_argument("--program", action="append", default=[], help="only this one, such as step; may be repeated")
+    model.add_argument("--memory-fraction", type=float, default=0.75, help="as XLA_PYTHON_CLIENT_MEM_FRACTION")
     arguments = parser.parse_args()
     targets = arguments.targets or TARGETS
     if not set(targets) <= set(TARGETS):
         parser.error(f"the targets are {', '.join(TARGETS)}")
+    if arguments.model and len(targets) != 1:
+        parser.error("--model takes one target, such as mosaic:sm_90")
+    if not 0 < arguments.memory_fraction <= 1:
+        parser.error("--memory-fraction must be above 0, and at most 1")
     os.environ.update(JAX_PLATFORMS="cpu", JAX_ENABLE_COMPILATION_CACHE="false")
+    if arguments.model:
+        return check_model(targets[0], arguments.model, arguments.layers, arguments.memory_fraction, arguments.program)
     if len(targets) == 1:
         return check(targets[0], arguments.brief)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, len(targets))) as workers:

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from jblend.diagnostics.gpu import check
-from jblend.diagnostics.gpu.compiling import find_copies
+from jblend.diagnostics.gpu.hlo import find_copies, find_weight_copies
 from pallas_kernels.benchmark import Workload
 
 
@@ -59,6 +59,20 @@ ENTRY %main {
   %wrapped_transpose = bf16[8,4]{1,0} fusion(%w), kind=kLoop
 }"""
     assert find_copies(hlo, {32}) == ["%wrapped_transpose [8,4]"]
+
+
+def test_a_widened_weight_is_found_and_an_activation_of_its_size_is_not():
+    hlo = """
+ENTRY %main {
+  %w.1 = f8e4m3fn[4,8]{1,0} parameter(0)
+  %x = bf16[2,8]{1,0} parameter(1)
+  %view = f8e4m3fn[32]{0} bitcast(%w.1)
+  %activation = bf16[4,8]{1,0} fusion(%x), kind=kLoop
+  %product = (bf16[8,8]{1,0}, s8[64]{0}) custom-call(%activation, %w.1), custom_call_target="__cublas$gemm"
+  %one_row = bf16[8]{0} fusion(%w.1), kind=kLoop
+  %widened = (f32[], bf16[32]{0}) fusion(%x, /*index=1*/%view), kind=kLoop
+}"""
+    assert find_weight_copies(hlo, {(4, 8)}) == ["%widened (f32[], bf16[32]{0})"]
 
 
 def test_the_check_imports_none_of_the_packages_that_a_bare_gpu_machine_lacks():

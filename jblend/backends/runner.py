@@ -19,7 +19,7 @@ from jblend.host.interrupts import uninterrupted
 from jblend.messages.plan import PageTable
 from jblend.messages.request import Adapter, Edit
 from jblend.model.batch import Batch, Run, pad_batch, padded
-from jblend.model.pool import new_pool
+from jblend.model.pool import Pool, new_pool
 from jblend.model.weights import Model
 from jblend.ops.chunks import KV
 from jblend.ops.placing import RowDetails
@@ -45,13 +45,14 @@ class Runner:
     """Owns the pool. Each method launches the program of its name, and does not wait; `StepRunner` launches steps.
 
     `min_bucket` asks for a bucket larger than the work needs, as warm-up does with no work at all.
+    It allocates the pool, unless it is given one: compiling for a card that is not there takes only its shapes.
     """
 
-    def __init__(self, bank: AdapterBank, limits: Limits, executables: Executables) -> None:
+    def __init__(self, bank: AdapterBank, limits: Limits, executables: Executables, pool: Pool | None = None) -> None:
         self.bank = bank
         self.limits = limits
         self.executables = executables
-        self.pool = new_pool(bank.model, limits.pages + limits.scratch_pages, limits.page_size)
+        self.pool = pool or new_pool(bank.model, limits.pages + limits.scratch_pages, limits.page_size)
         self.bucketing = Bucketing(limits)
         self.hooks = HookRunner(bank.model, self.bucketing)
         self.table_width = self._table_width_for(limits.context)

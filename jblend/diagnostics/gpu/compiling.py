@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from jblend.backends.runner import COPIED_AT_ONCE
 from jblend.backends.sequences import CHANGES_AT_ONCE
 from jblend.backends.steps import SAMPLERS
 from jblend.config.model import ModelConfig
+from jblend.diagnostics.gpu.hlo import find_copies
 from jblend.host.files import read_json
 from jblend.model.batch import Batch, pad_batch
 from jblend.model.loading import abstract_model
@@ -44,6 +45,7 @@ GIB = 2**30
 PAGE_SIZE = 64
 BLOCK_TOKENS = 64  # in one block of cached KV
 MAX_SEQUENCES = 64
+ATTENTION_KERNELS = ("paged_attention", "attention_received")
 TABLE_CHANGES = programs.Tables(*np.zeros((2, 3, CHANGES_AT_ONCE), np.int32))
 
 
@@ -54,23 +56,28 @@ class Finding(NamedTuple):
     faults: list[str]
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     """One of the engine's executables, and arguments of the right shapes."""
 
     program: Callable[..., Any]
     on_device: tuple
     from_host: Any
     static: dict[str, Any]
-    num_kernels: int  # how many of `offline.KERNEL_NAMES` it must hold
+    num_kernels: int  # how many of `ATTENTION_KERNELS` it must hold
 
 
-def check_kernels(card: Card, backend: str, picked: slice = slice(None)) -> Iterator[Finding]:
-    """Compile the kernels alone, for each dtype, head size and page size, or for the `picked` ones among those."""
+def check_kernels(card: Card, backend: str, picked: Container[int] | None = None) -> Iterator[Finding]:
+    """Compile the kernels alone, for each dtype, head size and page size, or for those whose indices are `picked`."""
     shapes = [*itertools.product(("bfloat16", "float16"), (64, 128), (64, 16))]
     if backend == "triton":
         shapes += [("float32", 64, 64), ("float32", 128, 64)]
+    shapes += itertools.product(("bfloat16", "float16"), (96, 256), (64, 16))
+    if backend == "triton":
+        shapes += [("float32", 96, 64), ("float32", 256, 64)]
     # Group size changes no kernel's code, so the shapes take turns at it.
-    for (dtype, head_dim, page_size), group in list(zip(shapes, itertools.cycle((3, 1, 4, 7))))[picked]:
+    for index, ((dtype, head_dim, page_size), group) in enumerate(zip(shapes, itertools.cycle((3, 1, 4, 7)))):
+        if picked is not None and index not in picked:
+            continue
         kernels = Kernels.of(backend, dtype, head_dim, card.name)
         runs = ((200, 1000), (1, 70))
         case = Case(runs, group, kv_heads=2, head_dim=head_dim, page_size=page_size, dtype=dtype, has_probe_mask=True)
@@ -86,7 +93,7 @@ def check_kernels(card: Card, backend: str, picked: slice = slice(None)) -> Iter
 
         compiled = offline.compile_for(card, jax.jit(every_op), inputs)
         title = f"{dtype}, heads of {head_dim} in groups of {group}, pages of {page_size}"
-        yield _check_resources(title, compiled, card, num_kernels=2)
+        yield check_resources(title, compiled, card, num_kernels=2)
 
 
 def check_programs(card: Card, backend: str, config_file: Path, layers: int | None = None) -> Iterator[Finding]:
@@ -94,16 +101,14 @@ def check_programs(card: Card, backend: str, config_file: Path, layers: int | No
 
     Each must be one command buffer that updates the pool in place. `layers` overrides the model's number of layers.
     """
-    config = ModelConfig.parse(read_json(config_file) | ({"num_hidden_layers": layers} if layers else {}))
-    model, pool = _abstract_model_and_pool(config, card, backend, WHOLE, pages=3000)
+    config = read_config(config_file, layers)
+    model, pool = abstract_model_and_pool(config, card, backend, WHOLE, pages=3000)
     kv_block = Shape((config.layers, BLOCK_TOKENS, config.kv_heads, config.head_dim), "bfloat16")
     large_sizes = {leaf.size for leaf in jax.tree.leaves((model, pool.keys)) if leaf.ndim > 1}
     for name, call in _main_calls(model, pool, kv_block).items():
-        compiled = _compile_call(card, call)
-        report, faults = _check_resources(name, compiled, card, call.num_kernels)
-        top_level = [line for line in compiled.launches.splitlines() if line[:1].isdigit()]
-        if len(top_level) != 1 or "kCommandBuffer" not in top_level[0]:
-            faults.append(f"it is not one command buffer, but {len(top_level)} launches")
+        compiled = compile_call(card, call)
+        report, faults = check_resources(name, compiled, card, call.num_kernels)
+        faults += launch_faults(compiled)
         if compiled.memory.alias_size_in_bytes < 2 * pool.keys.size * pool.keys.dtype.itemsize:
             faults.append("the pool is not updated in place")
         faults += [f"it copies the pool or a weight: {copy}" for copy in find_copies(compiled.hlo, large_sizes)[:3]]
@@ -111,15 +116,15 @@ def check_programs(card: Card, backend: str, config_file: Path, layers: int | No
         temporary_bytes = compiled.memory.temp_size_in_bytes
         if name == "place" and temporary_bytes > BLOCKS_AT_ONCE * kv_block.size // 4:
             faults.append("the rotated keys pass through memory")
-        launches = len(compiled.launches.splitlines()) - len(top_level)
+        launches = len(compiled.launches.splitlines()) - 1
         yield Finding(f"{report}\n    {launches} launches, {temporary_bytes / 2**20:.0f} MiB of temporaries", faults)
 
     extent = Shape((2, config.layers, 1, config.kv_heads, config.head_dim), "float32")
     compiled = offline.compile_for(card, jax.jit(_quantize_and_back), KV(kv_block, kv_block), extent)
-    yield _check_resources("8-bit KV", compiled, card, num_kernels=0)
+    yield check_resources("8-bit KV", compiled, card, num_kernels=0)
 
 
-def _main_calls(model: Model, pool: Pool, kv_block: Any) -> dict[str, _Call]:
+def _main_calls(model: Model, pool: Pool, kv_block: Any) -> dict[str, Call]:
     """Return the calls that `check_programs` compiles, by title."""
     config = model.config
     width = config.context // PAGE_SIZE
@@ -141,13 +146,13 @@ def _main_calls(model: Model, pool: Pool, kv_block: Any) -> dict[str, _Call]:
     weights = Shape((config.layers, FEATURE_COUNT, 2, config.kv_heads, config.head_dim), "bfloat16")
     correction = (TracedHook.of(Correction(weights)),)
     return {
-        "decode, 32 tokens": _Call(programs.decode, (model, pool, tables), _step_inputs(32, 32), {"outputs": 64}, 1),
-        "step, 2,048 tokens": _Call(programs.step, (model, pool, tables), _step_inputs(2048, 64), {}, num_kernels=1),
-        "probe": _Call(programs.probe, (model, pool), probe_inputs, {"layers": critical_layers}, num_kernels=2),
-        "drift": _Call(programs.drift, (model, pool), drift_batch, {}, num_kernels=1),
-        "encode": _Call(programs.encode, (model, pool), encode_batch, {"block": BLOCK_TOKENS}, num_kernels=1),
-        "place": _Call(programs.place, (model, pool, blocks, ()), (place_batch, digest, None), {}, num_kernels=0),
-        "place, corrected": _Call(
+        "decode, 32 tokens": Call(programs.decode, (model, pool, tables), _step_inputs(32, 32), {"outputs": 64}, 1),
+        "step, 2,048 tokens": Call(programs.step, (model, pool, tables), _step_inputs(2048, 64), {}, num_kernels=1),
+        "probe": Call(programs.probe, (model, pool), probe_inputs, {"layers": critical_layers}, num_kernels=2),
+        "drift": Call(programs.drift, (model, pool), drift_batch, {}, num_kernels=1),
+        "encode": Call(programs.encode, (model, pool), encode_batch, {"block": BLOCK_TOKENS}, num_kernels=1),
+        "place": Call(programs.place, (model, pool, blocks, ()), (place_batch, digest, None), {}, num_kernels=0),
+        "place, corrected": Call(
             programs.place, (model, pool, blocks, correction), (place_batch, digest, details), {}, num_kernels=0
         ),
     }
@@ -159,7 +164,7 @@ def check_options(card: Card, backend: str, config_file: Path) -> Iterator[Findi
     None may branch on the device or copy the pool.
     """
     config = replace(ModelConfig.parse(read_json(config_file)), layers=4).windowed([512, None] * 2, 4)
-    model, pool = _abstract_model_and_pool(config, card, backend, WHOLE, pages=3000)
+    model, pool = abstract_model_and_pool(config, card, backend, WHOLE, pages=3000)
     bank = _abstract_bank(config, adapters=4, rank=16)
     model = replace(model, layers=tuple(replace(layer, bank=bank) for layer in model.layers))
     tables = _abstract_tables(config)
@@ -170,20 +175,20 @@ def check_options(card: Card, backend: str, config_file: Path) -> Iterator[Findi
     keeps_cached = np.zeros((config.layers, len(batch.ids)), bool)
     batch = replace(batch, keeps_cached=keeps_cached, attention_exponents=np.ones(64, np.float32))
     calls = {
-        "step with windows and adapters": _Call(programs.step, (model, pool, tables), _step_inputs(128, 64), {}, 1),
-        "step with layers' sets and an exponent": _Call(programs.step, (model, pool, tables), (batch, *others), {}, 1),
-        "copy": _Call(programs.copy, (model, pool), np.zeros((COPIED_AT_ONCE, 2), np.int32), {}, num_kernels=0),
-        "update": _Call(programs.update, (tables,), TABLE_CHANGES, {}, num_kernels=0),
-        "list the best": _Call(programs.top_tokens, (logits, tables.token_counts), (*sampling, np.array(True)), {}, 0),
+        "step with windows and adapters": Call(programs.step, (model, pool, tables), _step_inputs(128, 64), {}, 1),
+        "step with layers' sets and an exponent": Call(programs.step, (model, pool, tables), (batch, *others), {}, 1),
+        "copy": Call(programs.copy, (model, pool), np.zeros((COPIED_AT_ONCE, 2), np.int32), {}, num_kernels=0),
+        "update": Call(programs.update, (tables,), TABLE_CHANGES, {}, num_kernels=0),
+        "list the best": Call(programs.top_tokens, (logits, tables.token_counts), (*sampling, np.array(True)), {}, 0),
     }
     masks = Shape((MAX_SEQUENCES, mask_words(config.vocabulary)), "uint32")
     sampler_arrays = (model, hidden, tables.token_counts, masks)
     for random, truncates in SAMPLERS:
         static = {"random": random, "truncates": truncates}
-        calls[f"sample, {static}"] = _Call(programs.sample, sampler_arrays, sampling, static, 0)
+        calls[f"sample, {static}"] = Call(programs.sample, sampler_arrays, sampling, static, 0)
     for name, call in calls.items():
-        compiled = _compile_call(card, call)
-        report, faults = _check_resources(name, compiled, card, call.num_kernels)
+        compiled = compile_call(card, call)
+        report, faults = check_resources(name, compiled, card, call.num_kernels)
         if " conditional(" in compiled.hlo:
             faults.append("it branches on the device")
         faults += [f"it copies the pool: {copy}" for copy in find_copies(compiled.hlo, {pool.keys.size})[:3]]
@@ -194,11 +199,11 @@ def check_tensor_parallel(card: Card, backend: str, config_file: Path, cards: in
     """Compile a whole step over several cards of 80 GiB, with a pool of half a million tokens."""
     config = ModelConfig.parse(read_json(config_file))
     parallel = TensorParallel(jax.sharding.Mesh(offline.fake_devices(card, cards), (HEADS,)), config.kv_copies(cards))
-    model, pool = _abstract_model_and_pool(config, card, backend, parallel, pages=8192)
-    call = _Call(programs.step, (model, pool, _abstract_tables(config)), _step_inputs(2048, 64), {}, num_kernels=1)
-    compiled = _compile_call(card, call)
+    model, pool = abstract_model_and_pool(config, card, backend, parallel, pages=8192)
+    call = Call(programs.step, (model, pool, _abstract_tables(config)), _step_inputs(2048, 64), {}, num_kernels=1)
+    compiled = compile_call(card, call)
     title = f"{config_file.stem}'s step over {cards} cards, 2,048 tokens"
-    report, faults = _check_resources(title, compiled, card, call.num_kernels)
+    report, faults = check_resources(title, compiled, card, call.num_kernels)
 
     # XLA may leave each collective behind a second time, as the root of a wrapper that nothing calls.
     called_hlo = re.sub(r"(?m)^ *ROOT .*", "", compiled.hlo)
@@ -218,22 +223,34 @@ def check_tensor_parallel(card: Card, backend: str, config_file: Path, cards: in
     yield Finding(report, faults)
 
 
-def find_copies(hlo: str, sizes: set[int]) -> list[str]:
-    """Return the program's instructions that make a new array with one of these numbers of elements."""
-    copies = []
-    for name, shape, op in re.findall(r"(%\S+) = \w+\[([\d,]+)\]\S* ([\w-]+)\(", hlo[hlo.index("\nENTRY") :]):
-        in_place = op in ("parameter", "bitcast", "get-tuple-element") or "scatter" in name
-        if not in_place and np.prod([int(length) for length in shape.split(",")]) in sizes:
-            copies.append(f"{name} [{shape}]")
-    return copies
+def read_config(config_file: Path, layers: int | None = None) -> ModelConfig:
+    """Read a config.json, and with `layers` keep only so many of the model's first layers."""
+    raw = read_json(config_file)
+    if layers is not None:
+        text_model = raw.get("text_config", raw)  # a multimodal checkpoint nests it
+        text_model["num_hidden_layers"] = layers
+        for name in ("layer_types", "no_rope_layers"):  # these have an entry for each layer
+            if text_model.get(name):
+                text_model[name] = text_model[name][:layers]
+    return ModelConfig.parse(raw)
 
 
-def _compile_call(card: Card, call: _Call) -> Compiled:
+def launch_faults(compiled: Compiled) -> list[str]:
+    """Return a fault unless the program is one command buffer, which a card replays as a CUDA graph."""
+    top_level = [line for line in compiled.launches.splitlines() if line[:1].isdigit()]
+    if len(top_level) != 1 or "kCommandBuffer" not in top_level[0]:
+        return [f"it is not one command buffer, but {len(top_level)} launches"]
+    return []
+
+
+def compile_call(card: Card, call: Call, every_kernel: bool = False) -> Compiled:
+    """Compile one executable as the engine would on a GPU."""
     function = jitted(call.program, call.from_host, call.static)
-    return offline.compile_for(card, function, *call.on_device, upload(call.from_host), options=GPU_OPTIONS)
+    arguments = (*call.on_device, upload(call.from_host))
+    return offline.compile_for(card, function, *arguments, options=GPU_OPTIONS, every_kernel=every_kernel)
 
 
-def _check_resources(title: str, compiled: Compiled, card: Card, num_kernels: int) -> Finding:
+def check_resources(title: str, compiled: Compiled, card: Card, num_kernels: int) -> Finding:
     """Report each kernel's registers and shared memory. A spill, a serialized wgmma or a missing kernel is a fault."""
     lines = [title]
     faults = []
@@ -243,14 +260,15 @@ def _check_resources(title: str, compiled: Compiled, card: Card, num_kernels: in
             faults.append(f"{kernel} spills {spilled_bytes} bytes")
         if serialized:
             faults.append(f"{kernel} has its wgmma serialized")
-        if max(shared_bytes) > card.shared_bytes:
+        if max(shared_bytes, default=0) > card.shared_bytes:
             faults.append(f"{kernel} needs too much shared memory")
-    if len(compiled.kernels) != num_kernels:
-        faults.append(f"{len(compiled.kernels)} kinds of kernel were compiled, not {num_kernels}")
+    found = sum(resources.kernel in ATTENTION_KERNELS for resources in compiled.kernels)
+    if found != num_kernels:
+        faults.append(f"{found} kinds of attention kernel were compiled, not {num_kernels}")
     return Finding("\n".join(lines), faults)
 
 
-def _abstract_model_and_pool(
+def abstract_model_and_pool(
     config: ModelConfig, card: Card, backend: str, parallel: TensorParallel, pages: int
 ) -> tuple[Model, Pool]:
     """Return a bfloat16 model and its pool as sharded shapes, which take no memory."""
@@ -260,10 +278,10 @@ def _abstract_model_and_pool(
     keys = Shape((layers, config.kv_heads, pages, PAGE_SIZE, config.head_dim), "bfloat16")
     pool = Pool(keys, keys, Shape((layers, pages, PAGE_SIZE), np.int8), config.groups)
 
-    def shard(leaf: Any, spec: Any) -> Any:
-        return Shape(leaf.shape, leaf.dtype, sharding=parallel.on(spec))
+    def shard(spec: Any, arrays: Any) -> Any:  # a quantized matrix is several arrays under one spec
+        return jax.tree.map(lambda leaf: Shape(leaf.shape, leaf.dtype, sharding=parallel.on(spec)), arrays)
 
-    return jax.tree.map(shard, (model, pool), (model_specs(model), replace(pool, **POOL_SPECS)))
+    return jax.tree.map(shard, (model_specs(model), replace(pool, **POOL_SPECS)), (model, pool))
 
 
 def _abstract_bank(config: ModelConfig, adapters: int, rank: int) -> dict[str, LowRank]:
