@@ -20,6 +20,7 @@ BRIEF_SHAPES = {
     "triton:sm_100": (1, 6),
     "triton:sm_120": (0, 5),
 }
+BRIEF_PRODUCTS = (1, 4, 9)  # indices into `PRODUCTS`: matrices of FP8 and of int4, and experts of FP8
 TARGETS = tuple(BRIEF_SHAPES)
 BLACKWELL = ("sm_100", "sm_120")
 FEW_LAYERS = 4  # they run the same code as all 32, and compile sooner
@@ -37,6 +38,8 @@ def check(target: str, brief: bool) -> bool:
     backend, architecture = target.split(":")
     card = CARDS[architecture]
     checks = [compiling.check_kernels(card, backend, BRIEF_SHAPES[target] if brief else None)]
+    if target == "triton:sm_90" or (backend == "triton" and not brief):
+        checks.append(compiling.check_products(card, BRIEF_PRODUCTS if brief else None))
     if architecture == "sm_90" or not brief:
         layers = FEW_LAYERS if brief or architecture in BLACKWELL else None
         checks.append(compiling.check_programs(card, backend, ONE_CARD_CONFIG, layers))

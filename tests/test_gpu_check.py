@@ -76,7 +76,7 @@ ENTRY %main {
 
 
 def test_the_check_imports_none_of_the_packages_that_a_bare_gpu_machine_lacks():
-    code = "import sys; from jblend.diagnostics.gpu import check, engine_parts, parts; print(*sys.modules)"
+    code = "import sys; from jblend.diagnostics.gpu import check, engine_parts, parts, products; print(*sys.modules)"
     code = "import jblend.backends.device, jblend.engine.adapters, jblend.model.loading; " + code
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "jax" in imported and not {"pydantic", "semantic_text_splitter", "rouge_score"} & set(imported)

@@ -20,6 +20,7 @@ PART_SECONDS = {
     "conformance-mosaic": 65,
     "engine-triton": 80,
     "engine-mosaic": 80,
+    "products": 60,
     "sweep-triton": 65,
     "sweep-mosaic": 55,
     "kernels": 70,
@@ -82,7 +83,7 @@ def with_prerequisites(parts: Sequence[str], done: set[str]) -> set[str]:
     """
     checks = {part for part in PART_SECONDS if part.startswith(CORRECTNESS_CHECKS)}
     to_run = set(parts)
-    if to_run - checks:
+    if to_run - checks - {"products"}:
         to_run |= checks - done
     return to_run | {part.replace("sweep", check) for part in parts for check in CORRECTNESS_CHECKS}
 
@@ -139,7 +140,7 @@ def _run_part(part: str, config_file: Path, tiny: bool, seconds: float, passed: 
     deadline = perf_counter() + seconds
     import jax  # only here, so that the parent never holds the card
 
-    from jblend.diagnostics.gpu import engine_parts, parts
+    from jblend.diagnostics.gpu import engine_parts, parts, products
     from pallas_kernels.attention import ignoring_triton_deprecation
 
     yield {"device": jax.local_devices()[0].device_kind, "jax": jax.__version__}
@@ -148,7 +149,12 @@ def _run_part(part: str, config_file: Path, tiny: bool, seconds: float, passed: 
         return
     setup = parts.Setup(config_file, tiny, deadline, passed)
     by_backend = {"conformance": parts.check_conformance, "engine": engine_parts.correctness, "sweep": parts.sweep}
-    once = {"kernels": parts.time_kernels, "end-to-end": engine_parts.end_to_end, "throughput": engine_parts.throughput}
+    once = {
+        "products": products.check_products,
+        "kernels": parts.time_kernels,
+        "end-to-end": engine_parts.end_to_end,
+        "throughput": engine_parts.throughput,
+    }
     with ignoring_triton_deprecation():
         if part in once:
             yield from once[part](setup)

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from jblend.backends.sequences import CHANGES_AT_ONCE
 from jblend.backends.steps import SAMPLERS
 from jblend.config.model import ModelConfig
 from jblend.diagnostics.gpu.hlo import find_copies
+from jblend.diagnostics.gpu.products import PRODUCTS
 from jblend.host.files import read_json
 from jblend.model.batch import Batch, pad_batch
 from jblend.model.loading import abstract_model
@@ -94,6 +96,18 @@ def check_kernels(card: Card, backend: str, picked: Container[int] | None = None
         compiled = offline.compile_for(card, jax.jit(every_op), inputs)
         title = f"{dtype}, heads of {head_dim} in groups of {group}, pages of {page_size}"
         yield check_resources(title, compiled, card, num_kernels=2)
+
+
+def check_products(card: Card, picked: Container[int] | None = None) -> Iterator[Finding]:
+    """Compile the products with quantized weights and with experts, or those whose indices are `picked`."""
+    kernels = Kernels.of("triton", "bfloat16", 128, card.name)
+    for index, product in enumerate(PRODUCTS):
+        if picked is not None and index not in picked:
+            continue
+        compiled = offline.compile_for(card, jax.jit(partial(product.compute, kernels)), *product.random_inputs())
+        title = f"{product.rows} rows by {'experts' if product.experts else 'a matrix'} of {product.weights}"
+        report, faults = check_resources(title, compiled, card, num_kernels=0)
+        yield Finding(report, faults if compiled.kernels else ["no kernel was compiled"])
 
 
 def check_programs(card: Card, backend: str, config_file: Path, layers: int | None = None) -> Iterator[Finding]:
