@@ -36,7 +36,7 @@ CARDS = {
     "sm_100": Card("NVIDIA B200", (10, 0), 227 * 1024, 180 * 10**9),
     "sm_120": Card("NVIDIA RTX PRO 6000", (12, 0), 99 * 1024, 96 * 10**9),
 }
-KERNEL_NAMES = ("paged_attention", "attention_received", "grouped_product")
+KERNEL_NAMES = ("paged_attention", "attention_received", "grouped_product", "quantized_product")
 
 
 class Resources(NamedTuple):
