@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
@@ -114,7 +115,7 @@ def bind_weights(layer: Layer) -> WithWeights:
     return lambda function, *arrays: function(layer, *arrays)
 
 
-def embed_tokens(model: Model, ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
+def embed_tokens(model: Model, ids: Int[Array | np.ndarray, " tokens"]) -> Float[Array, "tokens hidden"]:
     """Return what enters the first layer for these tokens."""
     return scaled(dequantize(model.embedding[ids], model.dtype), model.config.embedding_multiplier)
 

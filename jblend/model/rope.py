@@ -29,12 +29,13 @@ class LayerRopes:
 
     def of(self, layers: Int[Array, "*layers"]) -> RopeTables:
         """Return the tables of a layer, or of several. Which they are may be known only at run time."""
-        cos, sin = self._tables[0]
+        chosen = self._tables[0]
         for index, other in enumerate(self._tables[1:], 1):  # a choice fuses into the rotation, where a gather may not
             is_other = (jnp.asarray(self._index_by_layer)[layers] == index)[..., None, None, None]
-            cos = jnp.where(*jnp.broadcast_arrays(is_other, other.cos, cos))
-            sin = jnp.where(*jnp.broadcast_arrays(is_other, other.sin, sin))
-        return RopeTables(cos, sin)
+            cos = lax.select(*jnp.broadcast_arrays(is_other, other.cos, chosen.cos))
+            sin = lax.select(*jnp.broadcast_arrays(is_other, other.sin, chosen.sin))
+            chosen = RopeTables(cos, sin)
+        return chosen
 
 
 def apply_rope(x: Float[Array, "*layers tokens any_heads head_dim"], tables: RopeTables) -> Array:
