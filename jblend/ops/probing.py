@@ -1,6 +1,7 @@
 """The passes that yield a selector's evidence: the attention that a question pays, and the drift of cached KV."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from jax import Array, P, lax
 from jaxtyping import Bool, Float, Int
 
 from jblend.errors import JblendError
-from jblend.model.batch import Batch, kv_slots
+from jblend.model.batch import Batch, kv_slots, page_tables_by_group
 from jblend.model.forward import attention_layout, attention_window, forward
 from jblend.model.parallel import split_on_axis
 from jblend.model.pool import Pool, read_kv, write_kv
@@ -21,6 +22,7 @@ from jblend.model.weights import Model
 from pallas_kernels.layout import Layout
 from pallas_kernels.visibility import AttentionWindow
 
+MAX_UNROLLED_GROUPS = 4  # past this many, a CPU loops over the groups of layers
 Queries = Float[Array, "picked tokens heads head_dim"]  # `picked` runs over the probed layers
 
 
@@ -93,11 +95,13 @@ def importance(
 
 @sharded(returns=P(), queries=split_on_axis(2), weights=split_on_axis(2))
 def _importance(model: Model, pool: Pool, batch: Batch, queries: Array, layers: Sequence[int], weights: Array) -> Array:
-    sums = []  # over each group's layers
-    for picked, pool_layers, layout, window in _split_by_group(model, pool, batch, layers):
+    def sum_over_layers(call: _GroupCall) -> Array:
+        picked, pool_layers, layout, window = call
         mean = model.kernels.importance(queries[picked], pool.keys, pool_layers, layout, weights[picked], window)
-        sums.append(mean * len(pool_layers))
-    return model.parallel.all_reduce(jnp.stack(sums).sum(0)) / (len(layers) * model.parallel.devices)
+        return (mean * len(pool_layers))[None]
+
+    sums, _ = _map_groups(sum_over_layers, model, pool, batch, layers)
+    return model.parallel.all_reduce(sums.sum(0)) / (len(layers) * model.parallel.devices)
 
 
 @partial(jax.jit, static_argnames="layers")
@@ -112,12 +116,12 @@ def peak_attention(
     batch = replace(batch, positions=batch.positions[order], sequence_of_row=sequence_of_row[order])
     queries = queries[:, order]
 
-    peaks = []
-    for picked, pool_layers, layout, window in _split_by_group(model, pool, batch, layers):
-        peaks.append(model.kernels.peak(queries[picked], pool.keys, pool_layers, layout, window))
-    by_group = [index for members in pool.groups for index, layer in enumerate(layers) if layer in members]
+    def peak_by_layer(call: _GroupCall) -> Array:
+        return model.kernels.peak(queries[call.picked], pool.keys, call.pool_layers, call.layout, call.window)
+
+    peaks, by_group = _map_groups(peak_by_layer, model, pool, batch, layers)
     layer_order = _as_index(np.argsort(by_group).tolist(), len(layers))
-    return model.parallel.all_reduce_max(jnp.concatenate(peaks)[layer_order])
+    return model.parallel.all_reduce_max(peaks[layer_order])
 
 
 @partial(jax.jit, donate_argnames="pool", static_argnames="layer")
@@ -143,19 +147,47 @@ def drift(model: Model, pool: Pool, batch: Batch, layer: int) -> tuple[Float[Arr
 class _GroupCall(NamedTuple):
     """What a kernel needs for the probed layers that are in one of `Pool.groups`."""
 
-    picked: slice | np.ndarray  # their index among the probed layers
+    picked: slice | np.ndarray | Array  # their index among the probed layers
     pool_layers: Int[Array, " picked"]  # their index on the pool's first axis
     layout: Layout
     window: AttentionWindow
 
 
-def _split_by_group(model: Model, pool: Pool, batch: Batch, layers: Sequence[int]) -> Iterator[_GroupCall]:
-    for group, members in enumerate(pool.groups):
-        picked = [index for index, layer in enumerate(layers) if layer in members]
+def _map_groups(
+    function: Callable[[_GroupCall], Array], model: Model, pool: Pool, batch: Batch, layers: Sequence[int]
+) -> tuple[Array, list[int]]:
+    """Call a function for each group that has probed layers, and join its results along their first axis.
+
+    Also returns the indices into `layers`, in the order of the calls. Gemma 3 has up to 34 groups, whose kernels a CPU
+    takes minutes to compile one by one. So there, the groups with as many probed layers share one loop.
+    """
+    picked_by_group = [[index for index, layer in enumerate(layers) if layer in members] for members in pool.groups]
+    loops = not model.unroll and len(pool.groups) > MAX_UNROLLED_GROUPS
+    alike: dict[int, list[int]] = defaultdict(list)
+    for group, picked in enumerate(picked_by_group):
         if picked:
-            pool_layers = jnp.array([members.index(layers[index]) for index in picked], jnp.int32)
-            layout = attention_layout(model, pool, batch, layers_per_call=len(picked), group=group)
-            yield _GroupCall(_as_index(picked, len(layers)), pool_layers, layout, attention_window(model, group))
+            alike[len(picked) if loops else group].append(group)
+
+    def call_for(groups: list[int]) -> Array:
+        picked = [picked_by_group[group] for group in groups]
+        in_pool = [[pool.groups[group].index(layers[index]) for index in picked_by_group[group]] for group in groups]
+        layout = attention_layout(model, pool, batch, layers_per_call=len(picked[0]), group=groups[0])
+        if len(groups) == 1:
+            window = attention_window(model, groups[0])
+            pool_layers = jnp.array(in_pool[0], jnp.int32)
+            return function(_GroupCall(_as_index(picked[0], len(layers)), pool_layers, layout, window))
+        page_tables = page_tables_by_group(batch, pool)
+
+        def loop_body(inputs: tuple[Array, ...]) -> Array:
+            group, own_picked, pool_layers = inputs
+            own_layout = replace(layout, tables=page_tables[group])
+            return function(_GroupCall(own_picked, pool_layers, own_layout, attention_window(model, group)))
+
+        stacked = lax.map(loop_body, tuple(jnp.array(each, jnp.int32) for each in (groups, picked, in_pool)))
+        return stacked.reshape(-1, *stacked.shape[2:])
+
+    order = [index for groups in alike.values() for group in groups for index in picked_by_group[group]]
+    return jnp.concatenate([call_for(groups) for groups in alike.values()]), order
 
 
 def _as_index(indices: list[int], length: int) -> slice | np.ndarray:

@@ -12,6 +12,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jblend import Engine, Prompt, ops
+from jblend.ops.probing import peak_attention
 from jblend.selectors import FullPrefill, QCFuse
 from tests import tiny
 from tests.model.test_families import SMALL, assert_blends_as, peer_logprobs, saved_by_transformers
@@ -106,6 +107,26 @@ def test_a_familys_plain_ops_have_the_gradient_of_transformers_and_hand_over_to_
 
     logits = saved.peer(torch.tensor(IDS[None, 40:45]), cache=ops.to_transformers(model, kv)).logits
     np.testing.assert_allclose(logits[0].log_softmax(-1).detach(), peer_logprobs(saved.peer, IDS[:45])[40:], atol=1e-3)
+
+
+def test_probing_many_groups_of_layers_in_a_loop_equals_the_reference(tmp_path):
+    layer_types = [LOCAL, LOCAL, GLOBAL, LOCAL, LOCAL, LOCAL, LOCAL, GLOBAL, LOCAL, LOCAL]  # five groups of two
+    peer = save(tmp_path, "gemma3_text", num_hidden_layers=10, layer_types=layer_types)
+    config = tiny.CONFIG | {"model_type": "gemma3_text", "num_hidden_layers": 10, "query_pre_attn_scalar": 24}
+    windows = [19 if kind == LOCAL else None for kind in layer_types]
+    speeds = [getattr(peer.model.rotary_emb, f"{kind}_inv_freq").numpy() for kind in layer_types]
+    reference = Reference(config, load_file(tmp_path / "model.safetensors"), windows, None, speeds)
+    layers = (7, 0, 1, 3, 2, 6, 9)  # two of some groups, and one of others
+    want = reference.run(IDS, range(32), reference.empty(32))[1][list(layers)]
+
+    model = ops.load(tmp_path)
+    pool = ops.new_pool(model, 20, 8)
+    batch = ops.batch(model, pool, ops.Run(IDS[:32], range(32), np.arange(20), 0))
+    queries, pool = ops.probe(model, pool, batch, layers)
+    importance = ops.importance(model, pool, batch, queries, layers)
+    peaks = peak_attention(model, pool, batch, queries, layers, np.ones(32, bool))
+    np.testing.assert_allclose(importance[0, :32], want.mean((0, 1, 2)), atol=1e-5)
+    np.testing.assert_allclose(peaks[:, 0, :32], np.tril(want, -1).max((1, 2)), atol=1e-3)
 
 
 def test_norms_over_all_heads_and_fused_tensors_split_over_more_devices_than_kv_heads(tmp_path):
