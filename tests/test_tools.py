@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from jblend import Engine, JblendError, Prompt, Sampling
 from jblend.messages.completion import as_record
 from jblend.text.answer_grammars import answer_grammar
-from jblend.text.call_format import find_call_format
+from jblend.text.call_format import CallFormat, Marker, find_call_format
 from jblend.text.grammar import GrammarCompiler, allowed_tokens
 from jblend.text.stream import ToolCallStream
 from jblend.text.tokenizer import Tokenizer
@@ -302,3 +302,12 @@ def test_a_template_that_ignores_tools_answers_as_without_them_and_says_so_once(
 def test_bad_tools_and_choices_are_refused_by_name(qwen, tools, options, message):
     with pytest.raises(JblendError, match="^" + message):
         qwen.submit(Prompt.from_messages(QUESTION, tools=tools), Sampling(**options))
+
+
+def test_granites_call_is_read_behind_the_text_that_it_writes_for_its_marker():
+    parser = CallParser(CallFormat(Marker("<|tool_call|>", 9, True), is_list=True), frozenset({"get_weather"}), True)
+    reply = '<tool_call>[{"arguments": {"city": "Boston"}, "name": "get_weather"}]'  # as the real 1B-A400M wrote it
+    for written, special_openings in ((reply, []), (reply.removeprefix("<tool_call>"), [0]), (reply, [0])):
+        text, (call,) = parser.parse(written, special_openings, [])
+        assert (text, call.name, call.arguments) == ("", "get_weather", {"city": "Boston"})
+    assert {parser.settled_text(f"Sure.{reply[:size]}", []) for size in range(len(reply))} == {"Sure."}

@@ -21,6 +21,8 @@ SAMPLE_ANSWER = "~text~"
 # Some templates ask for calls and never write one. By the marker that they ask for: its closing one, and whether
 # it opens a list.
 DESCRIBED_FORMATS = {"<|tool_call|>": ("", True), "<tool_call>": ("</tool_call>", False)}
+# What a model may write, as ordinary text, where its template asks for a special token. Granite 3.1 does.
+TEXT_OPENINGS = {"<|tool_call|>": "<tool_call>"}
 
 
 class Marker(NamedTuple):
@@ -49,6 +51,11 @@ class CallFormat(NamedTuple):
     closing: Marker = Marker()
     is_list: bool = False
     arguments_key: str = "arguments"
+
+    @property
+    def opening_in_reply(self) -> str:
+        """The text that opens a call in a reply, if any does. A special opening itself leaves none."""
+        return self.opening.text_in_reply or TEXT_OPENINGS.get(self.opening.text, "")
 
 
 def find_call_format(pretrained: Pretrained) -> CallFormat | None:

@@ -56,7 +56,7 @@ class CallParser:
         opening = self._next_opening(reply, special_openings, 0)
         if opening is not None:
             return reply[:opening].rstrip()
-        marker = self.format.opening.text_in_reply
+        marker = self.format.opening_in_reply
         marker_starts = (marker[:size] for size in range(len(marker), 0, -1))
         partial_marker = next(filter(reply.endswith, marker_starts), "")
         return reply.removesuffix(partial_marker).rstrip()
@@ -68,7 +68,8 @@ class CallParser:
         cursor = 0
         search_from = 0
         while (opening := self._next_opening(reply, special_openings, search_from)) is not None:
-            block = self._read_block(reply, opening + len(self.format.opening.text_in_reply))
+            marker = self.format.opening_in_reply
+            block = self._read_block(reply, opening + len(marker) if reply.startswith(marker, opening) else opening)
             if block is None:
                 search_from = opening + 1
                 continue
@@ -85,12 +86,11 @@ class CallParser:
 
     def _next_opening(self, reply: str, special_openings: Sequence[int], start: int) -> int | None:
         """Return the first offset from `start` on at which a call may begin."""
-        marker = self.format.opening
-        if marker.is_special:
-            return next((offset for offset in special_openings if offset >= start), None)
-        if marker.text:
-            offset = reply.find(marker.text, start)
-            return None if offset < 0 else offset
+        if self.format.opening.text:
+            offsets = list(special_openings) if self.format.opening.is_special else []
+            if self.format.opening_in_reply:
+                offsets.append(reply.find(self.format.opening_in_reply, start))
+            return min((offset for offset in offsets if offset >= start), default=None)
         head = "".join(reply.lstrip()[:64].split())
         may_be_call = any(head.startswith(known) or known.startswith(head) for known in BARE_STARTS)
         return 0 if may_be_call and start == 0 else None
