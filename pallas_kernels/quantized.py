@@ -1,4 +1,4 @@
-"""A weight matrix kept as 8-bit or 4-bit codes with scales, and how XLA or NumPy turns it back into numbers."""
+"""A weight matrix kept as 8-bit or 4-bit codes with scales, and how XLA turns it back into numbers."""
 
 from dataclasses import dataclass, field
 from typing import Any
