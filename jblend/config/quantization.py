@@ -75,7 +75,7 @@ def _parse_compressed_tensors(table: dict[str, Any]) -> Quantization:
     schemes = []
     for group in _table(f"config_groups {WHERE}", table.get("config_groups") or {}).values():
         if _table(f"each of config_groups {WHERE}", group).get("weights") is not None:
-            stored_as = group.get("format") or table.get("format")
+            stored_as = str(group.get("format") or table.get("format"))
             _require_one_of("format", stored_as, FORMATS)
             schemes.append(_parse_weights(_table(f"weights {WHERE}", group["weights"]), stored_as))
     if not schemes:

@@ -192,7 +192,7 @@ class Checkpoint:
 
 def _are_equal(first: Matrix, second: Matrix) -> bool:
     """Return whether two matrices that every device has whole are the same."""
-    if jax.tree.structure(first) != jax.tree.structure(second):
+    if len({jax.tree.structure(first), jax.tree.structure(second)}) > 1:
         return False
     pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
     return all(np.array_equal(one.addressable_data(0), other.addressable_data(0)) for one, other in pairs)

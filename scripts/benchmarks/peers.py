@@ -46,7 +46,8 @@ def compare(
     context = tokens + workload.decode_tokens + 2
 
     ours = speed.engine_cases(engine, workload, ratios=(0.15, 0.05, 0.5), cold=True, other_selectors=["qcfuse"])
-    others: dict[str, Case] = {CEILING: ceiling_case(checkpoint.config, tokens, weights.embedding.itemsize)}
+    itemsize = jax.tree.leaves(weights.embedding)[0].itemsize
+    others: dict[str, Case] = {CEILING: ceiling_case(checkpoint.config, tokens, itemsize)}
     with ExitStack() as stack:
         for dtype in ("float32", *half_dtypes):
             if dtype != "float32":

@@ -57,7 +57,7 @@ def side_by_side(model: str, workload: Workload, repeats: int, llama_server: str
     with ExitStack() as stack:
         for flash in (True, False) if llama_server else ():
             server = llama_cpp.running(str(llama_server), Checkpoint.open(model), "q8_0", threads, context, flash)
-            case = peers.llama_case(stack.enter_context(server), engine, workload, time_prefill=flash)
+            case = peers.llama_case(stack.enter_context(server), engine, workload, time_prefill=False)
             cases[f"llama.cpp -fa {flash:d} Q8_0"] = case
         timings = speed.time_in_turns(cases, repeats)
     print(f"{model}: {workload.prompt_tokens:,} prompt tokens, {threads} threads; tokens a second")
@@ -80,4 +80,4 @@ if __name__ == "__main__":
         text = arguments.text.read_text() if arguments.text else "\n\n".join(sample.documents())
         quality(arguments.model, text, arguments.tokens)
     else:
-        side_by_side(arguments.model, Workload(arguments.chunks, decode_tokens=64), arguments.repeats, arguments.llama)
+        side_by_side(arguments.model, Workload(arguments.chunks), arguments.repeats, arguments.llama)
