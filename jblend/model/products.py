@@ -64,6 +64,10 @@ def _quantized_matmul(kernels: Kernels, x: Array, weight: Quantized, dtype: Any)
     def widened(x: Array, weight: Quantized) -> Array:
         return matmul(kernels, x, dequantize(weight, x.dtype), dtype)
 
+    def in_float32(x: Array, weight: Quantized) -> Array:
+        """As the native kernels do, which never round a dequantized weight to 16 bits."""
+        return widened(x.astype(jnp.float32), weight)
+
     if kernels.native:
         return kernels.native.product(x, weight).astype(dtype)
     if kernels.name != "xla" and len(x):
@@ -72,7 +76,7 @@ def _quantized_matmul(kernels: Kernels, x: Array, weight: Quantized, dtype: Any)
         if quantized_triton.block_depth(weight):
             kernel = partial(quantized_triton.quantized_product, dtype=dtype, interpret=kernels.interpret)
             return call_differentiably(kernel, widened, x, weight)
-    return widened(x, weight)
+    return lax.platform_dependent(x, weight, cpu=in_float32, default=widened)
 
 
 @partial(jax.jit, static_argnames="native", inline=True)
