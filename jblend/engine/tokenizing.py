@@ -91,7 +91,7 @@ class PromptTokenizer:
 
     def _apply_template(self, prompt: Prompt | ChatPrompt, indexed: list[IndexedChunks]) -> Layout:
         """Lay a prompt out. One that is far too long is refused before the rest of its ids are looked up."""
-        tokenizer = self._tokenizer_for(sum(len(text.rstrip()) for text in texts_in(vars(prompt))))
+        tokenizer = self._tokenizer_for(sum(len(text.rstrip()) for text in texts_in(list(vars(prompt).values()))))
         characters = 0
 
         def chunks_of(document: CheckedDocument) -> Sequence[Source]:

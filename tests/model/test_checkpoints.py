@@ -161,24 +161,27 @@ def test_a_missing_model_is_named(tmp_path, monkeypatch):
         Engine.from_pretrained("nobody/nothing")
 
 
+OUR_CONFIGS = {"Llama-3.1-8B-Instruct": "llama-3.1-8b", "Qwen3-32B": "qwen3-32b", "Qwen3-30B-A3B": "qwen3-30b-a3b"}
+
+
 @pytest.mark.skipif(not (ROOT.parent / "shared/checkpoints").exists(), reason="needs copies of real configs")
-def test_real_configs_ask_for_the_tensors_of_transformers_or_are_refused_by_name():
+def test_real_configs_ask_for_the_tensors_of_transformers():
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     for folder in (ROOT.parent / "shared/checkpoints").iterdir():
         raw = read_json(folder / "config.json")
-        if folder.name == "Qwen3-30B-A3B":
-            with pytest.raises(JblendError, match=r"Qwen3MoeForCausalLM"):
-                ModelConfig.parse(raw)
-            continue
         config, published = ModelConfig.parse(raw), PUBLISHED.get(folder.name)
         assert shipped_profile(config).critical_layers == (published or tuple(range(config.layers)))
-        if ours := {"Llama-3.1-8B-Instruct": "llama-3.1-8b", "Qwen3-32B": "qwen3-32b"}.get(folder.name):
+        if ours := OUR_CONFIGS.get(folder.name):
             assert config == ModelConfig.parse(read_json(ROOT / f"configs/{ours}.json"))
         with torch.device("meta"):
             peer = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
         shapes = {}
         assemble(config, lambda weight: shapes.update(weight.tensors))  # noqa: B023
-        assert shapes == {name: tuple(each.shape) for name, each in peer.named_parameters()}
+        want = {name: tuple(each.shape) for name, each in peer.named_parameters()}
+        # transformers fuses a layer's experts as it loads them, so only their total size can be compared.
+        without_experts = lambda shapes: {name: shape for name, shape in shapes.items() if ".experts." not in name}
+        assert without_experts(shapes) == without_experts(want)
+        assert sum(map(np.prod, shapes.values())) == sum(map(np.prod, want.values()))
         assert not any(each.size for each in config.windows)
