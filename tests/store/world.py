@@ -33,6 +33,8 @@ class Remote(MemoryFileSystem):
 
     protocol, cachable = "remote", False
     before_read = before_write = staticmethod(lambda *_: None)
+    # A server lists a folder at one moment. fsspec's memory raises a KeyError if a file goes while it looks.
+    _listing = threading.RLock()
 
     @classmethod
     def _strip_protocol(cls, path):
@@ -41,6 +43,22 @@ class Remote(MemoryFileSystem):
     def cat_file(self, path, start=None, end=None, **options):
         Remote.before_read(path, start, end)
         return super().cat_file(path, start, end, **options)
+
+    def ls(self, path, detail=True, **options):
+        with self._listing:
+            return super().ls(path, detail, **options)
+
+    def info(self, path, **options):
+        with self._listing:
+            return super().info(path, **options)
+
+    def cp_file(self, source, target, **options):
+        with self._listing:
+            return super().cp_file(source, target, **options)
+
+    def _rm(self, path):
+        with self._listing:
+            return super()._rm(path)
 
     def _open(self, path, mode="rb", **options):
         if "w" in mode:
