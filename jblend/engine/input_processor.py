@@ -1,9 +1,8 @@
 """Turn what a caller gave into a `Request`, and refuse here whatever could never run."""
 
-import logging
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from random import Random, SystemRandom
@@ -13,12 +12,10 @@ import numpy as np
 from jaxtyping import Float
 
 from jblend import errors
-from jblend.config.sizing import ROOM_FOR_A_PREAMBLE
 from jblend.engine import hooked, request_checks
 from jblend.engine.answer_forms import AnswerForms
-from jblend.engine.corpus import IndexedChunks
+from jblend.engine.chunk_keys import ChunkKeys
 from jblend.engine.rounds import with_rounds
-from jblend.engine.tokenizing import PromptTokenizer
 from jblend.errors import JblendError
 from jblend.hooks import AnyMethod, Encoder, Method
 from jblend.hooks.encoder import PROMPTS_PREFIX, preamble_of
@@ -30,37 +27,28 @@ from jblend.profiles import Learned, Profile
 from jblend.profiles.correction import Correction, prompt_features
 from jblend.selectors import FullPrefill, Selector
 from jblend.selectors.named import BUILT_IN_SELECTORS
-from jblend.store.keys import DIGEST_OPENING, chunk_key, digest_key, digest_size
+from jblend.store.keys import DIGEST_OPENING, digest_key, digest_size
 from jblend.text.answer_options import tool_schemas
-from jblend.text.document import checked_document
 from jblend.text.preamble import preamble_ids
 from jblend.text.prompt import AnyPrompt, Source, TokenIds, TokenPrompt
 
 if TYPE_CHECKING:
     from jblend.engine.adapters import Adapters
 
-log = logging.getLogger(__name__)
-
 NO_PROFILE = (
     "this model and preamble have no learned profile, so the default selector goes by attention alone; "
     "`jblend calibrate` learns one"
 )
-TOO_LONG_TO_SLICE = (
-    f"an indexed chunk is over {ROOM_FOR_A_PREAMBLE:,} tokens with its preamble and its link, so what is found of it "
-    "is encoded anew; index with fewer chunk_tokens"
-)
 
 
-@dataclass(frozen=True)
-class InputProcessor(PromptTokenizer):
+@dataclass(frozen=True, kw_only=True)
+class InputProcessor(ChunkKeys):
     """Tokenizes prompts, gives their chunks keys, and checks that requests can run.
 
     It never touches the scheduler, so other threads may use it while the engine steps.
     The `with_` methods return a variant, whose requests can share a batch with any other's.
     """
 
-    model_key: bytes  # stands for the weights, the config, the dtypes and any adapter or encoder in chunk keys
-    preamble: TokenIds  # each chunk is encoded behind these tokens
     instruction: TokenIds  # the digest pass puts these after a chunk
     profile: Profile
     adapters: "Adapters | None" = None  # reads adapters by name
@@ -70,10 +58,7 @@ class InputProcessor(PromptTokenizer):
     hook_checks: hooked.HookChecks | None = None
     weights_hash: bytes = b""
     encoder: Encoder | None = None  # one with an `encode` of its own
-    extra_tokens: hooked.ExtraTokens = (0, 0)
-    follows_links: bool = True  # not under any encoder, which says itself what a chunk is encoded behind
-    already_said: set[str] = field(default_factory=set)  # all variants share it
-    named_preambles: dict[str | None, TokenIds] = field(default_factory=dict)  # and this
+    named_preambles: dict[str | None, TokenIds] = field(default_factory=dict)  # all variants share it
 
     def with_adapter(self, name: str | os.PathLike[str] | None) -> "InputProcessor":
         """Return the variant for a LoRA adapter. Its chunks have other keys, and it uses nothing that was learned."""
@@ -273,32 +258,6 @@ class InputProcessor(PromptTokenizer):
             ),
         )
 
-    def tokenize(self, prompt: AnyPrompt) -> TokenPrompt:
-        """Lay the prompt out by the chat template, with indexed documents replaced by their chunks."""
-        tokenized, indexed = self._lay_out(prompt)
-        self.link_indexed(indexed, tokenized.cache_salt)
-        return tokenized
-
-    def link_indexed(self, documents: Sequence[IndexedChunks], salt: str) -> None:
-        """In the background, add the keys that documents have here to their records, so that `rm` finds that KV."""
-        for record, _, sources in documents:
-            keys = set()
-            for source in sources:
-                context = source.context if self.follows_links else ()
-                keys.add(self.chunk_key(hooked.with_extra_ids(source.ids, self.extra_tokens), salt, context))
-            assert self.corpus is not None
-            self.corpus.link_document(record, keys)
-
-    def _link_text(self, requests: Sequence[Request], salt: str) -> None:
-        """Do `link_indexed` for the chunks that were found, or were given as the text of an indexed one."""
-        if self.corpus and self._looks_up_text:
-            self.corpus.link_chunks((chunk for request in requests for chunk in request.chunks), salt)
-
-    def chunk_key(self, ids: TokenIds, salt: str, context: TokenIds = ()) -> bytes:
-        """Return the key of a chunk's KV. `context` is its document's earlier text, if it is linked to that."""
-        preamble, context = self._encoded_behind(ids, context)
-        return chunk_key(self.model_key, preamble + context, ids, salt)
-
     def features(self, prompt: TokenPrompt) -> Float[np.ndarray, "chunk_tokens features"]:
         """Compute the features of each chunk token, which a profile's correction and staleness are weights on."""
         return prompt_features(prompt, self.detokenize, self.config.vocabulary)
@@ -314,11 +273,6 @@ class InputProcessor(PromptTokenizer):
         if selector.needs().drift and self.config.layers <= DRIFT_LAYER:
             raise JblendError(f"drift is measured at layer {DRIFT_LAYER}, which this model does not have")
         return selector.ratio > 0 and selector.needs().drift
-
-    def _say_once(self, warning: str) -> None:
-        if warning not in self.already_said:
-            self.already_said.add(warning)
-            log.warning(warning)
 
     def _needs_digest(self, selector: Selector) -> bool:
         """Say whether the selector probes only part of each chunk, so that the chunk's tokens must be ranked."""
@@ -383,36 +337,3 @@ class InputProcessor(PromptTokenizer):
             chunks.append(chunk)
             first_token += stop - start
         return tuple(chunks)
-
-    def _encoded_behind(self, ids: TokenIds, context: TokenIds) -> tuple[TokenIds, TokenIds]:
-        """Return as much of the preamble's start, and then of the context's end, as fits before a chunk."""
-        preamble = self.preamble[: self.config.context - len(ids)]
-        room = min(self.config.context - len(ids), ROOM_FOR_A_PREAMBLE) - len(preamble)
-        return preamble, context[max(len(context) - room, 0) :]
-
-    def _with_usable_sources(self, prompt: TokenPrompt) -> TokenPrompt:
-        """Make each chunk its own source where the indexed one cannot serve.
-
-        That is so under an encoder, and for a slice of a chunk that could not be encoded again in the scratch pages.
-        """
-        if not prompt.sources:
-            return prompt
-        scratch_tokens = min(ROOM_FOR_A_PREAMBLE, self.config.context)
-        sources = []
-        for ids, source in zip(prompt.chunks, prompt.chunk_sources, strict=True):
-            pass_length = sum(map(len, self._encoded_behind(source.ids, source.context))) + len(source.ids)
-            fits = len(ids) == len(source.ids) or pass_length <= scratch_tokens
-            if not fits:
-                self._say_once(TOO_LONG_TO_SLICE)
-            is_stored = source.is_stored and len(ids) == len(source.ids)
-            sources.append(source if self.follows_links and fits else Source(ids, is_stored=is_stored))
-        return replace(prompt, sources=tuple(sources))
-
-    def _sources_of(self, document: Any, salt: str) -> Sequence[Source]:
-        """Return a document's chunks. What is neither a text nor a dict is taken for token ids."""
-        if not isinstance(document, str | Mapping):
-            return [self.source_of(errors.require_token_ids("chunk 0", document), salt)]
-        indexed: list[IndexedChunks] = []
-        sources = self.document_sources(checked_document("it", document), salt, indexed)
-        self.link_indexed(indexed, salt)
-        return sources

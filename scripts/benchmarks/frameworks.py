@@ -1,13 +1,17 @@
 """The measurements behind docs/frameworks.md: the examples' own pipelines, against real servers.
 
-The prefix cache is off in every server, so that no prompt gains from an earlier one. Each question is asked twice:
-first to compile, and then against the clock.
+With the prefix cache off, each question is asked twice: first to compile and to load its KV, and then timed.
+With it on, the second time would be a prefix hit. So the servers compile as they start, and those that blend load the
+KV for a question that ends otherwise.
 """
 
 import runpy
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 from statistics import mean, median
 from tempfile import TemporaryDirectory
@@ -22,6 +26,7 @@ from scripts.benchmarks.server_process import Server, launched
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 BASELINE = "detection off"
+WITHOUT_PREFIX_CACHE = ["--no-warmup", "--set", "prefix_cache=false"]
 SERVER_FLAGS = {
     BASELINE: [],
     "detection on, KV in memory": ["--detect-documents"],
@@ -69,9 +74,12 @@ def llamaindex_pipeline(folder: Path, top: int) -> Pipeline:
 FRAMEWORKS = {"LangChain": langchain_pipeline, "LlamaIndex": llamaindex_pipeline}
 
 
-def compare(folder: Path, model: str, store: Path | None, question_count: int, passage_tokens: int) -> Iterator[str]:
+def compare(
+    folder: Path, model: str, store: Path | None, question_count: int, passage_tokens: int, prefix_cache: bool = False
+) -> Iterator[str]:
     """Index the folder, and yield lines on each framework against each of `SERVER_FLAGS`."""
     questions = make_questions(folder, errors.require_int("--questions", question_count, 1))
+    common_flags = [] if prefix_cache else WITHOUT_PREFIX_CACHE
     tokenizer = Tokenizer(Checkpoint.open(model).folder)
     pipelines = {}
     retrieved_tokens = {}
@@ -84,22 +92,23 @@ def compare(folder: Path, model: str, store: Path | None, question_count: int, p
         retrieved_tokens[name] = sum(len(tokenizer.plain(text)) for text in texts)
         yield f"{name}: {top} passages a question, with {retrieved_tokens[name] / len(questions):,.0f} tokens in all"
 
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory() as scratch, ExitStack() as stack:
         store = store or Path(scratch, "store")
         _index(folder, model, store)
-        baseline_seconds = {}
-        for label, flags in SERVER_FLAGS.items():
-            with launched(model, "--store", store, "--no-warmup", "--set", "prefix_cache=false", *flags) as server:
-                server.wait_until_ready()
-                for name, pipeline in pipelines.items():
-                    result = _measure(server, pipeline, questions)
-                    if label == BASELINE:
-                        baseline_seconds[name] = result.seconds
-                    yield (
-                        f"{name}, {label}: {result.found_tokens / retrieved_tokens[name]:.1%} of the retrieved tokens "
-                        f"found, {result.encoded_tokens:,.0f} encoded, first token in {result.seconds * 1000:,.0f} ms "
-                        f"({baseline_seconds[name] / result.seconds:.2f}x)"
-                    )
+        servers = {
+            label: stack.enter_context(launched(model, "--store", store, *common_flags, *flags))
+            for label, flags in SERVER_FLAGS.items()
+        }
+        for server in servers.values():
+            server.wait_until_ready()
+        for name, pipeline in pipelines.items():
+            results = _measure(servers, pipeline, questions, prefix_cache)
+            for label, result in results.items():
+                yield (
+                    f"{name}, {label}: {result.found_tokens / retrieved_tokens[name]:.1%} of the retrieved tokens "
+                    f"found, {result.encoded_tokens:,.0f} encoded, first token in {result.seconds * 1000:,.0f} ms "
+                    f"({results[BASELINE].seconds / result.seconds:.2f}x)"
+                )
 
 
 def make_questions(folder: Path, count: int) -> list[str]:
@@ -124,22 +133,37 @@ def _index(folder: Path, model: str, store: Path) -> None:
         raise JblendError(f"{folder} could not be indexed")
 
 
-def _measure(server: Server, pipeline: Pipeline, questions: list[str]) -> Measurement:
-    ask = pipeline.connect(server.url, server.call("/v1/models")[1]["data"][0]["id"])
-    at_start = server.metrics()
-    for question in questions:
-        ask(question)
-    after_warmup = server.metrics()
-    seconds = []
-    for question in questions:
-        started = perf_counter()
-        ask(question)
-        seconds.append(perf_counter() - started)
-    at_end = server.metrics()
-    if at_end["completed_total"] - after_warmup["completed_total"] > len(questions):
-        raise JblendError("a question took several requests, as its passages did not fit in one; lower --tokens")
-    return Measurement(
-        seconds=median(seconds),
-        found_tokens=at_end["placed_tokens_total"] - after_warmup["placed_tokens_total"],
-        encoded_tokens=at_end["encoded_tokens_total"] - at_start["encoded_tokens_total"],
-    )
+def _measure(
+    servers: dict[str, Server], pipeline: Pipeline, questions: list[str], prefix_cache: bool
+) -> dict[str, Measurement]:
+    """Have the servers take turns at each question, so that a change in the machine's speed hits all alike."""
+    clients = {
+        label: pipeline.connect(server.url, server.call("/v1/models")[1]["data"][0]["id"])
+        for label, server in servers.items()
+    }
+
+    def ask_all(labels: Iterable[str], questions: list[str]) -> dict[str, list[float]]:
+        seconds = defaultdict(list)
+        for question, label in product(questions, labels):
+            started = perf_counter()
+            clients[label](question)
+            seconds[label].append(perf_counter() - started)
+        return seconds
+
+    at_start = {label: server.metrics() for label, server in servers.items()}
+    if prefix_cache:
+        ask_all([label for label in servers if label != BASELINE], [f"{question}?" for question in questions])
+    else:
+        ask_all(servers, questions)
+    after_warmup = {label: server.metrics() for label, server in servers.items()}
+    measurements = {}
+    for label, seconds in ask_all(servers, questions).items():
+        at_end = servers[label].metrics()
+        if at_end["completed_total"] - after_warmup[label]["completed_total"] > len(questions):
+            raise JblendError("a question took several requests, as its passages did not fit in one; lower --tokens")
+        measurements[label] = Measurement(
+            seconds=median(seconds),
+            found_tokens=at_end["placed_tokens_total"] - after_warmup[label]["placed_tokens_total"],
+            encoded_tokens=at_end["encoded_tokens_total"] - at_start[label]["encoded_tokens_total"],
+        )
+    return measurements
