@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from math import gcd
 from typing import Any, NamedTuple
 
 from jblend import errors
@@ -11,6 +12,7 @@ WHERE = "in config.json's quantization_config"
 FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized")  # of compressed-tensors
 KINDS = {("int", 8): "int8", ("float", 8): "fp8", ("int", 4): "int4"}  # by compressed-tensors' type and num_bits
 MAX_PATTERNS = 20_000
+INT8_GROUPS = (64, 32)  # the first that divides a row. Stored chunks depend on this rounding, so it never changes.
 
 
 class Scheme(NamedTuple):
@@ -20,6 +22,16 @@ class Scheme(NamedTuple):
     block_outputs: int | None  # how many rows share a scale; None for all
     block_inputs: int | None  # and how many columns
     symmetric: bool = True
+
+    def row_bytes(self, inputs: int) -> int:
+        """Return the memory of one row of a matrix: its codes, its float32 scales and any zero points."""
+        groups = inputs // gcd(self.block_inputs or inputs, inputs)
+        return (inputs // 2 if self.kind == "int4" else inputs) + groups * (4 if self.symmetric else 5)
+
+
+def int8_scheme(inputs: int) -> Scheme:
+    """Return how `weight_dtype="int8"` rounds a matrix with this many inputs."""
+    return Scheme("int8", 1, next((group for group in INT8_GROUPS if inputs % group == 0), inputs))
 
 
 @dataclass(frozen=True)

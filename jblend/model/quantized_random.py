@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jblend.config.model import ModelConfig
-from jblend.config.quantization import Scheme
+from jblend.config.quantization import Scheme, int8_scheme
 from jblend.model.parallel import TensorParallel, WeightSpec
-from jblend.model.quantizing import inputs_per_device, int8_scheme, takes_int8
+from jblend.model.quantizing import inputs_per_device, takes_int8
 from pallas_kernels.quantized import INT4_ZERO, Quantized
 
 DEVIATIONS = {"int8": 74, "fp8": 100, "int4": 4.3}  # of the random codes

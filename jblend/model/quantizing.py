@@ -8,13 +8,12 @@ import jax
 import numpy as np
 
 from jblend.config.model import ModelConfig
-from jblend.config.quantization import Scheme
+from jblend.config.quantization import int8_scheme
 from jblend.errors import JblendError
 from jblend.model.parallel import TensorParallel, WeightSpec
 from pallas_kernels.quantized import RUN, Quantized, dequantize
 
 HostMatrix = np.ndarray | Quantized  # here a `Quantized` holds NumPy arrays
-INT8_GROUPS = (64, 32)  # the first that divides a row. Stored chunks depend on this rounding, so it never changes.
 ROUNDED_AT_A_TIME = 2**20  # weights, so that no float32 copy of a large matrix is made
 TABLES = ("embed_tokens.weight", "lm_head.weight")
 
@@ -24,10 +23,6 @@ def takes_int8(config: ModelConfig, weight: WeightSpec) -> bool:
     name, shape = next(iter(weight.tensors.items()))
     is_large = weight.split_axis is not None or name.endswith(TABLES)
     return config.weight_dtype == "int8" and len(shape) == 2 and is_large
-
-
-def int8_scheme(inputs: int) -> Scheme:
-    return Scheme("int8", 1, next((group for group in INT8_GROUPS if inputs % group == 0), inputs))
 
 
 def round_to_int8(name: str, matrix: np.ndarray) -> Quantized:

@@ -18,7 +18,7 @@ from jblend.simulation.traffic import Traffic, read_trace
 
 SIMULATED_SETTINGS = (
     "preamble", "pages", "page_size", "max_sequences", "max_batched_tokens", "chunk_cache_bytes", "policy",
-    "max_model_len",
+    "max_model_len", "weight_dtype",
 )  # fmt: skip
 
 

@@ -1,6 +1,6 @@
 """A roofline model of a plan's cost: each call takes as long as its arithmetic or its bytes, whichever is slower."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
@@ -13,10 +13,11 @@ import numpy as np
 from jblend import errors
 from jblend.backends.calls import Bucketing
 from jblend.config.buckets import Buckets
-from jblend.config.model import ModelConfig
+from jblend.config.model import ModelConfig, Window
 from jblend.config.settings import dtype_name
 from jblend.messages.plan import Build, Plan
 from jblend.messages.request import DRIFT_LAYER
+from jblend.simulation.weight_bytes import WeightBytes
 
 MAX_UNTILED_ROWS = 8  # a sequence with more rows in a call has them padded to whole tiles of attention
 # The rows of an attention tile, each of which is one query head of one token.
@@ -88,6 +89,9 @@ class CostCounter:
     def __init__(self, config: ModelConfig, machine: Machine, calls: Bucketing) -> None:
         self._config = config
         self._itemsize = machine.itemsize
+        self._weight_bytes = WeightBytes.of(config, machine.itemsize)
+        windowed_layers = Counter(window for window in config.windows if window.size)
+        self._windows = [(window, count / config.layers) for window, count in windowed_layers.items()]
         self._calls = calls
         tile_rows = CPU_TILE_ROWS if machine.memory is None else GPU_TILE_ROWS
         self._max_tile_tokens = max(tile_rows * config.kv_heads // config.heads, 1)
@@ -118,7 +122,7 @@ class CostCounter:
         if outputs:
             head_weights = config.hidden * config.vocabulary
             flops = 2 * calls.outputs.fit(outputs) * head_weights
-            costs["step"].append(CallCost(flops=flops, weight_bytes=head_weights * self._itemsize))
+            costs["step"].append(CallCost(flops=flops, weight_bytes=self._weight_bytes.table))
 
         for pieces in calls.share_probes(plan.probes):
             runs = [probe.positions[rows] for probe, rows in pieces]
@@ -156,22 +160,32 @@ class CostCounter:
         padded_rows = self._calls.pad(buckets, rows)
         tile_count = ceil(padded_rows / self._max_tile_tokens)
         tile_tokens = ceil(padded_rows / tile_count)
-        query_key_pairs = 0
-        keys_read = 0
+        query_key_pairs = 0.0  # this and the next are means over the layers
+        keys_read = 0.0
         for positions in runs:
-            # Every row of a tile meets the keys up to the tile's last position.
+            # Every row of a tile meets the keys up to the tile's last position, less those behind its first's window.
             tile = 1 if len(positions) <= MAX_UNTILED_ROWS else tile_tokens
             query_key_pairs += tile * int(positions[::-tile].sum() + 1)
             keys_read += int(positions[-1]) + 1
+            for window, layer_share in self._windows:
+                first_rows = np.maximum(np.arange(len(positions))[::-tile] - tile + 1, 0)
+                query_key_pairs -= layer_share * tile * _keys_behind(window, positions[first_rows])
+                keys_read -= layer_share * _keys_behind(window, positions[:1])
         shared_weights = config.layer_weights_with(experts=0)
         expert_weights = config.layer_weights - shared_weights  # padding goes to no expert
         attention_layers = layers + probed_layers
         return CallCost(
             flops=2 * layers * (padded_rows * shared_weights + rows * expert_weights),
-            weight_bytes=layers * config.layer_weights_with(_busy_experts(config, rows)) * self._itemsize,
+            weight_bytes=layers * self._weight_bytes.layer(_busy_experts(config, rows)),
             attention_flops=4 * query_key_pairs * attention_layers * config.heads * config.head_dim,
             kv_bytes=keys_read * attention_layers * config.kv_numbers / config.layers * self._itemsize,
         )
+
+
+def _keys_behind(window: Window, positions: np.ndarray) -> int:
+    """Return how many keys lie between the sinks and the window, summed over these positions."""
+    assert window.size
+    return int(np.maximum(positions - window.size + 1 - window.sinks, 0).sum())
 
 
 def _busy_experts(config: ModelConfig, rows: int) -> int:

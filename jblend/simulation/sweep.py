@@ -18,6 +18,7 @@ from jblend.simulation.backend import SimulatedBackend
 from jblend.simulation.cost_model import Machine
 from jblend.simulation.replay import index, replay
 from jblend.simulation.traffic import Visit, arrival_rate, at_rate
+from jblend.simulation.weight_bytes import WeightBytes
 from jblend.text.prompt import TokenIds
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ MAX_POOL_SLOTS = 2**26  # each takes the ledger 18 bytes
 
 def simulated_engine(config: ModelConfig, machine: Machine, settings: Settings) -> Engine:
     """Return the real scheduler, sized as on that machine. It takes token ids only, and its answers mean nothing."""
-    config = config.windowed(settings.window, settings.sinks)
+    config = replace(config.windowed(settings.window, settings.sinks), weight_dtype=settings.weight_dtype)
     preamble = _stand_in_preamble(settings.preamble)[: config.context - 1]
     instruction = (0,) * min(DIGEST_INSTRUCTION_TOKENS, config.context // 3)
     free_bytes = _free_bytes(config, machine)
@@ -88,8 +89,9 @@ def _free_bytes(config: ModelConfig, machine: Machine) -> int | None:
     if machine.memory is None:
         return None
     embedding_tables = 1 if config.tied else 2
-    weights = config.layers * config.stored_layer_weights + embedding_tables * config.vocabulary * config.hidden
-    weight_bytes = weights * machine.itemsize
+    sizes = WeightBytes.of(config, machine.itemsize)
+    layer_bytes = sizes.layer(config.experts.count if config.experts else 0)
+    weight_bytes = config.layers * layer_bytes + embedding_tables * sizes.table
     if weight_bytes >= int(machine.memory):
         raise JblendError(f"the model needs {weight_bytes:,} bytes, over the machine's memory")
     return int(machine.memory) - weight_bytes

@@ -3,18 +3,21 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from jblend import Sampling
+from jblend.config.model import ModelConfig
 from jblend.config.settings import Settings
+from jblend.host.files import read_json
 from jblend.selectors import FullPrefill
 from jblend.simulation.configuration import read_simulation
-from jblend.simulation.cost_model import RATES, CallCost
+from jblend.simulation.cost_model import RATES, CallCost, CostCounter
 from jblend.simulation.fit import TimedPhase, fit_machine
 from jblend.simulation.replay import replay
-from jblend.simulation.sweep import simulated_engine
+from jblend.simulation.sweep import _free_bytes, simulated_engine
 from jblend.simulation.traffic import Traffic, Visit, at_rate
 from tests import tiny
 from tests.scheduler.world import MACHINE, answer, simulated
@@ -74,3 +77,49 @@ def test_a_single_server_queues_as_theory_says():
 def test_an_empty_preamble_costs_what_none_does():
     times = [simulated(preamble=each).generate(tiny.prompt(0), Sampling(1)).ttft for each in ([], "none", "neutral")]
     assert times[0] == times[1] < times[2]
+
+
+def test_gemmas_local_layers_read_only_their_windows():
+    given = read_simulation(SHIPPED)
+    config = ModelConfig.parse(read_json(SHIPPED.with_name("gemma-3-27b.json")))
+    counter = CostCounter(config, given.machine, SimpleNamespace(pad=lambda buckets, rows: rows))
+    decode = counter._forward_cost([np.array([19_999])], None, layers=62)
+    keys_seen = 10 * 20_000 + 52 * 1024  # by the global and the local layers
+    assert decode.kv_bytes == pytest.approx(keys_seen * 2 * 16 * 128 * 2)
+    assert decode.attention_flops == pytest.approx(keys_seen * 4 * 32 * 128)
+    prefill = counter._forward_cost([np.arange(8192)], None, layers=62)
+    pairs = sum(10 * seen + 52 * min(seen, 1024) for seen in range(1, 8193))
+    assert pairs <= prefill.attention_flops / (4 * 32 * 128) <= 1.05 * pairs  # whole tiles cost a little more
+
+
+@pytest.mark.parametrize(
+    ("table", "weight_dtype"),
+    [
+        ({"quant_method": "fp8", "modules_to_not_convert": ["self_attn.o_proj"]}, None),
+        (
+            {
+                "quant_method": "compressed-tensors",
+                "format": "pack-quantized",
+                "config_groups": {"0": {"weights": {"num_bits": 4, "group_size": 32, "symmetric": False}}},
+            },
+            "int8",
+        ),
+    ],
+)
+def test_quantized_weights_take_the_memory_that_the_engine_gives_them(table, weight_dtype):
+    from jax.tree import leaves
+
+    from jblend.model.loading import abstract_model
+
+    machine = read_simulation(SHIPPED).machine
+    raw = read_json(SHIPPED.with_name("qwen3-30b-a3b.json")) | {"num_hidden_layers": 1, "quantization_config": table}
+    config = replace(ModelConfig.parse(raw), weight_dtype=weight_dtype)
+    matrices = [leaf for leaf in leaves(abstract_model(config, "bfloat16")) if leaf.ndim == 2]
+    assert machine.memory - _free_bytes(config, machine) == sum(leaf.size * leaf.dtype.itemsize for leaf in matrices)
+
+
+def test_int8_decodes_at_the_speed_of_its_fewer_bytes():
+    given = read_simulation(SHIPPED)
+    engine = simulated_engine(given.model, given.machine, Settings(weight_dtype="int8"))
+    step_seconds = engine.generate(tiny.prompt(0, (), 0, 8), answer(11)).blend.times["decode"] / 10
+    assert step_seconds == pytest.approx(7.5e9 * (1 + 4 / 64) / given.machine.bandwidth, rel=0.15)
