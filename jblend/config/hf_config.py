@@ -6,7 +6,7 @@ from typing import Any
 from jblend import errors
 from jblend.config.families import all_families
 from jblend.config.family import Family
-from jblend.config.fields import ConfigFields
+from jblend.config.fields import FULL, ConfigFields
 from jblend.config.model import ModelConfig
 from jblend.config.quantization import parse_quantization
 from jblend.config.rope import parse_rope, rope_table, rotary_dims, scaled_context
@@ -30,6 +30,9 @@ def parse_hf_config(raw: dict[str, Any], max_model_len: int | None = None) -> Mo
     for name, only_value in family.only_values.items():
         if fields.get(name, only_value) != only_value:
             raise JblendError(f"{name} {fields.get(name)!r} in config.json is not supported, only {only_value!r}")
+
+    if fields.get("per_layer_config"):
+        raise JblendError("per_layer_config in config.json is not supported: all layers must have the same fields")
 
     config = replace(_shared_fields(fields, family), **family.options(fields))
     config = replace(config, quantization=parse_quantization(raw) or parse_quantization(fields.raw))
@@ -83,6 +86,9 @@ def _find_family(raw: dict[str, Any]) -> Family:
     inner = raw.get("text_config")
     stated = raw | inner if isinstance(inner, dict) else raw
     missing = [part for part, names in MISSING_PARTS.items() if any(stated.get(name) for name in names)]
+    layer_types = stated.get("layer_types")
+    if layer_types and isinstance(layer_types, list) and all(each in ("attention", FULL) for each in layer_types):
+        missing = [part for part in missing if part == "latent attention"]  # dense Granite 4 states unused sizes
     reason = f", which has {' and '.join(missing)}," if missing else ""
     name = architectures or raw.get("model_type")
     raise JblendError(f"the architecture {name}{reason} is not supported; jblend runs {', '.join(supported)}")

@@ -48,12 +48,18 @@ class Quantization:
 
 def parse_quantization(raw: dict[str, Any]) -> Quantization | None:
     """Return the quantization that a config.json describes, or None if it has none."""
-    if not raw.get("quantization_config"):
+    table = raw.get("quantization_config")
+    early_table = raw.get("compression_config")  # where the first versions of compressed-tensors wrote it
+    if not table and isinstance(early_table, dict) and early_table.get("config_groups"):
+        table = early_table
+    if not table:
         return None
-    table = _table("quantization_config in config.json", raw["quantization_config"])
+    table = _table("quantization_config in config.json", table)
     method = table.get("quant_method")
     if method is None and (table.get("load_in_8bit") or table.get("load_in_4bit")):
         method = "bitsandbytes"
+    if method is None and raw.get("quantization") == table:  # MLX writes its table under both names
+        method = "mlx"
     if method == "fp8":
         return _parse_fp8(table)
     if method == "compressed-tensors":
@@ -82,6 +88,8 @@ def _parse_fp8(table: dict[str, Any]) -> Quantization:
 def _parse_compressed_tensors(table: dict[str, Any]) -> Quantization:
     if table.get("transform_config"):
         raise JblendError(f"transform_config {WHERE} is not supported: it rotates the weights")
+    if table.get("moe_sparsity_config"):
+        raise JblendError(f"moe_sparsity_config {WHERE} is not supported: it gives each layer its own count of experts")
     sparsity = _table(f"sparsity_config {WHERE}", table.get("sparsity_config") or {})
     _require_one_of("the sparse format", sparsity.get("format", "dense"), ["dense"])
     schemes = []

@@ -33,6 +33,7 @@ ADAPTER_FILE = "adapter_config.json"
 SMALL_FILES = ["config.json", "generation_config.json", INDEX_FILE, ADAPTER_FILE, *TOKENIZER_FILES]
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
+QUANTIZED_SUFFIXES = (".weight_scale", ".weight_scale_inv", ".qweight", ".scales")
 
 
 @dataclass(frozen=True)
@@ -176,8 +177,14 @@ class Checkpoint:
         weight_map = read_json(path).get("weight_map")
         if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
             raise errors.invalid_value(f"weight_map in {entry}", "a map from tensors to files", weight_map)
-        needed = {shard for name, shard in weight_map.items() if self.config.tensor_names.standard(name) is not None}
-        return self._fetch(sorted(needed), named_by=entry)
+        needed = [name for name in weight_map if self.config.tensor_names.standard(name) is not None]
+        telltales = [name for name in needed if name.endswith(QUANTIZED_SUFFIXES)]
+        if telltales and not self.config.quantization:  # some quantizers keep their settings in a file of their own
+            raise JblendError(
+                f"{entry} lists the quantized tensor {min(telltales)}, and config.json has no quantization_config; "
+                "only 'fp8' and 'compressed-tensors' checkpoints are supported, and not ModelOpt, GPTQ, AWQ or MLX"
+            )
+        return self._fetch(sorted({weight_map[name] for name in needed}), named_by=entry)
 
     def _fetch(self, names: list[str], named_by: str) -> list[Path]:
         """Return the paths of these files of the model, and download those that the hub has and we lack."""

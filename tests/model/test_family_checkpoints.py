@@ -121,6 +121,8 @@ def test_longrope_ends_the_context_where_its_frequencies_would_change():
     [
         ({"model_type": "deepseek_v3", "kv_lora_rank": 512}, "deepseek_v3, which has latent attention"),
         ({"model_type": "granitemoehybrid", "mamba_d_state": 128}, "which has state-space layers"),
+        ({"model_type": "granitemoehybrid", "mamba_d_state": 128, "layer_types": ["attention"]}, "hybrid is not"),
+        ({"model_type": "gemma3_text", "per_layer_config": {"1": {"sliding_window": 8}}}, "per_layer_config"),
         ({"model_type": "gemma2"}, "architecture gemma2 is not supported; jblend runs .*Gemma3ForCausalLM"),
         ({"model_type": "gemma3_text", "architectures": ["Gemma3TextModel"]}, "Gemma3TextModel"),
         ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50.0"),

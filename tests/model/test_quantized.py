@@ -219,6 +219,7 @@ def test_random_quantized_weights_have_the_spread_of_plain_ones(table, tmp_path)
         (compressed(strategy="tensor_group"), "tensor_group"),
         (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        (compressed() | {"moe_sparsity_config": {"method": "prune", "num_experts": [3, 2]}}, "moe_sparsity_config"),
         (compressed() | {"config_groups": {}}, "no weights"),
     ],
 )
@@ -244,6 +245,25 @@ def test_tensors_that_do_not_fit_the_quantization_are_refused(changes, message, 
     down = {f"model.layers.0.mlp.down_proj.{name}": each for name, each in (good | changes).items() if each is not None}
     tiny.save(tmp_path, tiny.weights() | down, tokenizer=False, quantization_config={"quant_method": "fp8"})
     with pytest.raises(JblendError, match=message):
+        ops.load(tmp_path)
+
+
+def test_an_early_compressed_tensors_config_is_read_under_its_own_name():
+    early, current = ({name: compressed(**INT4)} for name in ("compression_config", "quantization_config"))
+    assert ModelConfig.parse(tiny.CONFIG | early) == ModelConfig.parse(tiny.CONFIG | current)
+    only_sparse = {"compression_config": {"sparsity_config": {"format": "dense"}}}
+    assert ModelConfig.parse(tiny.CONFIG | only_sparse) == ModelConfig.parse(tiny.CONFIG)
+
+
+def test_a_quantizer_that_the_config_does_not_name_is_refused_before_a_shard_is_fetched(tmp_path):
+    mlx = {name: {"group_size": 64, "bits": 4} for name in ("quantization", "quantization_config")}
+    with pytest.raises(JblendError, match="'mlx' is not supported"):
+        ModelConfig.parse(tiny.CONFIG | mlx)
+
+    shards = dict.fromkeys([*tiny.weights(), "model.layers.0.mlp.down_proj.weight_scale"], "absent.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIG))
+    with pytest.raises(JblendError, match=r"down_proj\.weight_scale, and config\.json has no quantization_config"):
         ops.load(tmp_path)
 
 
