@@ -5,6 +5,8 @@ from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -132,6 +134,7 @@ def _kernel_error(model: Model, limits: Limits, prompt: TokenPrompt) -> float:
     length = min(len(prompt.ids), limits.slots_in(limits.scratch_pages))
     pool = ops.new_pool(model, limits.pages_for(length), limits.page_size)
     batch = ops.batch(model, pool, ops.Run(prompt.ids[:length], range(length), np.arange(pool.pages), 0))
+    model = _with_fixed_routing(model)
     xla_model = replace(model, kernels=Kernels())
     layers = range(model.config.layers)
     second_layer = min(1, len(layers) - 1)  # its queries show the result of the first layer's attention
@@ -141,6 +144,15 @@ def _kernel_error(model: Model, limits: Limits, prompt: TokenPrompt) -> float:
         xla_importance = ops.importance(xla_model, pool, batch, xla_queries, layers)
         queries, _ = ops.probe(model, pool, batch, (second_layer,))
     return max(error(importance, xla_importance), error(queries[0], xla_queries[second_layer]))
+
+
+def _with_fixed_routing(model: Model) -> Model:
+    """Return the model with a first layer that sends all rows to the same experts, if it has any.
+
+    Where two experts all but tie, rounding would send a row to another in each kernel, and fail a sound one.
+    """
+    first, *others = model.layers
+    return replace(model, layers=(replace(first, router=jax.tree.map(jnp.zeros_like, first.router)), *others))
 
 
 def _completion_error(batched: Completion | None, alone: Completion) -> float:

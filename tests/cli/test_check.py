@@ -1,8 +1,9 @@
 """`jblend check` passes a sound model, and fails each fault that it looks for."""
 
+import json
 from dataclasses import replace
 
-from jblend import Engine
+from jblend import Engine, ops
 from jblend.backends.runner import Runner
 from jblend.diagnostics import checking
 from jblend.scheduler import selection
@@ -34,3 +35,13 @@ def test_a_kernel_is_compared_on_the_models_own_numbers(folder, monkeypatch):
     assert checking._kernel_error(model, limits, tiny.prompt(0, (9,))) < 1e-4
     monkeypatch.setattr(triton, "received", lambda *given: received(*given) * 1.01)
     assert checking._kernel_error(model, limits, tiny.prompt(0, (8,))) > 5e-3
+
+
+def test_experts_that_all_but_tie_do_not_fail_a_sound_kernel(tmp_path, engine):
+    experts = {"model_type": "mixtral", "architectures": None, "num_local_experts": 4, "num_hidden_layers": 2}
+    (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIG | experts))
+    model = ops.load(tmp_path, random_weights=True)
+    first, second = model.layers
+    router = first.router[:1] + 1e-7 * first.router  # so rounding picks the experts
+    model = replace(model, layers=(replace(first, router=router), second))
+    assert checking._kernel_error(model, engine.input_processor.limits, tiny.prompt(0, (20,))) < 1e-4
