@@ -221,6 +221,11 @@ class Reference:
             at += len(chunk)
         scores = np.zeros(end - start)
         if learned:
+            if learned.kv_map:
+                down, up = (each.astype(float) for each in learned.kv_map)
+                places = np.stack([features[:, 0], 1 - features[:, 0]])
+                low_rank = np.einsum("clthd,lprchd,pt->ltpr", kv[:, :, start:end], down, places)
+                kv[:, :, start:end] += np.einsum("ltpr,lprchd->clthd", low_rank, up)
             kv[:, :, start:end] += np.einsum("tf,lfchd->clthd", features, learned.correction.astype(float))
         if given is not None:
             scores = np.asarray(given, float)

@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from jblend import Prompt
-from jblend.profiles import Learned, preamble_hash
+from jblend.profiles import KVMap, Learned, preamble_hash
 from jblend.selectors.features import FEATURE_COUNT
 
 CONFIG = {
@@ -81,7 +81,9 @@ def learned():
     random = np.random.default_rng(0)
     heads, staleness = random.uniform(0, 1, (2, 2, 6)) ** 4, random.normal(0, 0.5, FEATURE_COUNT)
     correction = random.normal(0, 0.2, (3, FEATURE_COUNT, 2, 2, 16)).astype(np.float16)
-    return Learned(preamble_hash(PREAMBLE), (1, 2), heads.astype(np.float32), staleness.astype(np.float32), correction)
+    kv_map = KVMap(*random.normal(0, 0.1, (2, 3, 2, 3, 2, 2, 16)).astype(np.float16))
+    scores = heads.astype(np.float32), staleness.astype(np.float32)
+    return Learned(preamble_hash(PREAMBLE), (1, 2), *scores, correction, kv_map)
 
 
 def prompt(seed, chunks=(23, 40, 9), prefix=5, question=7, **options):

@@ -61,15 +61,16 @@ class HookRunner:
         kv = self._shape(rows, config.kv_heads, config.head_dim)
         by_row = jax.ShapeDtypeStruct((rows,), np.int32)
         feature_rows = None if features is None else self._shape(rows, features)
-        place = Place(jax.ShapeDtypeStruct((), np.int32), by_row, by_row, by_row, by_row, feature_rows)
+        rest_of_place = (by_row, by_row, by_row, by_row, feature_rows)
 
-        def run_as_placing_does(hook: TracedHook, kv: jax.Array, place: Place) -> Any:
+        def run_as_placing_does(hook: TracedHook, kv: jax.Array, layers: jax.Array, rest_of_place: Any) -> Any:
             def one_layer(layer: jax.Array, kv: jax.Array) -> Any:
-                return run_transform(hook, kv, kv, place._replace(layer=layer))
+                return run_transform(hook, kv, kv, Place(layer, *rest_of_place))
 
-            return jax.vmap(one_layer)(place.layer[None], kv[None])
+            return jax.vmap(one_layer)(layers, kv[None])
 
-        self._check("transform", transform, run_as_placing_does, (kv, place), sizes=(features,))
+        arguments = (kv, jax.ShapeDtypeStruct((1,), np.int32), rest_of_place)
+        self._check("transform", transform, run_as_placing_does, arguments, sizes=(features,))
 
     def _check(self, kind: str, hook: Hook, run: Any, arguments: tuple[Any, ...], sizes: tuple[Any, ...]) -> None:
         key = (kind, hook._skeleton, *sizes)

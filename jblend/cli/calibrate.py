@@ -1,5 +1,6 @@
 """`jblend calibrate`: learn a profile for a model, and write it to a file."""
 
+import math
 import os
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +13,7 @@ from jblend.cli.terminal import quiet, show
 from jblend.config.settings import Settings
 from jblend.profiles import save_profile
 
+DEFAULT_PROMPTS = 24
 MAX_PROMPTS = 256
 
 
@@ -24,7 +26,10 @@ def calibrate(
     output: Annotated[
         Path | None, Option("--output", "-o", help="A new .json file. By default named for MODEL.")
     ] = None,
-    prompts: Annotated[int, Option(help="How many to learn from. Up to 8 more are held out.")] = 24,
+    prompts: Annotated[
+        int | None,
+        Option(help=f"How many to fit to. By default {DEFAULT_PROMPTS}, or what --minutes has time for."),
+    ] = None,
     part: Annotated[tuple[float, float], Option(metavar="START END", help="The share of each file to use.")] = (0, 1),
     layer: Annotated[
         list[int] | None, Option(help="Repeat it to name the critical layers, in place of finding them.")
@@ -32,10 +37,15 @@ def calibrate(
     encoding: options.Encoding = None,
     dtype: options.Dtype = None,
     setting: options.Settings = None,
+    minutes: Annotated[float | None, Option(help="A time budget, from when the model has loaded.")] = None,
 ) -> None:
     """Learn a model's profile against full prefill, with no labels."""
     from jblend.learn import calibration, corpus  # loads jax
 
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise errors.invalid_value("--minutes", "a number above 0", minutes)
+    if prompts is None:
+        prompts = MAX_PROMPTS if minutes else DEFAULT_PROMPTS
     errors.require_int("--prompts", prompts, 1, MAX_PROMPTS)
     if not 0 <= part[0] < part[1] <= 1:
         raise errors.invalid_value("--part", "a start and a later end from 0 to 1, such as 0 0.5", part)
@@ -50,7 +60,8 @@ def calibrate(
     passages = corpus.read_passages(files, part, encoding)
     engine = Engine.from_settings(model, Settings.parse({"dtype": dtype} | options.settings(setting)))
     with quiet("jblend.backends.chunks"), quiet("jblend.engine.input_processor", everything=True):
-        profile, trial = calibration.calibrate(engine, passages, context_count=prompts, critical_layers=layer or None)
+        seconds = 60 * (minutes or math.inf)
+        profile, trial, prompts = calibration.calibrate(engine, passages, prompts, layer or None, seconds)
     source = {"files": [path.name for path in files], "part": part, "prompts": prompts, "layers_given": bool(layer)}
     notes = {"source": source, "held_out": trial._asdict()}
     save_profile(output, profile, engine.input_processor.config, engine.info.weights_hash, notes)

@@ -286,7 +286,7 @@ class InputProcessor(ChunkKeys):
     @cached_property
     def _correction(self) -> Correction:
         assert self._learned is not None
-        return Correction(self._learned.correction, self.config.vocabulary)
+        return Correction(self._learned.correction, self.config.vocabulary, *(self._learned.kv_map or ()))
 
     def _edits(self, method: Method, prompt: TokenPrompt) -> tuple[Edit, ...]:
         """Return the transforms of a request, checked and with their features: any learned one, then the method's."""

@@ -43,7 +43,7 @@ class Inspector:
         self._pages = pages
         self._runner = runner
 
-    def kv(self, positions: range) -> Float[np.ndarray, "layers 2 tokens kv_heads head_dim"]:
+    def kv(self, positions: range | np.ndarray) -> Float[np.ndarray, "layers 2 tokens kv_heads head_dim"]:
         """Return the keys (before RoPE) and the values at these positions."""
         from jblend.backends import readout  # loads jax
 

@@ -11,15 +11,17 @@ from jblend.text.prompt import TokenPrompt
 
 
 class Place(NamedTuple):
-    """Where the KV that `Transform.apply` gets will stand. All is traced, and all but `layer` has a row a token.
+    """Where the KV that `Transform.apply` gets will stand. Its arrays are traced, and have a row a token.
 
     Attributes:
-        layer: The layer's number, from 0.
+        layer: The layer's number, from 0, as a scalar.
         positions: Each token's position in the whole prompt.
         chunk: The index of its chunk.
         offset_in_chunk: Its position in that chunk, from 0.
         token_ids: Its id.
         features: Its row of what `Transform.features` returned, in the model's dtype, or None.
+        sum_over_heads: A function, for a transform that mixes KV heads. It takes a sum over the heads that `apply`
+            got, and returns that over all the model's. On one device it changes nothing.
     """
 
     layer: Any
@@ -28,6 +30,7 @@ class Place(NamedTuple):
     offset_in_chunk: Any
     token_ids: Any
     features: Any
+    sum_over_heads: Callable[[Any], Any] = lambda partial_sum: partial_sum
 
 
 class Transform(Hook):

@@ -75,7 +75,7 @@ def format_suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path, newest_version: int = 1) -> dict[str, Any]:
     """Read a table from TOML, or from JSON if the file opens with a brace. Its `version` is checked and removed."""
     text = read_text(path)
     with errors.prefixed(path):
@@ -83,7 +83,7 @@ def read_config(path: Path) -> dict[str, Any]:
             table = parse_object(text) if text.lstrip().startswith("{") else tomllib.loads(text)
         except (ValueError, RecursionError) as error:
             raise JblendError(f"it is not valid TOML: {error}") from None
-        require_version(table.pop("version", 1))
+        require_version(table.pop("version", 1), newest_version)
     return table
 
 
@@ -134,10 +134,11 @@ def read_values(path: Path, limit: int, encoding: str | None = None) -> Iterator
         next_value = NOT_BLANK.search(text, stop)
 
 
-def require_version(version: Any) -> None:
-    """Refuse a file's `version` unless it is 1."""
-    if version != 1:
-        raise errors.invalid_value("version", "1, the only one that this jblend reads", version)
+def require_version(version: Any, newest: int = 1) -> None:
+    """Refuse a file's `version` unless it is from 1 to `newest`."""
+    if version not in range(1, newest + 1):
+        known = "1, the only one" if newest == 1 else f"from 1 to {newest}, the only ones"
+        raise errors.invalid_value("version", f"{known} that this jblend reads", version)
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:

@@ -2,9 +2,9 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from time import monotonic
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +12,9 @@ import numpy as np
 from jblend.engine import Engine, raise_first_error
 from jblend.errors import JblendError
 from jblend.evaluation.metrics import kl
-from jblend.learn import corpus, scoring
-from jblend.learn.correction import fit_correction, make_training_examples
-from jblend.learn.inspecting import full_prefill_request
+from jblend.learn import corpus, inspecting, scoring
+from jblend.learn.contexts import Context, ContextMaker
+from jblend.learn.correction import ErrorStatistics
 from jblend.messages.request import Sampling
 from jblend.profiles import Learned, Profile, even_heads, preamble_hash
 from jblend.selectors import Needs
@@ -23,7 +23,11 @@ from jblend.selectors.named import DEFAULT_SELECTOR
 
 log = logging.getLogger(__name__)
 
+MAX_SCORING_CONTEXTS = 48  # their attention is all kept, for every head
 MAX_TRIAL_CONTEXTS = 8
+# As shares of a time budget. The trial has the rest.
+CORRECTION_ENDS_AT = 0.4
+SCORES_END_AT = 0.75
 
 
 class Trial(NamedTuple):
@@ -39,56 +43,88 @@ class Calibration(NamedTuple):
 
     profile: Profile
     trial: Trial
+    contexts: int  # that the correction was fitted to
 
 
 def calibrate(
-    engine: Engine, passages: list[corpus.Passage], context_count: int, critical_layers: Sequence[int] | None
+    engine: Engine,
+    passages: list[corpus.Passage],
+    context_count: int,
+    critical_layers: Sequence[int] | None,
+    seconds: float = math.inf,
 ) -> Calibration:
-    """Learn from `context_count` contexts of these passages. Without `critical_layers`, find those too."""
+    """Learn from up to `context_count` contexts of these passages. Without `critical_layers`, find those too.
+
+    Each stage takes no new context once its share of `seconds` has passed.
+    """
     processor = engine.input_processor
     if processor.tokenizer is None:
         raise JblendError("calibration reads text, and this model has no tokenizer.json")
     Needs(attention=critical_layers)._layers((), processor.config.layers)  # refuses layers that the model lacks
     training_passages, held_out_passages = corpus.split_held_out(passages)
+    maker = ContextMaker(engine, training_passages)
+    started = monotonic()
 
-    fit = fit_correction(engine, list(islice(corpus.make_contexts(training_passages, engine), context_count)))
+    statistics = ErrorStatistics(processor.config)
+    fitted = 0
+    deadline = started + seconds * CORRECTION_ENDS_AT
+    for (prompt,) in _until(deadline, maker.varied(questions=1), context_count, "comparing cached KV with the true"):
+        statistics.add(processor.features(prompt), *inspecting.cached_and_true_kv(engine, prompt))
+        fitted += 1
+    log.info("fitting the correction")
+    fit = statistics.solve()
     learned = Learned(  # only the correction is known so far
         preamble=preamble_hash(processor.preamble),
         layers=(0,),
         heads=np.zeros(0),
         staleness=np.zeros(FEATURE_COUNT, np.float32),
-        correction=fit.correction,
+        correction=fit.beside_the_map,
+        kv_map=fit.kv_map,
     )
-    examples = []
-    for number, context in enumerate(fit.contexts, 1):
-        log.info("probing the corrected KV: %d of %d", number, len(fit.contexts))
-        examples += make_training_examples(engine, context, learned)
 
+    # These are new contexts, since on those that it was fitted to the correction leaves too little.
+    examples = []
+    count = min(math.ceil(context_count / 2), MAX_SCORING_CONTEXTS)
+    for prompts in _until(started + seconds * SCORES_END_AT, maker.varied(), count, "probing the corrected KV"):
+        examples += inspecting.make_training_examples(engine, prompts, learned)
     log.info("learning the scores")
     critical_layers = tuple(critical_layers or scoring.find_critical_layers(examples, DEFAULT_SELECTOR.ratio))
     layers, heads, staleness = scoring.learn_score_weights(examples, deepest_layer=max(critical_layers))
+
+    with_map = replace(learned, layers=layers, heads=heads, staleness=staleness)
+    without_map = replace(with_map, correction=fit.features_alone, kv_map=None)
     plain_heads = even_heads(len(critical_layers), processor.config.heads)
-    correction_only = replace(learned, layers=tuple(sorted(critical_layers)), heads=plain_heads)
-    correction_and_scores = replace(learned, layers=layers, heads=heads, staleness=staleness)
+    without_scores = replace(
+        without_map, layers=tuple(sorted(critical_layers)), heads=plain_heads, staleness=learned.staleness
+    )
     candidates = {
         "nothing learned": Profile(critical_layers),
-        "correction": Profile(critical_layers, correction_only),
-        "correction and scores": Profile(critical_layers, correction_and_scores),
+        "correction": Profile(critical_layers, without_scores),
+        "correction and scores": Profile(critical_layers, without_map),
+        "map and scores": Profile(critical_layers, with_map),
     }
+    count = min(math.ceil(context_count / 3), MAX_TRIAL_CONTEXTS)
+    held_out = ContextMaker(engine, held_out_passages).varied()
+    trial = _run_trial(engine, _until(started + seconds, held_out, count, "trying on held-out passages"), candidates)
+    return Calibration(candidates[trial.kept], trial, fitted)
 
-    trial_count = min(math.ceil(context_count / 3), MAX_TRIAL_CONTEXTS)
-    trial = _run_trial(engine, list(islice(corpus.make_contexts(held_out_passages, engine), trial_count)), candidates)
-    return Calibration(candidates[trial.kept], trial)
+
+def _until(deadline: float, contexts: Iterator[Context], count: int, activity: str) -> Iterator[Context]:
+    """Yield `count` contexts, or those that begin before the deadline, but always the first."""
+    for number in range(1, count + 1):
+        log.info("%s: %d of %s%d", activity, number, "" if deadline == math.inf else "at most ", count)
+        yield next(contexts)
+        if monotonic() > deadline:
+            return
 
 
-def _run_trial(engine: Engine, contexts: list[corpus.Context], candidates: dict[str, Profile]) -> Trial:
+def _run_trial(engine: Engine, contexts: Iterator[Context], candidates: dict[str, Profile]) -> Trial:
     """Find the profile with which the default selector has the lowest KL to full prefill."""
     processors = [engine.input_processor.with_profile(profile) for profile in candidates.values()]
     kls = []  # [questions, candidates]
-    for number, prompts in enumerate(contexts, 1):
-        log.info("trying the profiles on held-out passages: %d of %d", number, len(contexts))
+    for prompts in contexts:
         for prompt in prompts:
-            (full,) = engine.run_requests([full_prefill_request(engine, prompt, continuations=(None,))])
+            (full,) = engine.run_requests([inspecting.full_prefill_request(engine, prompt, continuations=(None,))])
             raise_first_error([full])
             full_answer_ids = tuple(full.result().token_ids)
             requests = [

@@ -26,7 +26,7 @@ class TrainingState(NamedTuple):
     step: int  # how many are done
     parameters: Parameters
     optimizer_state: Any
-    written_questions: dict[str, str]  # by their passages' texts; `corpus.make_contexts` adds to it
+    written_questions: dict[str, str]  # by their passages' texts; a `ContextMaker` adds to it
     held_out: dict[str, float]  # what was measured before the first step
 
 

@@ -1,90 +1,107 @@
-"""Measure how far cached KV is from full prefill's, fit a correction to that, and say what harm is left."""
+"""Fit the default's correction in closed form: cached KV's error, from a token's features and from the KV itself."""
 
-import logging
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jblend.engine import Engine
-from jblend.learn import inspecting
-from jblend.learn.corpus import Context
-from jblend.learn.scoring import TrainingExample
-from jblend.profiles import Learned
-from jblend.selectors.features import FEATURE_COUNT
+from jblend.config.model import ModelConfig
+from jblend.profiles import KVMap
+from jblend.profiles.correction import MAX_MAP_RANK
+from jblend.selectors.features import FEATURE_COUNT, PLACE_COUNT, place_weights
 
-log = logging.getLogger(__name__)
+# Both are in tokens: what few tokens have shown corrects little.
+FEATURE_RIDGE = 2.0
+MAP_RIDGE = 600.0
+NUMBERS_PER_RANK = 32  # of a token's KV in one layer
 
-RIDGE = 2.0  # in tokens: a feature that few tokens have corrects little
-
-
-class MeasuredContext(NamedTuple):
-    """What comparing with full prefill has shown of one context, in the later half of the layers."""
-
-    prompts: Context
-    features: Float[np.ndarray, "chunk_tokens features"]
-    kv_error: Float[np.ndarray, "later_layers 2 chunk_tokens kv_heads head_dim"]  # true minus cached, in bfloat16
-    kv_variance: Float[np.ndarray, "later_layers 2 kv_heads"]  # of the true KV over tokens, summed over a head
-    answer_attention: list[Float[np.ndarray, "later_layers kv_heads chunk_tokens"]]  # for each prompt
+ChunkKV = Float[np.ndarray, "layers 2 chunk_tokens kv_heads head_dim"]
+FeatureWeights = Float[np.ndarray, "layers features 2 kv_heads head_dim"]
 
 
 class CorrectionFit(NamedTuple):
-    """The correction, and the measurements that it was fitted to."""
+    """Two corrections: one by the features alone, and one whose weights on them go with a map."""
 
-    correction: Float[np.ndarray, "layers features 2 kv_heads head_dim"]
-    contexts: list[MeasuredContext]
-
-
-def fit_correction(engine: Engine, contexts: list[Context]) -> CorrectionFit:
-    """Fit each chunk token's KV error to its features, by ridge regression."""
-    config = engine.input_processor.config
-    later_layers = slice(config.layers // 2, None)
-    # The two sides of the normal equations, for features X and errors Y: X'X + ridge, and X'Y.
-    gram = RIDGE * np.eye(FEATURE_COUNT)
-    moments = np.zeros((config.layers, 2, FEATURE_COUNT, config.kv_heads * config.head_dim))
-    measured_contexts = []
-    for number, prompts in enumerate(contexts, 1):
-        log.info("comparing cached KV with full prefill's: %d of %d", number, len(contexts))
-        last_prompt = prompts[-1]  # all have the same chunk KV, so it is read only once
-        answer_attention = []
-        for prompt in prompts:  # after the first, the prefix cache holds the documents
-            with engine.inspecting(inspecting.full_prefill_request(engine, prompt)) as inspector:
-                if prompt is last_prompt:
-                    true_kv = inspecting.chunk_kv(inspector)
-                by_head = inspecting.answer_attention(inspector)[later_layers]
-            by_kv_head = by_head.reshape(len(by_head), config.kv_heads, -1, by_head.shape[-1]).sum(2)
-            answer_attention.append(by_kv_head)
-        with engine.inspecting(inspecting.no_recompute_request(engine, last_prompt, learned=None)) as inspector:
-            kv_error = true_kv - inspecting.chunk_kv(inspector)
-
-        features = engine.input_processor.features(last_prompt)
-        gram += features.T @ features
-        moments += features.T @ kv_error.reshape(*kv_error.shape[:3], -1)
-        later_error = kv_error[later_layers].astype(jnp.bfloat16)
-        later_variance = true_kv[later_layers].var(2).sum(-1)
-        measured_contexts.append(MeasuredContext(prompts, features, later_error, later_variance, answer_attention))
-
-    weights = (np.linalg.inv(gram) @ moments).swapaxes(1, 2)  # [layers, features, 2, kv_heads * head_dim]
-    correction = weights.reshape(*weights.shape[:3], config.kv_heads, -1).astype(np.float16, order="C")
-    return CorrectionFit(correction, measured_contexts)
+    features_alone: FeatureWeights
+    beside_the_map: FeatureWeights
+    kv_map: KVMap
 
 
-def make_training_examples(engine: Engine, context: MeasuredContext, learned: Learned) -> list[TrainingExample]:
-    """Pair each question's attention over the corrected KV with the harm that each chunk token does to its answer.
+class ErrorStatistics:
+    """The normal equations from a token's features and cached KV to its error, for each layer and each place.
 
-    A token's harm is the attention that full prefill's answer pays it, times the error that the correction leaves.
+    They are in host memory, and do not grow with the text: 2.2 GB for 32 layers with 8 KV heads of 128.
     """
-    weights = learned.correction[-len(context.kv_error) :].astype(np.float32).swapaxes(1, 2)
-    predicted_error = (context.features @ weights.reshape(*weights.shape[:3], -1)).reshape(context.kv_error.shape)
-    residual = context.kv_error.astype(np.float32) - predicted_error
-    relative_squares = (residual**2).sum(-1) / (context.kv_variance[:, :, None] + 1e-6)
-    relative_error = np.sqrt(relative_squares.sum(1)).swapaxes(1, 2)  # [later_layers, kv_heads, chunk_tokens]
 
-    examples = []
-    for prompt, answer_attention in zip(context.prompts, context.answer_attention, strict=True):
-        with engine.inspecting(inspecting.no_recompute_request(engine, prompt, learned)) as inspector:
-            attention = inspecting.question_attention(inspector)
-        harm = (answer_attention * relative_error).sum((0, 1)) + 1e-20
-        examples.append(TrainingExample(attention, context.features, harm / harm.sum()))
-    return examples
+    def __init__(self, config: ModelConfig) -> None:
+        self._kv_shape = (2, config.kv_heads, config.head_dim)
+        self._width = width = int(np.prod(self._kv_shape))
+        inputs = FEATURE_COUNT + width
+        self._gram = np.zeros((config.layers, PLACE_COUNT, inputs, inputs), np.float32)  # X'X, weighted by the place
+        self._moments = np.zeros((config.layers, PLACE_COUNT, inputs, width), np.float32)  # X'Y
+        # The KV is centred and scaled as the first context's is, since float32 could not hold the sums otherwise.
+        self._means = self._scales = np.zeros((0, width), np.float32)
+
+    def add(self, features: Float[np.ndarray, "chunk_tokens features"], cached: ChunkKV, true: ChunkKV) -> None:
+        """Count one context's tokens."""
+        if not len(self._means):
+            self._means = cached.mean(2).reshape(len(cached), -1)
+            by_head = np.sqrt(cached.var(2).mean(-1) + 1e-6)
+            self._scales = by_head.repeat(self._kv_shape[-1], -1).reshape(len(cached), -1)
+        for layer, (mean, scale) in enumerate(zip(self._means, self._scales, strict=True)):
+            inputs = np.hstack([features, (_by_token(cached[layer]) - mean) / scale])
+            errors = _by_token(true[layer] - cached[layer]) / scale
+            for place, weights in enumerate(place_weights(features)):
+                rows = weights > 0
+                roots = np.sqrt(weights[rows, None])
+                weighted = inputs[rows] * roots
+                self._gram[layer, place] += weighted.T @ weighted
+                self._moments[layer, place] += weighted.T @ (errors[rows] * roots)
+
+    def solve(self) -> CorrectionFit:
+        """Fit every layer. The arrays are in float16, as a profile keeps them."""
+        by_layer = [self._solve_layer(layer) for layer in range(len(self._gram))]
+        features_alone, beside_the_map, down, up = (
+            np.stack(arrays).reshape(len(arrays), *arrays[0].shape[:-1], *self._kv_shape).astype(np.float16, order="C")
+            for arrays in zip(*by_layer, strict=True)
+        )
+        return CorrectionFit(features_alone, beside_the_map, KVMap(down, up))
+
+    def _solve_layer(self, layer: int) -> tuple[np.ndarray, ...]:
+        """Return both weights on the features, and the map's `down` and `up`, for KV in the model's own units."""
+        gram = self._gram[layer].astype(np.float64)
+        moments = self._moments[layer].astype(np.float64)
+        mean, scale = self._means[layer], self._scales[layer]
+        rank = min(max(self._width // NUMBERS_PER_RANK, 1), MAX_MAP_RANK)
+        down, up = map(np.stack, zip(*map(_low_rank_map, gram, moments, [rank] * PLACE_COUNT), strict=True))
+
+        # The places' weights sum to 1, so their sums are those of all tokens. The features fit what the map leaves.
+        feature_gram = gram[:, :FEATURE_COUNT, :FEATURE_COUNT].sum(0) + FEATURE_RIDGE * np.eye(FEATURE_COUNT)
+        feature_moments = moments[:, :FEATURE_COUNT].sum(0)
+        mapped_moments = (gram[:, :FEATURE_COUNT, FEATURE_COUNT:] @ down.swapaxes(1, 2) @ up).sum(0)
+        features_alone = np.linalg.solve(feature_gram, feature_moments)
+        beside_the_map = np.linalg.solve(feature_gram, feature_moments - mapped_moments)
+
+        # The map was fitted to centred KV. A place's weight is a sum of features, so those can take the mean off.
+        down /= scale
+        mapped_means = np.einsum("pr,prw->pw", down @ mean, up)
+        beside_the_map -= np.stack(place_weights(np.eye(FEATURE_COUNT)), 1) @ mapped_means
+        return features_alone * scale, beside_the_map * scale, down, up * scale
+
+
+def _low_rank_map(gram: np.ndarray, moments: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return `down` and `up`, each [rank, width], by reduced-rank ridge regression of what the features leave."""
+    features, kv = slice(FEATURE_COUNT), slice(FEATURE_COUNT, None)
+    kv_from_features = np.linalg.solve(
+        gram[features, features] + FEATURE_RIDGE * np.eye(FEATURE_COUNT), gram[features, kv]
+    )
+    kv_gram = gram[kv, kv] - gram[kv, features] @ kv_from_features
+    kv_moments = moments[kv] - kv_from_features.T @ moments[features]
+    full_rank = np.linalg.solve(kv_gram + MAP_RIDGE * np.eye(len(kv_gram)), kv_moments)
+    # The directions in which the predictions vary most are those that take off the most error.
+    directions = np.linalg.eigh(full_rank.T @ kv_gram @ full_rank).eigenvectors[:, ::-1][:, :rank]
+    return (full_rank @ directions).T, directions.T
+
+
+def _by_token(kv: Float[np.ndarray, "2 tokens kv_heads head_dim"]) -> Float[np.ndarray, "tokens width"]:
+    return kv.swapaxes(0, 1).reshape(kv.shape[1], -1)

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from jblend.engine import Engine, raise_first_error
 from jblend.errors import JblendError
 from jblend.hooks import Encoder, Method
-from jblend.learn.corpus import Context
+from jblend.learn.contexts import Context
 from jblend.messages.request import Chunk, Sampling
 from jblend.selectors import FullPrefill
 from jblend.text.prompt import TokenIds, TokenPrompt

@@ -25,6 +25,7 @@ from jblend.hooks import Encoder, Method, Transform
 from jblend.host.hashing import tagged_hash
 from jblend.learn import corpus
 from jblend.learn.checkpoints import Checkpoint, TrainingState, require_new_output
+from jblend.learn.contexts import Context, ContextMaker
 from jblend.learn.student import Parameters, Student, add
 from jblend.learn.teacher import Example, make_example
 from jblend.methods.files import checked_path
@@ -85,7 +86,7 @@ def train(
     """Fit an encoder's floating-point arrays to full prefill, from unlabelled text.
 
     The loss is KL(full prefill || blend) along full prefill's greedy answers, with nothing recomputed.
-    The last quarter of the passages is held out.
+    The last quarter of each file, or of the strings, is held out.
 
     Args:
         model: An idle `Engine`, or the hub name or the folder to make one from.
@@ -160,10 +161,8 @@ class Trainer:
             state = state._replace(held_out=self._measure_before(state))
         report(Progress(0, steps, None, state.held_out["before"]))
 
-        contexts = corpus.make_contexts(
-            self._training_passages, self._engine, self._settings.seed, state.written_questions
-        )
-        contexts = islice(contexts, state.step * self._settings.batch_size, None)
+        maker = ContextMaker(self._engine, self._training_passages, self._settings.seed, state.written_questions)
+        contexts = islice(maker.plain(), state.step * self._settings.batch_size, None)
         try:
             while True:
                 new_state, training_kl = self._step(state, contexts)
@@ -187,7 +186,7 @@ class Trainer:
         report(Progress(steps, steps, training_kl, trained.held_out.after))
         return trained
 
-    def _step(self, state: TrainingState, contexts: Iterator[corpus.Context]) -> tuple[TrainingState, float]:
+    def _step(self, state: TrainingState, contexts: Iterator[Context]) -> tuple[TrainingState, float]:
         """Take one step. Returns the new state, and the mean KL of the step's questions."""
         kls = []
         gradient: Any = None
@@ -245,12 +244,12 @@ class Trainer:
     def _held_out_examples(self, state: TrainingState) -> Iterator[Example]:
         """Yield the same examples at every call, whatever the seed. They are made anew, as their logits are large."""
         count = min(math.ceil(len(self._held_out_passages) / 2), MAX_HELD_OUT_CONTEXTS)
-        contexts = corpus.make_contexts(self._held_out_passages, self._engine, 0, state.written_questions)
+        contexts = ContextMaker(self._engine, self._held_out_passages, 0, state.written_questions).plain()
         for number, example in enumerate(self._examples(contexts, count), 1):
             log.info("measuring on held-out passages: %d of %d", number, count)
             yield example
 
-    def _examples(self, contexts: Iterator[corpus.Context], count: int) -> Iterator[Example]:
+    def _examples(self, contexts: Iterator[Context], count: int) -> Iterator[Example]:
         for prompts in islice(contexts, count):
             yield make_example(self._engine, self._encoder, prompts, self._settings.answer_tokens)
 

@@ -87,11 +87,15 @@ def place_blocks(
     # A GPU does all layers in one fused rotate-and-scatter. A CPU cannot fuse them, and one layer stays in its cache.
     layers_at_once = model.config.layers if model.unroll else 1
 
+    def sum_over_heads(partial_sum: Array) -> Array:
+        return model.parallel.all_reduce(partial_sum) / model.parallel.kv_head_copies
+
     def transform_layer(layer: Array, keys: Array, values: Array) -> tuple[Array, Array]:
         assert details is not None
         for transform, features in zip(transforms, details.features, strict=True):
             features = None if features is None else features.astype(dtype)
-            place = Place(layer, batch.positions, details.chunk, details.offset_in_chunk, batch.ids, features)
+            by_row = batch.positions, details.chunk, details.offset_in_chunk, batch.ids, features
+            place = Place(layer, *by_row, sum_over_heads)
             keys, values = run_transform(transform, keys, values, place)
         return keys, values
 

@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Float
 
 from jblend.hooks import Place, Transform
-from jblend.selectors.features import features
+from jblend.selectors.features import features, place_weights
 from jblend.text.prompt import TokenIds, TokenPrompt
 
+MAX_MAP_RANK = 16  # that calibration gives a `KVMap`; more would cost the first token over 3%
 # A chunk goes on from the one before it in the prompt if it was encoded behind that one's last tokens.
 COMPARED_TOKENS = 8
 MAX_SEAM_TOKENS = 16  # between the two: a label, or the ragged edges of text that was found
@@ -18,10 +19,12 @@ MAX_SEAM_TOKENS = 16  # between the two: a label, or the ragged edges of text th
 
 @dataclass(frozen=True, eq=False)
 class Correction(Transform):
-    """Add to each token's keys and values a weighted sum of its features."""
+    """Add to each token's keys and values a weighted sum of its features, and what any `KVMap` predicts."""
 
     weights: Any  # [layers, features, 2, kv_heads, head_dim]
     vocabulary: int = 0  # the model's, which the features need
+    down: Any = None  # the arrays of a `KVMap`
+    up: Any = None
 
     def features(
         self, prompt: TokenPrompt, detokenize: Callable[[Sequence[int]], str]
@@ -29,13 +32,32 @@ class Correction(Transform):
         return prompt_features(prompt, detokenize, self.vocabulary)
 
     def apply(self, keys: Any, values: Any, place: Place) -> tuple[Any, Any]:
-        weights = self.weights[place.layer].astype(keys.dtype)
+        xp = keys.__array_namespace__()  # jax.numpy, which this package does not import
+        inputs = place.features
+        weights = self.weights[place.layer]
+        if self.down is not None:
+            inputs = xp.concat([inputs, self._map_down(keys, values, place)], axis=1)
+            up = self.up[place.layer]
+            weights = xp.concat([weights, up.reshape(-1, *up.shape[2:])])
+        weights = weights.astype(keys.dtype)
 
         def corrected(kv: Any, weights: Any) -> Any:
             # One flat product takes a CPU two thirds of an einsum's time.
-            return kv + place.features.dot(weights.reshape(len(weights), -1), precision="highest").reshape(kv.shape)
+            return kv + inputs.dot(weights.reshape(len(weights), -1), precision="highest").reshape(kv.shape)
 
         return corrected(keys, weights[:, 0]), corrected(values, weights[:, 1])
+
+    def _map_down(self, keys: Any, values: Any, place: Place) -> Any:
+        """Return [tokens, places * rank]: the KV through each place's `down`, times that place's weight."""
+        xp = keys.__array_namespace__()
+        down = self.down[place.layer].astype(keys.dtype)
+        places, rank = down.shape[:2]
+
+        def projected(kv: Any, down: Any) -> Any:
+            return kv.reshape(len(kv), -1).dot(down.reshape(places * rank, -1).T, precision="highest")
+
+        low_rank = place.sum_over_heads(projected(keys, down[:, :, 0]) + projected(values, down[:, :, 1]))
+        return low_rank * xp.stack(place_weights(place.features), axis=1).repeat(rank, 1)
 
 
 def prompt_features(

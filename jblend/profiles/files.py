@@ -13,10 +13,12 @@ from jblend import errors
 from jblend.config.model import ModelConfig
 from jblend.errors import JblendError
 from jblend.host import files
-from jblend.profiles.profile import Learned, Profile
+from jblend.profiles.correction import MAX_MAP_RANK
+from jblend.profiles.profile import KVMap, Learned, Profile
 from jblend.selectors import Needs
-from jblend.selectors.features import FEATURE_COUNT
+from jblend.selectors.features import FEATURE_COUNT, PLACE_COUNT
 
+VERSION = 2  # has a `KVMap`. A profile without one is written as version 1, which every release reads.
 # A profile's `matches` table holds these, to say which model it is for.
 MATCHED_FIELDS = ("layers", "hidden", "intermediate", "heads", "kv_heads", "vocabulary", "rope_theta", "rope_type")
 
@@ -27,16 +29,21 @@ def shipped_profile(config: ModelConfig, weights: bytes = b"") -> Profile:
     `weights` is their hash. Another model of the same config, such as a fine-tune, gets nothing that was learned.
     """
     for path in sorted(Path(__file__).parent.glob("*.json")):
-        table = files.read_config(path)
+        table = files.read_config(path, VERSION)
         if not _describe_mismatch(table, config):
             same_weights = table.get("learned", {}).get("weights") == weights.hex()
             return _parse_profile(path, table if same_weights else table | {"learned": None}, config)
     return Profile(critical_layers=tuple(range(config.layers)))
 
 
+def earlier_shipped_profile(fingerprint: object) -> Path | None:
+    """Return the file of a profile that an earlier release shipped, and this one has replaced, or None."""
+    return next((path for path in Path(__file__).with_name("earlier").glob("*.json") if path.stem == fingerprint), None)
+
+
 def load_profile(path: Path, config: ModelConfig, weights: bytes) -> Profile:
     """Read a user's profile. Refuses one for another config, or one learned on weights with another hash."""
-    table = files.read_config(path)
+    table = files.read_config(path, VERSION)
     with errors.prefixed(path):
         if not isinstance(table.get("matches"), dict) or not isinstance(table.get("learned") or {}, dict):
             raise JblendError("it is not a profile; `jblend calibrate` writes one")
@@ -50,10 +57,13 @@ def load_profile(path: Path, config: ModelConfig, weights: bytes) -> Profile:
 
 def save_profile(path: Path, profile: Profile, config: ModelConfig, weights: bytes, notes: dict[str, Any]) -> None:
     """Write a profile for this config and hash of `weights`. `notes` are further fields, for people to read."""
-    table = {"version": 1, **notes, "matches": _matched_values(config), "critical_layers": profile.critical_layers}
     learned = profile.learned
+    version = VERSION if learned and learned.kv_map else 1
+    table = {"version": version, **notes}
+    table |= {"matches": _matched_values(config), "critical_layers": profile.critical_layers}
     if learned:
-        data = save({"heads": learned.heads, "staleness": learned.staleness, "correction": learned.correction})
+        arrays = {"heads": learned.heads, "staleness": learned.staleness, "correction": learned.correction}
+        data = save(arrays | (learned.kv_map._asdict() if learned.kv_map else {}))
         arrays_path = path.with_suffix(".safetensors")
         with files.reporting_errors("write", arrays_path):
             arrays_path.write_bytes(data)
@@ -103,13 +113,18 @@ def _read_learned(path: Path, table: dict[str, Any], config: ModelConfig) -> Lea
         "staleness": (FEATURE_COUNT,),
         "correction": (config.layers, FEATURE_COUNT, 2, config.kv_heads, config.head_dim),
     }
+    has_map = not arrays.keys().isdisjoint(KVMap._fields)
+    if has_map:
+        rank = next(iter(np.shape(arrays.get("down"))[2:]), 0) or MAX_MAP_RANK
+        shapes |= dict.fromkeys(KVMap._fields, (config.layers, PLACE_COUNT, rank, 2, config.kv_heads, config.head_dim))
     for name, shape in shapes.items():
         if name not in arrays or arrays[name].shape != shape or not np.isfinite(arrays[name]).all():
             raise JblendError(f"{path.name} must hold {name} as finite numbers of shape {shape}")
     if list(layers) != sorted(layers) or (arrays["heads"] < 0).any():
         raise JblendError("the learned layers must ascend, and no head's weight may be negative")
     preamble = errors.require_text("the learned preamble", table.get("preamble"))
-    return Learned(preamble, layers, **{name: arrays[name] for name in shapes})
+    kv_map = KVMap(arrays["down"], arrays["up"]) if has_map else None
+    return Learned(preamble, layers, arrays["heads"], arrays["staleness"], arrays["correction"], kv_map)
 
 
 def _checked_layers(name: str, value: Any, config: ModelConfig) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -10,6 +11,16 @@ from jblend.host.hashing import ids_to_bytes
 from jblend.text.prompt import TokenIds
 
 ENDING_TOKENS = 2  # the prompt's last tokens look where the answer will, so their queries get weights of their own
+
+
+class KVMap(NamedTuple):
+    """A low-rank linear map from a token's cached keys and values to their error, in each layer.
+
+    There is one for a chunk that opens the prompt, and one for a later chunk.
+    """
+
+    down: Float[np.ndarray, "layers places rank 2 kv_heads head_dim"]
+    up: Float[np.ndarray, "layers places rank 2 kv_heads head_dim"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +33,7 @@ class Learned:
     staleness: Float[np.ndarray, " features"]  # a token's staleness is exp(its features @ this)
     # A token's features @ this is added to its cached keys (before RoPE) and values.
     correction: Float[np.ndarray, "layers features 2 kv_heads head_dim"]
+    kv_map: KVMap | None = None  # what it predicts is added too
 
 
 @dataclass(frozen=True)
@@ -42,7 +54,8 @@ class Profile:
         digest = hashlib.sha256(ids_to_bytes(self.critical_layers))
         learned = self.learned
         if learned:
-            for array in (np.array(learned.layers, "<u4"), learned.heads, learned.staleness, learned.correction):
+            arrays = np.array(learned.layers, "<u4"), learned.heads, learned.staleness, learned.correction
+            for array in (*arrays, *(learned.kv_map or ())):
                 digest.update(array.tobytes())
         return digest.hexdigest()[:16]
 

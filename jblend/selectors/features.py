@@ -4,6 +4,7 @@ Their values and their order are part of the profile's format: to change one, ra
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -11,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from jblend.text.prompt import TokenPrompt
 
 FEATURE_COUNT = 18
+PLACE_COUNT = 2  # see `place_weights`
 START_KNOTS = (24, 100, 300, 900)  # positions in the prompt at which a chunk may start
 DECAY_LENGTHS = (2, 12, 64)  # so many tokens into its chunk, a decay has fallen to 1/e
 MIN_DECAY_EXPONENT = -30
@@ -67,6 +69,11 @@ def features(
         rarity * _seen_only_in_earlier_chunks(bigrams, chunk_start),  # 17: the same, with the token before it too
     ]
     return np.stack(columns, axis=1, dtype=np.float32)
+
+
+def place_weights(features: Any) -> tuple[Any, Any]:
+    """Return how far each token's chunk opens the prompt, and how far it is a later one. The two sum to 1."""
+    return features[:, 0], features[:, 1] + features[:, 2] + features[:, 3]
 
 
 def _seen_only_in_earlier_chunks(

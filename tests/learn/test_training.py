@@ -14,6 +14,7 @@ from safetensors import safe_open
 from jblend import Encoder, Engine, JblendError, Preamble, Transform, learn, methods, ops
 from jblend.evaluation.metrics import kl
 from jblend.learn import corpus, student, teacher
+from jblend.learn.contexts import ContextMaker
 from jblend.methods import KVPacket, SemPIC
 from jblend.selectors import FullPrefill
 from pallas_kernels.attention import Kernels
@@ -138,7 +139,7 @@ def test_training_lowers_the_held_out_kl_that_the_engine_measures(engine, tmp_pa
     assert [each.step for each in seen] == [0, 1, 2, 3, 4] and seen[-1].held_out_kl < seen[0].held_out_kl
     assert trained.order.tolist() == [1, 0] and GAINS.gains.tolist() == [0.5, 1.5]
 
-    contexts = islice(corpus.make_contexts([corpus.Passage(text, 0, ("Why?",)) for text in TEXTS[7:]], engine), 2)
+    contexts = islice(ContextMaker(engine, [corpus.Passage(text, 0, ("Why?",)) for text in TEXTS[7:]]).plain(), 2)
     targets = [target for prompts in contexts for target in teacher.make_example(engine, GAINS, prompts, 4).targets]
     measured = [np.mean(engines_kls(engine, encoder, targets)) for encoder in (GAINS, trained)]
     assert [seen[0].held_out_kl, seen[-1].held_out_kl] == pytest.approx(measured, abs=1e-3)

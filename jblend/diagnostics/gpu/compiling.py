@@ -34,8 +34,8 @@ from jblend.ops.chunks import KV
 from jblend.ops.placing import RowDetails
 from jblend.ops.sampling import SAMPLING_RECORD
 from jblend.profiles import even_heads, shipped_profile
-from jblend.profiles.correction import Correction
-from jblend.selectors.features import FEATURE_COUNT
+from jblend.profiles.correction import MAX_MAP_RANK, Correction
+from jblend.selectors.features import FEATURE_COUNT, PLACE_COUNT
 from jblend.text.grammar import mask_words
 from pallas_kernels import conformance, offline
 from pallas_kernels.attention import Kernels
@@ -158,7 +158,8 @@ def _main_calls(model: Model, pool: Pool, kv_block: Any) -> dict[str, Call]:
     features = np.zeros((placed_tokens, FEATURE_COUNT), np.float32)
     details = RowDetails(place_batch.ids, place_batch.ids, (features,))
     weights = Shape((config.layers, FEATURE_COUNT, 2, config.kv_heads, config.head_dim), "bfloat16")
-    correction = (TracedHook.of(Correction(weights)),)
+    kv_map = Shape((config.layers, PLACE_COUNT, MAX_MAP_RANK, *weights.shape[2:]), "bfloat16")
+    correction = (TracedHook.of(Correction(weights, down=kv_map, up=kv_map)),)
     return {
         "decode, 32 tokens": Call(programs.decode, (model, pool, tables), _step_inputs(32, 32), {"outputs": 64}, 1),
         "step, 2,048 tokens": Call(programs.step, (model, pool, tables), _step_inputs(2048, 64), {}, num_kernels=1),
