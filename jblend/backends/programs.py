@@ -113,7 +113,8 @@ def write_adapter(bank: dict[str, LowRank], adapter: dict[str, LowRank], slot: A
 def encode(model: Model, pool: Pool, batch: Batch, block: int) -> tuple[list[KV], Pool]:
     """Return the batch's KV in arrays of `block` tokens, so that the cache can drop those that hold only padding."""
     kv, pool = ops.encode(model, pool, batch)
-    return _in_blocks(kv, block), pool
+    # Without the barrier, XLA joins the layers and cuts the blocks in one kernel, which spills in a deep model.
+    return _in_blocks(lax.optimization_barrier(kv), block), pool
 
 
 def encode_by_hook(

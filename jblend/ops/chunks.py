@@ -51,8 +51,17 @@ def encode(model: Model, pool: Pool, batch: Batch) -> tuple[KV, Pool]:
     def record_kv(kv: KV, layer: Array, queries: Array, keys: Array, values: Array) -> KV:
         return jax.tree.map(lambda array, new: array.at[layer].set(new.astype(array.dtype)), kv, KV(keys, values))
 
-    state = forward(model, pool, batch, stop_layer=config.layers - 1, recorded=KV(empty, empty), record_qkv=record_kv)
-    return jax.tree.map(lambda array: array.astype(model.dtype), state.recorded), state.pool
+    def queue_kv(queue: list[KV], layer: Array, queries: Array, keys: Array, values: Array) -> list[KV]:
+        return [*queue[1:], KV(keys.astype(empty.dtype), values.astype(empty.dtype))]
+
+    run = partial(forward, model, pool, batch, stop_layer=config.layers - 1)
+    if model.unroll:  # a GPU would launch each write into an array apart, outside the step's one graph
+        state = run(recorded=[KV(empty[0], empty[0])] * config.layers, record_qkv=queue_kv)
+        kv = jax.tree.map(lambda *layers: jnp.stack(layers), *state.recorded)
+    else:
+        state = run(recorded=KV(empty, empty), record_qkv=record_kv)
+        kv = state.recorded
+    return jax.tree.map(lambda array: array.astype(model.dtype), kv), state.pool
 
 
 def run_encoder(encoder: TracedHook, model: Model, ids: Array, length: Array, past: KV | None) -> KV:
