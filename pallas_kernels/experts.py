@@ -56,6 +56,7 @@ def tile_by_expert(chosen: Int[Array, "rows active"], experts: int, tile_rows: i
     first_slots = (tile_stops - tile_counts) * tile_rows
     slots = first_slots[chosen] + jnp.take_along_axis(rows_so_far, chosen, 1) - 1
     slots = jnp.where(chosen < 0, most_tiles * tile_rows, slots)
+    slots = lax.optimization_barrier(slots)  # or `combine` computes these sums again for every column, and spills
 
     row_of_pair = jnp.broadcast_to(jnp.arange(rows, dtype=jnp.int32)[:, None], chosen.shape)
     row_of_slot = jnp.zeros(most_tiles * tile_rows, jnp.int32).at[slots].set(row_of_pair, mode="drop")
