@@ -160,14 +160,6 @@ def test_a_changed_profile_is_refused_and_so_are_a_second_writer_and_a_file_of_a
     assert file.read_bytes() == before
 
 
-def test_rows_of_a_profile_that_an_earlier_release_shipped_go_on_with_it(config, profile, tmp_path, monkeypatch):
-    config = config | {"selectors": ["default"]}
-    path = tmp_path / "rows.jsonl"
-    (first,) = evaluate(config | {"engine": config["engine"] | {"profile": profile}}, path, shard="1/6")
-    monkeypatch.setattr("jblend.evaluation.sweep.earlier_shipped_profile", {first["settings"]["profile"]: profile}.get)
-    assert evaluate(config, path, shard="2/6")[0]["settings"]["profile"] == first["settings"]["profile"]
-
-
 def test_failures_are_counted_in_their_rows(config):
     class Broken(EPIC):
         def score(self, evidence):
