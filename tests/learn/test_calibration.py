@@ -64,7 +64,7 @@ def test_the_fit_recovers_an_error_that_is_linear_in_the_features_and_in_the_kv_
 
 
 def test_varied_contexts_have_gaps_links_and_questions_before_the_documents(engine):
-    asked = [corpus.Passage(text[:60], 0, ("Why so?",)) for text in passages(12)]
+    asked = [corpus.Passage(text[:20], 0, ("Why so?",)) for text in passages(12)]
     contexts = list(islice(ContextMaker(engine, asked).varied(), 28))
     firsts = [prompts[0] for prompts in contexts]
     assert any(each.gaps for each in firsts) and any(source.context for each in firsts for source in each.sources)
