@@ -18,13 +18,11 @@ parser.add_argument("--model", default=SMALL_MODEL)
 parser.add_argument("--store", type=Path, help="keep the store here, so that a second run need not index")
 parser.add_argument("--questions", type=int, default=8)
 parser.add_argument("--tokens", type=int, default=2000, help="of passages in a prompt")
-parser.add_argument("--prefix-cache", action="store_true", help="leave it on, as a server has it by default")
 arguments = parser.parse_args()
 
 try:
     with progress():
-        sizes = arguments.questions, arguments.tokens
-        for line in compare(arguments.folder, arguments.model, arguments.store, *sizes, arguments.prefix_cache):
+        for line in compare(arguments.folder, arguments.model, arguments.store, arguments.questions, arguments.tokens):
             show(line)
 except JblendError as error:
     raise SystemExit(error) from None

@@ -11,7 +11,7 @@ from jblend.hooks import Place, Transform
 from jblend.selectors.features import features, place_weights
 from jblend.text.prompt import TokenIds, TokenPrompt
 
-MAX_MAP_RANK = 16  # that calibration gives a `KVMap`; more would cost the first token over 3%
+MAX_MAP_RANK = 16  # that calibration gives a `KVMap`; each placement pays for it, and more gains little
 # A chunk goes on from the one before it in the prompt if it was encoded behind that one's last tokens.
 COMPARED_TOKENS = 8
 MAX_SEAM_TOKENS = 16  # between the two: a label, or the ragged edges of text that was found

@@ -110,7 +110,7 @@ def _read_learned(path: Path, table: dict[str, Any], config: ModelConfig) -> Lea
     }
     has_map = not arrays.keys().isdisjoint(KVMap._fields)
     if has_map:
-        rank = next(iter(np.shape(arrays.get("down"))[2:]), 0) or MAX_MAP_RANK
+        rank = arrays["down"].shape[2] if "down" in arrays and arrays["down"].ndim > 2 else MAX_MAP_RANK
         shapes |= dict.fromkeys(KVMap._fields, (config.layers, PLACE_COUNT, rank, 2, config.kv_heads, config.head_dim))
     for name, shape in shapes.items():
         if name not in arrays or arrays[name].shape != shape or not np.isfinite(arrays[name]).all():

@@ -1,15 +1,14 @@
 """The measurements behind docs/frameworks.md: the examples' own pipelines, against real servers.
 
-With the prefix cache off, each question is asked twice: first to compile and to load its KV, and then timed.
-With it on, the second time would be a prefix hit. So the servers compile as they start, and those that blend load the
-KV for a question that ends otherwise.
+The prefix cache is off in every server, so that no prompt gains from an earlier one. Each question is asked twice:
+first to compile, and then against the clock.
 """
 
 import runpy
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
@@ -26,7 +25,7 @@ from scripts.benchmarks.server_process import Server, launched
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 BASELINE = "detection off"
-WITHOUT_PREFIX_CACHE = ["--no-warmup", "--set", "prefix_cache=false"]
+COMMON_FLAGS = ["--no-warmup", "--set", "prefix_cache=false"]
 SERVER_FLAGS = {
     BASELINE: [],
     "detection on, KV in memory": ["--detect-documents"],
@@ -74,12 +73,9 @@ def llamaindex_pipeline(folder: Path, top: int) -> Pipeline:
 FRAMEWORKS = {"LangChain": langchain_pipeline, "LlamaIndex": llamaindex_pipeline}
 
 
-def compare(
-    folder: Path, model: str, store: Path | None, question_count: int, passage_tokens: int, prefix_cache: bool = False
-) -> Iterator[str]:
+def compare(folder: Path, model: str, store: Path | None, question_count: int, passage_tokens: int) -> Iterator[str]:
     """Index the folder, and yield lines on each framework against each of `SERVER_FLAGS`."""
     questions = make_questions(folder, errors.require_int("--questions", question_count, 1))
-    common_flags = [] if prefix_cache else WITHOUT_PREFIX_CACHE
     tokenizer = Tokenizer(Checkpoint.open(model).folder)
     pipelines = {}
     retrieved_tokens = {}
@@ -96,13 +92,13 @@ def compare(
         store = store or Path(scratch, "store")
         _index(folder, model, store)
         servers = {
-            label: stack.enter_context(launched(model, "--store", store, *common_flags, *flags))
+            label: stack.enter_context(launched(model, "--store", store, *COMMON_FLAGS, *flags))
             for label, flags in SERVER_FLAGS.items()
         }
         for server in servers.values():
             server.wait_until_ready()
         for name, pipeline in pipelines.items():
-            results = _measure(servers, pipeline, questions, prefix_cache)
+            results = _measure(servers, pipeline, questions)
             for label, result in results.items():
                 yield (
                     f"{name}, {label}: {result.found_tokens / retrieved_tokens[name]:.1%} of the retrieved tokens "
@@ -133,31 +129,26 @@ def _index(folder: Path, model: str, store: Path) -> None:
         raise JblendError(f"{folder} could not be indexed")
 
 
-def _measure(
-    servers: dict[str, Server], pipeline: Pipeline, questions: list[str], prefix_cache: bool
-) -> dict[str, Measurement]:
+def _measure(servers: dict[str, Server], pipeline: Pipeline, questions: list[str]) -> dict[str, Measurement]:
     """Have the servers take turns at each question, so that a change in the machine's speed hits all alike."""
     clients = {
         label: pipeline.connect(server.url, server.call("/v1/models")[1]["data"][0]["id"])
         for label, server in servers.items()
     }
 
-    def ask_all(labels: Iterable[str], questions: list[str]) -> dict[str, list[float]]:
+    def ask_all() -> dict[str, list[float]]:
         seconds = defaultdict(list)
-        for question, label in product(questions, labels):
+        for question, label in product(questions, servers):
             started = perf_counter()
             clients[label](question)
             seconds[label].append(perf_counter() - started)
         return seconds
 
     at_start = {label: server.metrics() for label, server in servers.items()}
-    if prefix_cache:
-        ask_all([label for label in servers if label != BASELINE], [f"{question}?" for question in questions])
-    else:
-        ask_all(servers, questions)
+    ask_all()
     after_warmup = {label: server.metrics() for label, server in servers.items()}
     measurements = {}
-    for label, seconds in ask_all(servers, questions).items():
+    for label, seconds in ask_all().items():
         at_end = servers[label].metrics()
         if at_end["completed_total"] - after_warmup[label]["completed_total"] > len(questions):
             raise JblendError("a question took several requests, as its passages did not fit in one; lower --tokens")

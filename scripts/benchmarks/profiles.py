@@ -42,7 +42,7 @@ def compare(model: str, profile: Path, task: Task, ratios: Sequence[float], time
         if index < timed:
             requests = [each.make_request(prompt, Sampling(1), Calibrated(TIMED_RATIO)) for each in processors] * 4
             ttfts = [engine.run_requests([request])[0].result().ttft for request in requests]
-            seconds.append(np.reshape(ttfts, (-1, 2)).min(0))
+            seconds.append(np.array(ttfts).reshape(-1, 2).min(0))
 
     for ratio, (before, after) in zip(ratios, np.reshape(kls, (len(kls), -1, 2)).transpose(1, 2, 0), strict=True):
         times = Bootstrap(len(kls)).quotient(after, before)
