@@ -1,6 +1,8 @@
 """The budget, the top-k, the profiles and the content keys."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -55,6 +57,19 @@ def test_a_profile_is_matched_by_the_config():
     smol = ModelConfig.parse(shape | {"model_type": "llama", "num_hidden_layers": 32, "rope_theta": 1e5})
     assert shipped_profile(smol) == Profile((20, 23, 17))  # other weights get nothing learned
     assert shipped_profile(replace(smol, layers=4)) == Profile((0, 1, 2, 3))
+
+
+@pytest.mark.parametrize("name", ["smollm2-135m", "smollm2-360m", "smollm2-1.7b", "granite-3.1-1b-a400m"])
+def test_a_shipped_profile_opens_whole_for_its_own_weights(name):
+    table = json.loads((Path(__file__).parents[1] / f"jblend/profiles/{name}.json").read_text())
+    fields = {"layers": "num_hidden_layers", "hidden": "hidden_size", "intermediate": "intermediate_size"}
+    fields |= {"heads": "num_attention_heads", "kv_heads": "num_key_value_heads", "vocabulary": "vocab_size"}
+    sizes = {fields.get(field, field): value for field, value in table["matches"].items()}
+    learned = shipped_profile(
+        ModelConfig.parse(sizes | {"model_type": "llama"}), bytes.fromhex(table["learned"]["weights"])
+    ).learned
+    assert list(learned.layers) == table["learned"]["layers"]
+    assert (learned.kv_map is not None) == (table["version"] == 2)
 
 
 def test_everything_that_shapes_kv_changes_the_key():
