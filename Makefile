@@ -14,7 +14,7 @@ NATIVE = $(wildcard pallas_kernels/cpu/*.cc pallas_kernels/cpu/*.h) pallas_kerne
 # The tests start many processes, each of which would otherwise compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint sanitize kernels
+.PHONY: demo test lint docs tutorials figures sanitize kernels
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/jblend demo
@@ -27,6 +27,20 @@ lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+# Any warning fails it, such as one of a broken link.
+docs: $(VENV)/.installed-docs
+	$(VENV)/bin/sphinx-build --quiet --fail-on-warning --fresh-env --doctree-dir build/doctrees docs build/docs
+	@echo "Open build/docs/index.html"
+
+# Runs the notebooks on the real model, and saves their outputs in them.
+tutorials: $(VENV)/.installed-dev
+	PATH="$(abspath $(VENV))/bin:$$PATH" HF_HUB_DISABLE_PROGRESS_BARS=1 PYTHONWARNINGS=ignore:IProgress \
+		jupyter execute --inplace docs/tutorials/*.ipynb
+
+# Measures every speed figure, and rewrites the docs' tables.
+figures: $(VENV)/.installed-dev
+	$(VENV)/bin/python scripts/speed_figures.py
 
 # The native kernels' tests under AddressSanitizer. It needs Linux, GCC and cmake.
 # Python is not built with the sanitizer, so its runtime must be loaded first, and C++'s for it to see exceptions.
@@ -50,6 +64,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt $(NATIVE)
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(PIP) --editable '.[dev]'
+	@touch $@ $(VENV)/.installed-docs
+
+$(VENV)/.installed-docs: $(VENV)/.installed
+	$(PIP) --editable '.[docs]'
 	@touch $@
 
 # The CUDA plugin and ptxas, without the gigabytes of libraries that only a card would use.

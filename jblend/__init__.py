@@ -8,6 +8,7 @@ from jblend.messages.completion import Answer, Blend, Completion, Usage
 from jblend.messages.request import Sampling
 from jblend.text.chat import ChatPrompt
 from jblend.text.prompt import Prompt, TokenPrompt
+from jblend.text.sample import documents as sample_documents
 from jblend.text.tool_calls import ToolCall
 
 __all__ = [
@@ -31,5 +32,6 @@ __all__ = [
     "ToolCall",
     "Transform",
     "Usage",
+    "sample_documents",
     "selectors",
 ]

@@ -1,114 +1,18 @@
-"""Time the finding of indexed text in a prompt, and measure its memory. It needs no model, and encodes nothing.
-
-The corpus is token ids drawn from a Zipf distribution, and each document ends in the same boilerplate. The index is
-written as `jblend index` writes it, a batch at a time, and a fresh process then searches it.
-"""
+"""Time the finding of indexed text in a prompt, and measure its memory. It needs no model."""
 
 import argparse
-import resource
-import statistics
-import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
-from time import perf_counter, process_time
+import sys
+from pathlib import Path
 
-import numpy as np
+# The checkout's root, for `scripts.benchmarks`. It goes last, so that an installed jblend keeps its built kernels.
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
-from jblend.store import upkeep
-from jblend.store.folder import Folder
-from jblend.store.segment import IndexEntry
-from jblend.store.watching import IndexWatcher
+from scripts.benchmarks import finding
 
-TOKENIZER_HASH = "0" * 32
-VOCABULARY = 128_000
-CHUNK_TOKENS = 512
-DOCUMENT_TOKENS = 4 * CHUNK_TOKENS
-BOILERPLATE_TOKENS = 64
-PASSAGE_TOKENS = 250  # about 1,000 characters
-BATCH_DOCUMENTS = 32
-PROMPTS = 50
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--indexed-tokens", type=int, default=finding.INDEXED_TOKENS)
+parser.add_argument("--prompt-tokens", type=int, default=finding.PROMPT_TOKENS)
 
-
-def document_ids(number: int) -> list[int]:
-    """Return a document's ids. The first repeats one token, which is the worst case."""
-    if number == 0:
-        return [7] * DOCUMENT_TOKENS
-    body = np.random.default_rng(number).zipf(1.2, DOCUMENT_TOKENS - BOILERPLATE_TOKENS) % VOCABULARY
-    return [*body.tolist(), *range(BOILERPLATE_TOKENS)]
-
-
-def write_index(store: str, documents: int) -> None:
-    folder = Folder.open(store)
-    index = IndexWatcher(folder, TOKENIZER_HASH, deadline=60).index("")
-    seconds = 0.0
-    for first in range(0, documents, BATCH_DOCUMENTS):
-        entries = []
-        for number in range(first, min(first + BATCH_DOCUMENTS, documents)):
-            ids = document_ids(number)
-            chunks = [tuple(ids[start : start + CHUNK_TOKENS]) for start in range(0, len(ids), CHUNK_TOKENS)]
-            entries.append(IndexEntry.of_chunks(number.to_bytes(32), False, 0, 512, chunks))
-        started = perf_counter()
-        index.add(entries)
-        seconds += perf_counter() - started
-    megabytes = upkeep.stats(folder).index_bytes / 1e6
-    print(f"index: {megabytes:.0f} MB in {len(index.read().segments)} segments, written in {seconds:.1f} s")
-
-
-def make_prompt(random: np.random.Generator, documents: int, tokens: int) -> tuple[int, ...]:
-    """Join passages that are cut anywhere, each behind a label."""
-    ids: list[int] = []
-    while len(ids) < tokens:
-        start = random.integers(DOCUMENT_TOKENS - PASSAGE_TOKENS + 1)
-        ids += random.integers(VOCABULARY, size=4).tolist()
-        ids += document_ids(int(random.integers(1, documents)))[start : start + PASSAGE_TOKENS]
-    return tuple(ids[:tokens])
-
-
-def search(store: str, documents: int, prompt_tokens: int) -> None:
-    random = np.random.default_rng(0)
-    cases = {
-        "passages": [make_prompt(random, documents, prompt_tokens) for _ in range(PROMPTS)],
-        "no indexed text": [tuple(random.integers(VOCABULARY, size=prompt_tokens).tolist()) for _ in range(PROMPTS)],
-        "one token repeated": [(7,) * prompt_tokens] * PROMPTS,
-    }
-    peak_before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    watcher = IndexWatcher(Folder.open(store), TOKENIZER_HASH, deadline=60)
-    started = perf_counter()
-    watcher.find(cases["passages"][0], "")
-    print(f"the first search, which reads the index: {1000 * (perf_counter() - started):.0f} ms")
-    for name, prompts in cases.items():
-        times = []
-        tokens = 0
-        processor_seconds = process_time()
-        for prompt in prompts:
-            started = perf_counter()
-            found = watcher.find(prompt, "")
-            times.append(1000 * (perf_counter() - started))
-            tokens += sum(each.stop - each.start for each in found)
-        processor_seconds = process_time() - processor_seconds
-        print(
-            f"{name}: median {statistics.median(times):.1f} ms, longest {max(times):.1f} ms, "
-            f"{1000 * processor_seconds / PROMPTS:.1f} ms of CPU each, {tokens / (PROMPTS * prompt_tokens):.1%} found"
-        )
-    added = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_before
-    print(f"peak memory added: {added * 1024 / 1e6:.0f} MB")  # Linux counts in KiB
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--indexed-tokens", type=int, default=10_000_000)
-    parser.add_argument("--prompt-tokens", type=int, default=10_000)
-    options = parser.parse_args()
-    documents = max(-(-options.indexed_tokens // DOCUMENT_TOKENS), 2)
-    print(f"a prompt of {options.prompt_tokens:,} tokens, over {documents * DOCUMENT_TOKENS:,} indexed")
-    # Each job has a process of its own, so that the search's peak of memory is not hidden under the writer's.
-    with (
-        tempfile.TemporaryDirectory() as store,
-        ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as processes,
-    ):
-        processes.submit(write_index, store, documents).result()
-        processes.submit(search, store, documents, options.prompt_tokens).result()
-
-
-if __name__ == "__main__":
-    main()
+if __name__ == "__main__":  # it starts processes, which import this file
+    arguments = parser.parse_args()
+    print(*finding.measure(arguments.indexed_tokens, arguments.prompt_tokens), sep="\n")

@@ -1,102 +1,18 @@
 """Time one step of training a LoRA adapter through `jblend.ops`, beside the same step in transformers with peft."""
 
 import argparse
-import resource
-from collections.abc import Callable
-from time import perf_counter
+import sys
+from pathlib import Path
 
-import jax
-import numpy as np
-import optax
+# The checkout's root, for `scripts.benchmarks`. It goes last, so that an installed jblend keeps its built kernels.
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
-from jblend import ops
 from jblend.cli.options import SMALL_MODEL
-from jblend.diagnostics import speed
+from scripts.benchmarks import training
 
-CONTEXT_TOKENS = 700
-TARGET_TOKENS = 32  # the last ones, which the loss is over
-RANK = 8
-LEARNING_RATE = 1e-4
-PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default=SMALL_MODEL)
+parser.add_argument("--repeats", type=int, default=3)
+arguments = parser.parse_args()
 
-
-def our_step(name: str, ids: np.ndarray) -> Callable[[], float]:
-    """Return a function that takes a step of Adam on the next-token loss, and returns the loss."""
-    model = ops.load(name)
-    layers = model.config.layers
-    shapes = {
-        key.partition(".")[2]: shape for parts in model.config.projections.values() for key, shape in parts.items()
-    }
-    random = np.random.default_rng(0)
-    adapter = {}
-    for projection in PROJECTIONS:
-        outputs, inputs = shapes[projection]
-        a = random.normal(0, inputs**-0.5, (layers, RANK, inputs)).astype(np.float32)
-        adapter[projection] = (a, np.zeros((layers, outputs, RANK), np.float32))
-    optimizer = optax.adam(LEARNING_RATE)
-    state = (adapter, optimizer.init(adapter))
-
-    def loss(adapter: dict, model: object) -> jax.Array:
-        hidden, _ = ops.prefill(model, ids[:-1], adapter=adapter)
-        logits = ops.logits(model, hidden[-TARGET_TOKENS:])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, ids[-TARGET_TOKENS:]).mean()
-
-    @jax.jit
-    def update(state: tuple, model: object) -> tuple[tuple, jax.Array]:
-        adapter, moments = state
-        value, gradient = jax.value_and_grad(loss)(adapter, model)
-        updates, moments = optimizer.update(gradient, moments)
-        return (optax.apply_updates(adapter, updates), moments), value
-
-    def step() -> float:
-        nonlocal state
-        state, value = jax.block_until_ready(update(state, model))
-        return float(value)
-
-    return step
-
-
-def peers_step(name: str, ids: np.ndarray) -> Callable[[], float]:
-    """Return the same for transformers with peft, which keeps its activations and so computes nothing twice."""
-    import torch
-    from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM
-
-    base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    model = get_peft_model(base, LoraConfig(r=RANK, lora_alpha=RANK, target_modules=list(PROJECTIONS)))
-    optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], LEARNING_RATE)
-    tokens = torch.tensor(ids)
-
-    def step() -> float:
-        logits = model(tokens[None, :-1], logits_to_keep=TARGET_TOKENS, use_cache=False).logits[0]
-        loss = torch.nn.functional.cross_entropy(logits, tokens[-TARGET_TOKENS:])
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        return loss.item()
-
-    return step
-
-
-def timed(step: Callable[[], float]) -> Callable[[], speed.Timing]:
-    def run() -> speed.Timing:
-        started = perf_counter()
-        step()
-        return {"seconds": perf_counter() - started}
-
-    return run
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMALL_MODEL)
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
-    token_ids = np.random.default_rng(0).integers(1000, 9000, CONTEXT_TOKENS + 1)
-    ours = our_step(arguments.model, token_ids)
-    first_loss = ours()
-    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6  # before the peer has loaded
-    theirs = peers_step(arguments.model, token_ids)
-    print(f"first loss: {first_loss:.4f}, and the peer's {theirs():.4f}; our peak resident memory {peak_gb:.1f} GB")
-    for name, timing in speed.time_in_turns({"jblend": timed(ours), "peft": timed(theirs)}, arguments.repeats).items():
-        print(f"{name}: {timing['seconds']:.2f} s")
+print(*training.measure(arguments.model, arguments.repeats), sep="\n")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import typer
 
+import jblend as jblend_package
 from jblend import JblendError
 from jblend.cli.main import app
 from tests import tiny
@@ -16,8 +17,9 @@ from tests.cli.test_generate import TINY
 from tests.learn.test_calibration import passages
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 ENGINE = {name: value for name, value in tiny.SETTINGS.items() if name != "preamble"}
+SMALL_SWEEP = '"models": ', f'"engine": {ENGINE}, "preambles": ["none"], "models": '
 SMALLER = {
     "configs/simulate-8b-h100.toml": [("requests = 300", "requests = 4"), (r"rates = .*", "rates = [1, 40]")],
     "configs/eval-quick.toml": [
@@ -41,10 +43,22 @@ def run_examples(page, folder, *changes, **given):
     return names
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/batching.md", "docs/decoding.md", "docs/store.md"])
+@pytest.mark.parametrize("page", ["api", "batching", "decoding", "store", "detection", "guides/ratio"])
 def test_the_engine_examples_blend(page, folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert run_examples(page, folder)["done"].usage.recomputed > 0
+    assert run_examples(f"docs/{page}.md", folder)["done"].usage.recomputed > 0
+
+
+def test_the_readme_blends_and_sweeps_its_selector(folder):
+    printed = []
+    names = run_examples("README.md", folder, SMALL_SWEEP, print=lambda *values: printed.append(values))
+    assert names["done"].usage.recomputed > 0 and "EarlyAttention" in printed[-1][0]
+
+
+def test_the_second_request_of_the_usage_guide_encodes_nothing(folder):
+    short = "jblend.sample_documents()[:2]", "[text[:50] for text in jblend.sample_documents()[:2]]"
+    usage = run_examples("docs/guides/no_reuse.md", folder, short)["done"].usage
+    assert usage.encoded == 0 < usage.recomputed < usage.reused
 
 
 def test_the_examples_of_json_and_tools_give_an_hour_and_a_call(folder):
@@ -61,15 +75,14 @@ def test_the_follow_up_in_the_example_starts_from_the_blended_pages(folder):
 
 def test_the_sweep_example_measures_each_method(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    small = '"models": ', f'"engine": {ENGINE}, "preambles": ["none"], "models": '
-    rows = run_examples("docs/evaluation.md", folder, small)["rows"]
+    rows = run_examples("docs/evaluation.md", folder, SMALL_SWEEP)["rows"]
+    assert run_examples("docs/reports.md", folder, rows=rows)["figure"].axes and Path("paper/report.md").exists()
     assert [each["kl"] > 0 for each in rows[0]["results"]] == [False, True, True, True, True]
 
 
 def test_the_hook_examples_are_swept_and_report_what_they_really_compute(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    small = '"models": ', f'"engine": {ENGINE}, "preambles": ["none"], "models": '
-    names = run_examples("docs/hooks.md", folder, small)
+    names = run_examples("docs/hooks.md", folder, SMALL_SWEEP)
     (row, _) = names["evaluate"](names["sweep"] | {"selectors": [names["ScaleKeys"](0.9)]}, "rows.jsonl")
     full, scaled, plain = row["results"]
     assert (scaled["selector"], scaled["ratio"], scaled["compute_share"]) == ("ScaleKeys", 0, plain["compute_share"])
@@ -81,8 +94,7 @@ def test_the_hook_examples_are_swept_and_report_what_they_really_compute(folder,
 
 
 def test_the_task_example_asks_its_rows(folder):
-    small = '"models": ', f'"engine": {ENGINE}, "preambles": ["none"], "models": '
-    (row,) = run_examples("docs/tasks.md", folder, small)["results"]
+    (row,) = run_examples("docs/tasks.md", folder, SMALL_SWEEP)["results"]
     assert (row["task"], row["answers"], row["results"][0]["error"]) == ("rows", ["noon"], None)
 
 
@@ -123,6 +135,11 @@ def run_commands(jblend, folder, tmp_path, monkeypatch):
     Path("notes.txt").write_text("The ferry leaves at noon, and the bakery opens at six. " * 2)
     Path("more.md").write_text("\n\n".join(passages(40)))
     Path("requests.jsonl").write_text(re.search(r"```json\n(.*?)```", (ROOT / "docs/cli.md").read_text(), re.S)[1])
+    guide = (ROOT / "docs/guides/ratio.md").read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(folder))
+    questions, sweep = re.findall(r"```(?:json|toml)\n(.*?)```", guide, re.S)
+    Path("questions.jsonl").write_text(questions.strip())
+    engine = "\n".join(f"{name} = {value}" for name, value in ENGINE.items())
+    Path("ratios.toml").write_text(f'preambles = ["none"]\ntimed = 0\n{sweep}\nmax_tokens = 2\n[engine]\n{engine}')
     shutil.copytree(ROOT / "configs", "configs")
     for name, changes in SMALLER.items():
         text = Path(name).read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(folder))
@@ -142,17 +159,18 @@ def run_commands(jblend, folder, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("page", "written"),
+    ("pages", "written"),
     [
         ("cli.md", ["answers.jsonl", "trace.json"]),
         ("store.md", ["store"]),
         ("calibration.md", ["mine.json"]),
-        ("evaluation.md", ["eval-quick.jsonl", "eval-quick-report", "explain.html"]),
+        ("evaluation.md reports.md", ["eval-quick.jsonl", "eval-quick-report", "explain.html"]),
+        ("guides/ratio.md", ["ratios-report/report.md"]),
         ("simulation.md", ["simulate-8b-h100.png"]),
     ],
 )
-def test_the_commands_run_and_write_what_they_say(run_commands, page, written):
-    assert run_commands(page).strip()
+def test_the_commands_run_and_write_what_they_say(run_commands, pages, written):
+    assert all(run_commands(page).strip() for page in pages.split())
     assert [name for name in written if not Path(name).exists()] == []
 
 
@@ -162,3 +180,15 @@ def test_every_link_leads_to_a_file_and_a_heading():
         for path, heading in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             assert (target := page.parent / path if path else page).exists(), (page, path)
             assert not heading or heading in map(anchor, re.findall(r"^#+ (.*)", target.read_text(), re.M)), page
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\((docs/[^)#]*)", (ROOT / "README.md").read_text()))
+    pages = [*ROOT.glob("docs/**/*.md"), *ROOT.glob("docs/tutorials/*.ipynb")]
+    assert {str(page.relative_to(ROOT)) for page in pages} - linked == {"docs/index.md"}
+
+
+def test_the_api_reference_has_every_public_name():
+    reference = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.rst"))
+    listed = set(re.findall(r"auto\w+:: (?:jblend\.)?(\w+)", reference))
+    assert {*jblend_package.__all__, "ops", "methods", "learn", "evaluation"} - listed == set()

@@ -294,7 +294,7 @@ class Engine:
             paths: A file or a folder, or a list of them.
             adapter: The LoRA adapter that prompts over these documents will use.
             options: `chunk_tokens`, `link_tokens`, `digests`, `shard`, `dry_run`, `text_column`, `id_column`,
-                `encoding` and `cache_salt`. docs/store.md describes them.
+                `encoding` and `cache_salt`. docs/indexing.md describes them.
 
         Returns:
             The counts of documents, chunks, tokens and bytes.

@@ -1,4 +1,4 @@
-"""Read and append a sweep's results: JSON Lines, which are only ever added to. docs/evaluation.md has the format."""
+"""Read and append a sweep's results: JSON Lines, which are only ever added to. docs/formats.md has the format."""
 
 import fcntl
 import json

@@ -93,7 +93,7 @@ def train(
         encoder: Where training starts. Or a function that makes that from the model as `ops.load` returns it,
             such as `methods.KVPacket.untrained`.
         texts: Strings, which are split at blank lines, and dicts of `text` and its `questions`.
-            Or the `Path`s of text files and task files. The model writes any questions that are missing.
+            Or the `Path` objects of text files and task files. The model writes any questions that are missing.
         steps: How many updates Adam makes.
         batch_size: The contexts in one step. Each has four questions.
         learning_rate: That of the first step. It falls linearly to 0.

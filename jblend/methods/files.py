@@ -1,4 +1,4 @@
-"""Trained encoders on disk. docs/training.md has the format."""
+"""Trained encoders on disk. docs/formats.md has the format."""
 
 import json
 import os

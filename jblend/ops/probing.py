@@ -80,7 +80,7 @@ def importance(
             [len(layers), tokens, heads], and not negative. Zero leaves a query out.
 
     Returns:
-        [runs, positions]: the softmax probabilities, averaged over layers, heads and each run's queries.
+        The softmax probabilities, [runs, positions], averaged over layers, heads and each run's queries.
     """
     if len(queries) != len(layers):
         raise JblendError(f"the queries are of {len(queries)} layers, and {len(layers)} are named")

@@ -1,4 +1,4 @@
-"""Profiles on disk: NAME.json, and NAME.safetensors beside it if anything was learned. See docs/calibration.md."""
+"""Profiles on disk: NAME.json, and NAME.safetensors beside it if anything was learned. See docs/formats.md."""
 
 import hashlib
 import json

@@ -22,7 +22,7 @@ BodyBytes = Annotated[int, Field(ge=1), BeforeValidator(lambda size: byte_count(
 
 
 class ServerOptions(Schema):
-    """The fields of a server's config file. docs/serving.md describes them."""
+    """The fields of a server's config file. docs/http.md describes them."""
 
     name: str  # what requests give as `model`
     selector: str = "default"

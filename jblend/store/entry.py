@@ -1,4 +1,4 @@
-"""Write and read one chunk's file, in version 1 of the format that docs/store.md describes.
+"""Write and read one chunk's file, in version 1 of the format that docs/formats.md describes.
 
 safetensors writes it. It is read here, since that library cannot read byte ranges from a URL.
 """

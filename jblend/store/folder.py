@@ -1,4 +1,4 @@
-"""Open a store's folder, and read and write its settings and its chunk files. docs/store.md has the layout."""
+"""Open a store's folder, and read and write its settings and its chunk files. docs/formats.md has the layout."""
 
 import json
 import re

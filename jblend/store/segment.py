@@ -1,6 +1,6 @@
 """One file of the text index: the token ids of some documents, and the hashes of windows of those ids.
 
-A segment never changes. docs/store.md describes version 1 of its format.
+A segment never changes. docs/formats.md describes version 1 of its format.
 """
 
 import json

@@ -13,5 +13,8 @@ QUESTIONS = (
 
 
 def documents() -> list[str]:
-    """Return ten documents of about 200 tokens, each a title line and a paragraph."""
+    """Return ten documents of about 200 tokens, each a title line and a paragraph.
+
+    They describe an invented island, so a model can answer about it only by reading them.
+    """
     return Path(__file__).with_name("orrowmere.txt").read_text(encoding="utf-8").strip().split("\n\n")

@@ -65,9 +65,9 @@ def scheduler(model: str) -> Iterator[str]:
     """Time a whole `step`, selectors included, less the back end's `run`. About one 2,048-token blend starts a step."""
     cases = {
         "256 running": SchedulerCase(),
-        "and 10,000 waiting": SchedulerCase(waiting=10_000),
-        "a pool ten times larger": SchedulerCase(pages=400_000),
-        "256 running, with the ledger on": SchedulerCase(ledger=True),
+        "256 running and 10,000 waiting": SchedulerCase(waiting=10_000),
+        "256 running in a pool ten times larger": SchedulerCase(pages=400_000),
+        "256 running and the CPU's caches cold": SchedulerCase(ledger=True),
     }
     with ExitStack() as stack:  # a process each, so that no case's objects crowd another's heap
         processes = {name: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for name in cases}
@@ -78,10 +78,9 @@ def scheduler(model: str) -> Iterator[str]:
     for name in cases:
         steps = [step for one_round in rounds[4:] for step in one_round[name]]  # the first rounds fill the batch
         times = [step.milliseconds for step in steps]
-        yield (
-            f"{name}: mean {mean(times):.2f} ms, median {median(times):.2f}, 90th percentile "
-            f"{quantiles(times, n=10)[-1]:.2f}; {mean(step.requests for step in steps):.0f} requests in a step"
-        )
+        result = f"mean {mean(times):.2f} ms, 90th percentile {quantiles(times, n=10)[-1]:.2f}"
+        batch = mean(step.requests for step in steps)
+        yield f"the scheduler's part of a step, {name}: {result}; {batch:.0f} requests in a step"
 
 
 def _next_100_steps(model: str, case: SchedulerCase) -> list[TimedStep]:
@@ -146,7 +145,8 @@ def host(model: str) -> Iterator[str]:
             times.append((thread_time() - started) * 1e3)
         engine.run()
         decodes = times[20:]  # the first steps prefill and compile
-        yield f"{name}: median {median(decodes):.2f} ms, 90th percentile {quantiles(decodes, n=10)[-1]:.2f}"
+        result = f"median {median(decodes):.2f} ms, 90th percentile {quantiles(decodes, n=10)[-1]:.2f}"
+        yield f"the host's part of a GPU's decode step of 64, {name}: {result}"
 
 
 def memory(model: str) -> Iterator[str]:
@@ -186,7 +186,8 @@ def decode(model: str) -> Iterator[str]:
     timings = speed.time_in_turns({"alone": lambda: run(1), "batched": lambda: run(16)}, repeats=3)
     alone = timings["alone"]["rate"]
     batched = timings["batched"]["rate"]
-    yield f"tokens a second: {alone:.1f} one at a time, {batched:.1f} with 16 at once; {batched / alone:.2f} times"
+    result = f"{alone:.1f} tokens/s one at a time, {batched:.1f} all at once; {batched / alone:.1f} times"
+    yield f"decoding 16 short prompts: {result}"
 
 
 def throughput(model: str) -> Iterator[str]:
@@ -196,8 +197,9 @@ def throughput(model: str) -> Iterator[str]:
     cases = speed.throughput_cases(engine, speed.Workload(decode_tokens=8), requests=8)
     full, blend = speed.time_in_turns(cases, repeats=2).values()
     yield (
-        f"requests a second: {full['rate']:.3f} by full prefill ({full['prefix_hit']:.0f} tokens of each from the "
-        f"prefix cache), {blend['rate']:.3f} by blending; {blend['rate'] / full['rate']:.2f} times"
+        f"8 prompts at once, with answers of 8 tokens: {full['rate']:.2f} requests/s by full prefill "
+        f"({full['prefix_hit']:.0f} tokens of each from the prefix cache), {blend['rate']:.2f} by blending; "
+        f"{blend['rate'] / full['rate']:.1f} times"
     )
 
 
@@ -221,8 +223,8 @@ def stall(model: str) -> Iterator[str]:
 
     selectors = {"full prefill": FullPrefill(), "default": DEFAULT_SELECTOR, "QCFuse": QCFuse()}
     timings = speed.time_in_turns({name: partial(run, selector) for name, selector in selectors.items()}, repeats=2)
-    for name, timing in timings.items():
-        yield f"{name}: {timing['wait']:.2f} s, {timing['wait'] / timings['full prefill']['wait']:.2f} times"
+    waits = ", ".join(f"{timing['wait']:.2f} s by {name}" for name, timing in timings.items())
+    yield f"an answer's longest wait while another request brings a new document of 2,048 tokens: {waits}"
 
 
 def simulator(model: str) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The measurements behind docs/frameworks.md: the examples' own pipelines, against real servers.
+"""Time the examples' own LangChain and LlamaIndex pipelines against real servers.
 
 The prefix cache is off in every server, so that no prompt gains from an earlier one. Each question is asked twice:
 first to compile, and then against the clock.
@@ -101,9 +101,9 @@ def compare(folder: Path, model: str, store: Path | None, question_count: int, p
             results = _measure(servers, pipeline, questions)
             for label, result in results.items():
                 yield (
-                    f"{name}, {label}: {result.found_tokens / retrieved_tokens[name]:.1%} of the retrieved tokens "
-                    f"found, {result.encoded_tokens:,.0f} encoded, first token in {result.seconds * 1000:,.0f} ms "
-                    f"({results[BASELINE].seconds / result.seconds:.2f}x)"
+                    f"{name}, {label}: {result.seconds:.2f} s ({results[BASELINE].seconds / result.seconds:.1f}x), "
+                    f"with {result.found_tokens / retrieved_tokens[name]:.0%} of the retrieved tokens found "
+                    f"and {result.encoded_tokens:,.0f} encoded"
                 )
 
 

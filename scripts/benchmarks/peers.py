@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import repeat
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from rich.console import RenderableType
@@ -25,10 +25,41 @@ from scripts.benchmarks.ceilings import ceiling_case
 CEILING = "ceiling"
 
 
+class Comparison(NamedTuple):
+    """What one run measured. Both kinds of timing are by the case's name."""
+
+    engine: str  # as it prints
+    ours: dict[str, Timing]  # full prefill and the blends, in float32
+    others: dict[str, Timing]  # the peers, the ceiling, and jblend in other types
+    weight_bytes: int
+    logprob_gap: float  # the largest difference from transformers in float32
+
+
+def usable_cores() -> int:
+    """Return how many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def compare(
     model: str, workload: Workload, repeats: int, half_dtypes: Sequence[str], llama_server: str | None, compiled: bool
 ) -> Iterator[RenderableType]:
-    """Time every engine in float32 and in `half_dtypes`, and yield the report's lines and tables.
+    """Run `measure`, and yield the report's lines and tables."""
+    run = measure(model, workload, repeats, half_dtypes, llama_server, compiled)
+    ceiling = run.others[CEILING]
+    gap = f"log-probabilities within {run.logprob_gap:.1e} of transformers' in float32"
+    yield f"{model}: {run.engine}; {workload.prompt_tokens:,} prompt tokens, {usable_cores()} threads"
+    yield f"weights: {run.weight_bytes / 1e6:,.0f} MB; {gap}"
+    yield f"ceilings in float32: {ceiling['flops'] / 1e9:.0f} GFLOP/s, {ceiling['bandwidth'] / 1e9:.1f} GB/s\n"
+    yield rate_table({"jblend float32": run.ours[FULL_PREFILL]} | run.others, workload.prompt_tokens)
+    yield ""
+    yield speed.phase_table(run.ours)
+    yield from speedup_lines(run.ours, run.others)
+
+
+def measure(
+    model: str, workload: Workload, repeats: int, half_dtypes: Sequence[str], llama_server: str | None, compiled: bool
+) -> Comparison:
+    """Time every engine in float32 and in `half_dtypes`.
 
     `llama_server` is the path of llama.cpp's program, or None to leave it out. `compiled` adds `torch.compile`.
     """
@@ -37,7 +68,7 @@ def compare(
 
     if jax.default_backend() != "cpu":
         raise JblendError("this compares engines on a CPU; set JAX_PLATFORMS=cpu, or run scripts/gpu_check.py")
-    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = usable_cores()
     torch.set_num_threads(threads)
     engine = Engine.from_pretrained(model, dtype="float32", prefix_cache=False)
     checkpoint = Checkpoint.open(model)
@@ -69,17 +100,13 @@ def compare(
                 others[f"llama.cpp -fa {flash:d} {dtype}"] = llama_case(complete, engine, workload, time_prefill=flash)
         timings = speed.time_in_turns(others | ours, repeats)
 
-    our_timings = {name: timings[name] for name in ours}
-    other_timings = {name: timings[name] for name in others}
-    ceiling = timings[CEILING]
-    weight_bytes = sum(array.nbytes for array in jax.tree.leaves(weights))
-    yield f"{model}: {engine}; {tokens:,} prompt tokens, {threads} threads"
-    yield f"weights: {weight_bytes / 1e6:,.0f} MB; log-probabilities within {gap:.1e} of transformers' in float32"
-    yield f"ceilings in float32: {ceiling['flops'] / 1e9:.0f} GFLOP/s, {ceiling['bandwidth'] / 1e9:.1f} GB/s\n"
-    yield rate_table({"jblend float32": timings[FULL_PREFILL]} | other_timings, tokens)
-    yield ""
-    yield speed.phase_table(our_timings)
-    yield from speedup_lines(our_timings, other_timings)
+    return Comparison(
+        engine=repr(engine),
+        ours={name: timings[name] for name in ours},
+        others={name: timings[name] for name in others},
+        weight_bytes=sum(array.nbytes for array in jax.tree.leaves(weights)),
+        logprob_gap=gap,
+    )
 
 
 def rate_table(timings: Mapping[str, Timing], prompt_tokens: int) -> Table:

@@ -5,8 +5,8 @@ python -m scripts.benchmarks.quantized speed --llama llama-server
 """
 
 import argparse
-import os
 import shutil
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -46,9 +46,9 @@ def quality(model: str, text: str, tokens: int) -> None:
     )
 
 
-def side_by_side(model: str, workload: Workload, repeats: int, llama_server: str | None) -> None:
-    """Print tokens a second for int8, for 16-bit weights and for llama.cpp's Q8_0, which take turns."""
-    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def side_by_side(model: str, workload: Workload, repeats: int, llama_server: str | None) -> Iterator[str]:
+    """Yield tokens a second for int8, for 16-bit weights and for llama.cpp's Q8_0, which take turns."""
+    threads = peers.usable_cores()
     cases: dict[str, Case] = {}
     for weight_dtype in (None, "int8"):
         engine = Engine.from_pretrained(model, dtype="float32", weight_dtype=weight_dtype, prefix_cache=False)
@@ -60,10 +60,9 @@ def side_by_side(model: str, workload: Workload, repeats: int, llama_server: str
             case = peers.llama_case(stack.enter_context(server), engine, workload, time_prefill=False)
             cases[f"llama.cpp -fa {flash:d} Q8_0"] = case
         timings = speed.time_in_turns(cases, repeats)
-    print(f"{model}: {workload.prompt_tokens:,} prompt tokens, {threads} threads; tokens a second")
     for name, timing in timings.items():
-        prefill = f"prefill {workload.prompt_tokens / timing['first_token']:,.0f}" if "first_token" in timing else ""
-        print(f"{name:24} decode {1 / timing['decode']:6.1f}  {prefill}")
+        prefill = f", prefills {workload.prompt_tokens / timing['first_token']:,.0f}" if "first_token" in timing else ""
+        yield f"{name}: decodes {1 / timing['decode']:.1f} tokens/s{prefill}"
 
 
 if __name__ == "__main__":
@@ -80,4 +79,4 @@ if __name__ == "__main__":
         text = arguments.text.read_text() if arguments.text else "\n\n".join(sample.documents())
         quality(arguments.model, text, arguments.tokens)
     else:
-        side_by_side(arguments.model, Workload(arguments.chunks), arguments.repeats, arguments.llama)
+        print(*side_by_side(arguments.model, Workload(arguments.chunks), arguments.repeats, arguments.llama), sep="\n")

@@ -88,8 +88,8 @@ def latency(model: str, rounds: int = 60) -> Iterator[str]:
                 http_ms.append(_first_item_ms(events(response), started))
     del python_ms[:WARMUP_ROUNDS], http_ms[:WARMUP_ROUNDS]
     low, middle, high = quantiles(http - python for python, http in zip(python_ms, http_ms, strict=True))
-    medians = f"Python {median(python_ms):.1f}, HTTP {median(http_ms):.1f}"
-    yield f"ms: {medians}; the paired difference {middle:+.1f} ({low:+.1f} to {high:+.1f})"
+    result = f"{middle:+.1f} ms on {median(python_ms):.0f}, with quartiles of {low:+.1f} and {high:+.1f}"
+    yield f"what HTTP adds to the first piece of a stream over two documents: {result}"
 
 
 def _first_item_ms(stream: Iterator[object], started: float) -> float:

@@ -54,8 +54,9 @@ def disk(setup: Setup) -> Iterator[str]:
     cases = {"memory": _first_token_case(engine, None), "disk": _first_token_case(engine, None, leave_only_on_disk)}
     timings = speed.time_in_turns(cases, setup.repeats)
     from_memory, from_disk = (timings[name]["first_token"] for name in cases)
-    yield f"from memory {from_memory:.2f} s, from disk {from_disk:.2f} s: {from_disk / from_memory:.2f} times"
-    yield f"{_stored_bytes(setup.scratch) / 1e6:.0f} MB were read in {timings['disk']['load']:.2f} s"
+    megabytes = _stored_bytes(setup.scratch) / 1e6
+    yield f"first token from disk, as a multiple of that from memory: {from_disk / from_memory:.2f}"
+    yield f"loading that prompt's KV: {megabytes:.0f} MB in {timings['disk']['load']:.2f} s"
 
 
 def throttled(setup: Setup) -> Iterator[str]:
@@ -141,7 +142,7 @@ def indexing(setup: Setup) -> Iterator[str]:
 
     timings = speed.time_in_turns({"index": index, "prefill": prefill}, setup.repeats)
     ours, full = (timing["rate"] for timing in timings.values())
-    yield f"indexing {ours:.0f} tokens/s, full prefill {full:.0f}: {ours / full:.2f} times its speed"
+    yield f"indexing without digests: {ours:.0f} tokens/s, {ours / full:.2f} times full prefill's rate on that text"
 
 
 def scale(setup: Setup) -> Iterator[str]:

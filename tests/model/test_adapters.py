@@ -119,7 +119,7 @@ def test_the_example_in_the_docs_runs(folder, peers):
     changes += [("engine.generate([", "answers = engine.generate([")]
     prompts = dict.fromkeys(("prompt", "first", "second", "third"), tiny.prompt(0, (), prefix=20))
     small = SMALL | {"max_adapter_rank": 8}
-    answers = run_examples("docs/models.md", folder, *changes, Engine=Engine, small=small, **prompts)["answers"]
+    answers = run_examples("docs/adapters.md", folder, *changes, Engine=Engine, small=small, **prompts)["answers"]
     assert len({done.logprobs[0] for done in answers}) == 3
 
 

@@ -148,7 +148,7 @@ def test_gemma_is_refused_in_float16():
 
 
 def test_the_family_in_the_docs_takes_one_file_and_equals_transformers(tmp_path, monkeypatch):
-    (source,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.S)
+    (source,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/guides/new_model.md").read_text(), re.S)
     (tmp_path / "seed_oss.py").write_text(source)
     peer = saved_by_transformers(tmp_path / "model", "seed_oss", pad_token_id=0)
     monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])

@@ -50,7 +50,7 @@ PROGRESS_SECONDS = 2
 
 @dataclass(frozen=True)
 class Options:
-    """The keywords of `Engine.index`. docs/store.md describes them."""
+    """The keywords of `Engine.index`. docs/indexing.md describes them."""
 
     chunk_tokens: int | None = None
     digests: bool = True
