@@ -38,7 +38,7 @@ def describe_machine() -> str:
 
 
 def results_folder(machine: str, method: str) -> Path:
-    """Return where results are kept. Any other machine, method or source has another folder, so runs never mix."""
+    """Return where results are kept. Another machine, method or version of jblend has another folder."""
     digest = hashlib.sha256((machine + method).encode())
     for path in sorted([*ROOT.glob("jblend/**/*"), *ROOT.glob("pallas_kernels/**/*")]):
         if path.suffix in SOURCE_SUFFIXES:
@@ -62,7 +62,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3, help="rounds to take the median of")
     parser.add_argument("--llama", default=shutil.which("llama-server"), help="llama.cpp's server; it needs `gguf` too")
-    parser.add_argument("--again", action="append", default=[], choices=PARTS, help="measure this part anew")
+    parser.add_argument(
+        "--again", action="append", default=[], choices=PARTS, help="measure this part anew, as after an edit to it"
+    )
     arguments = parser.parse_args()
 
     machine = describe_machine()

@@ -33,7 +33,7 @@ def test_speedups_are_over_full_prefill_and_over_the_fastest_peer_that_ran(block
     assert blocks["headline"].splitlines()[-3:] == [
         "| ratio 0.15, against jblend's full prefill | 4.0x | 4.0x | 4.0x |",
         "| ratio 0.05, against the same | 8.0x | 8.0x | 8.0x |",
-        "| ratio 0.15, against the fastest other engine | 6.0x | 6.0x | 8.0x |",
+        "| ratio 0.15, against the fastest other engine that ran | 6.0x | 6.0x | 8.0x |",
     ]
     llama_rows = [line for line in blocks["peers"].splitlines() if "llama" in line]
     assert llama_rows == ["| llama.cpp | 682.7 | 682.7 | not run |", "| llama.cpp | 10.0 | 10.0 | not run |"]

@@ -56,7 +56,7 @@ def _headline(runs: Runs) -> str:
     rows = {
         "ratio 0.15, against jblend's full prefill": speedup("ratio 0.15"),
         "ratio 0.05, against the same": speedup("ratio 0.05"),
-        "ratio 0.15, against the fastest other engine": over_best_peer,
+        "ratio 0.15, against the fastest other engine that ran": over_best_peer,
     }
     return _by_model("first token, times as fast", runs, rows)
 

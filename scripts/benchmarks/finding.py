@@ -4,12 +4,13 @@ The corpus is token ids drawn from a Zipf distribution, and each document ends i
 written as `jblend index` writes it, a batch at a time, and a fresh process then searches it.
 """
 
-import resource
+import re
 import statistics
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 from time import perf_counter
 
 import numpy as np
@@ -63,6 +64,12 @@ def make_prompt(random: np.random.Generator, documents: int, tokens: int) -> tup
     return tuple(ids[:tokens])
 
 
+def peak_resident_bytes() -> int:
+    """Return this process's own peak. `getrusage` would start from that of the process that spawned it."""
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kibibytes)
+
+
 def search(store: str, documents: int, prompt_tokens: int) -> list[str]:
     random = np.random.default_rng(0)
     cases = {
@@ -70,7 +77,7 @@ def search(store: str, documents: int, prompt_tokens: int) -> list[str]:
         "no indexed text": [tuple(random.integers(VOCABULARY, size=prompt_tokens).tolist()) for _ in range(PROMPTS)],
         "one token repeated": [(7,) * prompt_tokens] * PROMPTS,
     }
-    peak_before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak_before = peak_resident_bytes()
     watcher = IndexWatcher(Folder.open(store), TOKENIZER_HASH, deadline=60)
     started = perf_counter()
     watcher.find(cases["passages"][0], "")
@@ -85,8 +92,8 @@ def search(store: str, documents: int, prompt_tokens: int) -> list[str]:
             tokens += sum(each.stop - each.start for each in found)
         result = f"median {statistics.median(times):.1f} ms, {tokens / (PROMPTS * prompt_tokens):.0%} found"
         lines.append(f"searching a prompt of {prompt_tokens:,} tokens, {name}: {result}")
-    added = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_before
-    return [*lines, f"the memory that searching adds: {added * 1024 / 1e6:.0f} MB"]  # Linux counts in KiB
+    added = peak_resident_bytes() - peak_before
+    return [*lines, f"the memory that searching adds: {added / 1e6:.0f} MB"]
 
 
 def measure(indexed_tokens: int = INDEXED_TOKENS, prompt_tokens: int = PROMPT_TOKENS) -> Iterator[str]:
