@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from jblend import Engine, JblendError, errors
 from jblend.cli import options
@@ -18,6 +18,7 @@ MAX_PROMPTS = 256
 
 
 def calibrate(
+    context: Context,
     model: Annotated[str, Argument(help="A hub name or a folder.")],
     files: Annotated[
         list[Path] | None,
@@ -27,9 +28,8 @@ def calibrate(
         Path | None, Option("--output", "-o", help="A new .json file. By default named for MODEL.")
     ] = None,
     prompts: Annotated[
-        int | None,
-        Option(help=f"How many to fit to. By default {DEFAULT_PROMPTS}, or what --minutes has time for."),
-    ] = None,
+        int, Option(help="How many to fit to. If only --minutes is given, as many as there is time for.")
+    ] = DEFAULT_PROMPTS,
     part: Annotated[tuple[float, float], Option(metavar="START END", help="The share of each file to use.")] = (0, 1),
     layer: Annotated[
         list[int] | None, Option(help="Repeat it to name the critical layers, in place of finding them.")
@@ -44,8 +44,9 @@ def calibrate(
 
     if minutes is not None and not 0 < minutes < math.inf:
         raise errors.invalid_value("--minutes", "a number above 0", minutes)
-    if prompts is None:
-        prompts = MAX_PROMPTS if minutes else DEFAULT_PROMPTS
+    prompts_source = context.get_parameter_source("prompts")
+    if minutes and prompts_source and prompts_source.name == "DEFAULT":
+        prompts = MAX_PROMPTS
     errors.require_int("--prompts", prompts, 1, MAX_PROMPTS)
     if not 0 <= part[0] < part[1] <= 1:
         raise errors.invalid_value("--part", "a start and a later end from 0 to 1, such as 0 0.5", part)
