@@ -41,7 +41,7 @@ def demo(
     assert exact.ttft and blended.ttft
 
     show(f"{model}: {engine}", f"\nRecomputed words, by document, for: {question}\n")
-    show(_recomputed_words(engine, prompt, blended), "")
+    show(_recomputed_words(engine, prompt, blended), "Late documents get more: a model attends to what is near.\n")
     answers = Table("", "first token", "tokens computed", "answer", box=None, pad_edge=False)
     for name, completion in zip(methods, (exact, blended), strict=True):
         usage = completion.usage

@@ -147,7 +147,7 @@ class Documents:
             if self.owner:
                 return self.of_owner("").resolve(name)
             raise errors.UnknownDocument(
-                f"the store {self.folder} has no document {name[:200]!r}; `jblend store ls` lists the ids"
+                f"the store at {self.folder} has no document {name[:200]!r}; `jblend store ls` lists the ids"
             )
         number = int(chunk_id["number"])
         if number > len(document.chunks):
