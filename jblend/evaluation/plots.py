@@ -49,8 +49,9 @@ class Curve(NamedTuple):
 
 
 def draw_figure(comparison: Comparison, metric: str) -> Figure:
-    """Draw three panels: the metric by ratio, by compute and by first-token time."""
+    """Draw the metric by ratio, and by each cost that was measured: compute and first-token time."""
     curves = _curves(comparison, metric)
+    costs = [cost for cost in COSTS if any(comparison.count(method, cost) for method in comparison.methods)]
     legend = [Line2D([], [], **curve.style) for curve in curves] + [Line2D([], [], color="black", linewidth=1)]
     labels = [curve.label for curve in curves] + [FULL_PREFILL]
     growth = min(max(math.sqrt(len(curves) / CURVES_AT_USUAL_SIZE), 1), 2)
@@ -59,9 +60,9 @@ def draw_figure(comparison: Comparison, metric: str) -> Figure:
 
     with _plain_text():
         figure = Figure(figsize=(13 * growth, 4.6 * growth + 0.2 * legend_rows), layout="constrained")
-        by_ratio, *by_costs = figure.subplots(1, 3, sharey=True)
+        by_ratio, *by_costs = figure.subplots(1, 1 + len(costs), sharey=True, squeeze=False)[0]
         _draw_by_ratio(by_ratio, curves)
-        for axes, cost in zip(by_costs, COSTS, strict=True):
+        for axes, cost in zip(by_costs, costs, strict=True):
             _draw_by_cost(axes, curves, comparison, cost, BAR_GAP / growth)
 
         full_score = comparison.mean(comparison.full_prefill, metric).value
@@ -125,10 +126,6 @@ def _draw_by_cost(axes: Axes, curves: Sequence[Curve], comparison: Comparison, c
     costs = {method: comparison.mean(method, cost).value for method in comparison.methods}
     costs = {method: value for method, value in costs.items() if not math.isnan(value)}
     axes.set_xlabel(COSTS[cost] + _describe_count(comparison, curves, cost))
-    if not costs:
-        axes.text(0.5, 0.5, "not measured", ha="center", transform=axes.transAxes)
-        axes.set_xticks([])
-        return
     width = 1.08 * max(costs.values()) or 1.0
     if comparison.full_prefill in costs:
         axes.axvline(costs[comparison.full_prefill], color="black", linewidth=1, zorder=1)

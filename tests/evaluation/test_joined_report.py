@@ -130,6 +130,11 @@ def test_each_axis_has_its_own_count_of_questions():
     assert figures["m", "t", "word_f1"].axes[0].get_ylabel() == "word_f1\n5 questions"
 
 
+def test_a_sweep_that_timed_nothing_has_no_panel_for_time():
+    figure = report(sweep({"a": [1, 0]}, timed=0)).figures["m", "t", "kl"]
+    assert [axes.get_xlabel().split("\n")[0] for axes in figure.axes] == ["ratio", "share of full prefill's compute"]
+
+
 def test_equal_methods_keep_their_true_costs_and_their_intervals_stand_apart():
     figure = report(sweep(dict.fromkeys("abcdef", (1, 0, 1, 1)))).figures["m", "t", "word_f1"]
     figure.draw_without_rendering()
