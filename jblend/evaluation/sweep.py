@@ -5,7 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import timedelta
 from pathlib import Path
 from time import perf_counter
@@ -21,6 +21,7 @@ from jblend.evaluation.methods import Method
 from jblend.evaluation.rows import VERSION, Row, RowKey, open_rows, row_key
 from jblend.evaluation.tasks.answers import warn_of_cut_answers
 from jblend.evaluation.user_metrics import add_scores
+from jblend.profiles import earlier_shipped_profile
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +100,7 @@ def _run_model(
 
     The model loads even if there is none, since its weights or profile may have changed.
     """
-    engine = _load_engine(sweep, model)
+    engine = _load_engine(sweep, model, [row for key, row in stored.items() if key.model == model])
     processor = engine.input_processor
     fingerprints = {"model": processor.model_key.hex()[:16], "profile": processor.profile.fingerprint}
     settings = {task: task_settings | fingerprints for task, task_settings in _settings_by_task(sweep).items()}
@@ -185,10 +186,18 @@ def _score(sweep: Sweep, row: Row) -> Row:
         return add_scores(row, sweep.metrics, task.chosen[row["index"]].answers)
 
 
-def _load_engine(sweep: Sweep, model: str) -> Engine:
-    """Load a model with all the sweep's preambles, and refuse a method that cannot run on it."""
+def _load_engine(sweep: Sweep, model: str, stored: Sequence[Row]) -> Engine:
+    """Load a model with all the sweep's preambles, and refuse a method that cannot run on it.
+
+    If its `stored` rows were measured with a profile that an earlier release shipped, the sweep goes on with that.
+    """
+    settings = sweep.settings
+    earlier = earlier_shipped_profile(stored[0]["settings"].get("profile")) if stored else None
+    if earlier and settings.profile is None:
+        log.warning("%s goes on with the profile of its rows; for today's, name a new output", model)
+        settings = replace(settings, profile=str(earlier))
     preambles = list(dict.fromkeys(method.preamble for method in sweep.methods if method.preamble is not None))
-    engine = Engine.from_settings(sweep.models[model], sweep.settings, preambles=preambles)
+    engine = Engine.from_settings(sweep.models[model], settings, preambles=preambles)
     if engine.input_processor.tokenizer is None:
         raise JblendError(f"{model} has no tokenizer.json, and tasks are text")
     for method in sweep.methods:

@@ -13,7 +13,9 @@ from jblend.selectors.features import FEATURE_COUNT, PLACE_COUNT, place_weights
 # Both are in tokens: what few tokens have shown corrects little.
 FEATURE_RIDGE = 2.0
 MAP_RIDGE = 600.0
-NUMBERS_PER_RANK = 32  # of a token's KV in one layer
+# The map has a rank for so many numbers of a token's KV in one layer. More gains little, and each placement pays for it.
+NUMBERS_PER_RANK = 96
+MIN_MAP_RANK = 4
 
 ChunkKV = Float[np.ndarray, "layers 2 chunk_tokens kv_heads head_dim"]
 FeatureWeights = Float[np.ndarray, "layers features 2 kv_heads head_dim"]
@@ -72,7 +74,7 @@ class ErrorStatistics:
         gram = self._gram[layer].astype(np.float64)
         moments = self._moments[layer].astype(np.float64)
         mean, scale = self._means[layer], self._scales[layer]
-        rank = min(max(self._width // NUMBERS_PER_RANK, 1), MAX_MAP_RANK)
+        rank = min(max(self._width // NUMBERS_PER_RANK, MIN_MAP_RANK), MAX_MAP_RANK)
         down, up = map(np.stack, zip(*map(_low_rank_map, gram, moments, [rank] * PLACE_COUNT), strict=True))
 
         # The places' weights sum to 1, so their sums are those of all tokens. The features fit what the map leaves.

@@ -36,6 +36,11 @@ def shipped_profile(config: ModelConfig, weights: bytes = b"") -> Profile:
     return Profile(critical_layers=tuple(range(config.layers)))
 
 
+def earlier_shipped_profile(fingerprint: object) -> Path | None:
+    """Return the file of a profile that an earlier release shipped, and this one has replaced, or None."""
+    return next((path for path in Path(__file__).with_name("earlier").glob("*.json") if path.stem == fingerprint), None)
+
+
 def load_profile(path: Path, config: ModelConfig, weights: bytes) -> Profile:
     """Read a user's profile. Refuses one for another config, or one learned on weights with another hash."""
     table = files.read_config(path, VERSION)

@@ -1,6 +1,6 @@
-"""Compare a profile with the one that ships for its model, on the same questions: the KL, and the first token.
+"""Compare a model's shipped profile with another, on the same questions: the KL, and the first token.
 
-python -m scripts.benchmarks.profiles mine.json data/xquad.en.json --chunks 6
+python -m scripts.benchmarks.profiles data/xquad.en.json --chunks 6 --against mine.json
 """
 
 import argparse
@@ -23,11 +23,11 @@ ANSWER = Sampling(16, stop='"')
 TIMED_RATIO = 0.15
 
 
-def compare(model: str, profile: Path, task: Task, ratios: Sequence[float], timed: int) -> Iterator[str]:
+def compare(model: str, against: Path, task: Task, ratios: Sequence[float], timed: int) -> Iterator[str]:
     """Yield a line for each ratio, with the default selector's KL from full prefill under both profiles."""
     engine = Engine.from_pretrained(model, prefix_cache=False)
     shipped = engine.input_processor
-    processors = (shipped, shipped.with_profile(load_profile(profile, shipped.config, engine.info.weights_hash)))
+    processors = (shipped.with_profile(load_profile(against, shipped.config, engine.info.weights_hash)), shipped)
     kls = []  # [questions, ratios, profiles]
     seconds = []  # [timed questions, profiles]
     for index in range(len(task.chosen)):
@@ -44,19 +44,19 @@ def compare(model: str, profile: Path, task: Task, ratios: Sequence[float], time
             ttfts = [engine.run_requests([request])[0].result().ttft for request in requests]
             seconds.append(np.array(ttfts).reshape(-1, 2).min(0))
 
-    for ratio, (before, after) in zip(ratios, np.reshape(kls, (len(kls), -1, 2)).transpose(1, 2, 0), strict=True):
-        times = Bootstrap(len(kls)).quotient(after, before)
-        means = f"{before.mean():.4f} with the shipped profile, {after.mean():.4f} with this one"
+    for ratio, (other, ours) in zip(ratios, np.reshape(kls, (len(kls), -1, 2)).transpose(1, 2, 0), strict=True):
+        times = Bootstrap(len(kls)).quotient(ours, other)
+        means = f"{other.mean():.4f} with the other profile, {ours.mean():.4f} with the shipped one"
         multiple = f"{times.value:.2f} times ({times.low:.2f}, {times.high:.2f})"
         yield f"ratio {ratio}, {len(kls)} questions: {means}; {multiple}"
     if seconds:
-        yield f"first token at {TIMED_RATIO}: {median(after / before for before, after in seconds):.3f} times as long"
+        yield f"first token at {TIMED_RATIO}: {median(ours / other for other, ours in seconds):.3f} times as long"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("profile", type=Path)
     parser.add_argument("file", help="a task file")
+    parser.add_argument("--against", type=Path, required=True, help="the other profile")
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--part", type=float, nargs=2, default=(0.5, 1))
     parser.add_argument("--questions", type=int, default=60)
@@ -65,4 +65,4 @@ if __name__ == "__main__":
     parser.add_argument("--timed", type=int, default=0, help="time the first token of so many questions")
     given = parser.parse_args()
     task = Task(file=given.file, part=given.part, examples=given.questions, chunks=given.chunks, question_span=False)
-    print(*compare(given.model, given.profile, task, given.ratios, given.timed), sep="\n")
+    print(*compare(given.model, given.against, task, given.ratios, given.timed), sep="\n")

@@ -17,6 +17,7 @@ from jblend.evaluation import evaluate
 from jblend.evaluation.configuration import read_sweep
 from jblend.evaluation.joining import join_rows
 from jblend.evaluation.rows import open_rows, read_rows
+from jblend.methods import APE
 from jblend.selectors import EPIC, ProphetKV
 from tests import tiny
 from tests.evaluation.test_tasks import squad
@@ -160,6 +161,14 @@ def test_a_changed_profile_is_refused_and_so_are_a_second_writer_and_a_file_of_a
     assert file.read_bytes() == before
 
 
+def test_rows_of_a_profile_that_an_earlier_release_shipped_go_on_with_it(config, profile, tmp_path, monkeypatch):
+    config = config | {"selectors": ["default"]}
+    path = tmp_path / "rows.jsonl"
+    (first,) = evaluate(config | {"engine": config["engine"] | {"profile": profile}}, path, shard="1/6")
+    monkeypatch.setattr("jblend.evaluation.sweep.earlier_shipped_profile", {first["settings"]["profile"]: profile}.get)
+    assert evaluate(config, path, shard="2/6")[0]["settings"]["profile"] == first["settings"]["profile"]
+
+
 def test_failures_are_counted_in_their_rows(config):
     class Broken(EPIC):
         def score(self, evidence):
@@ -214,4 +223,5 @@ def test_a_store_is_found_from_the_configurations_folder(tmp_path, store, want):
 def test_the_shipped_configurations_are_valid(path, monkeypatch, config):
     examples = read_sweep(config).tasks[0].chosen * 200
     monkeypatch.setattr("jblend.evaluation.tasks.task.Task.file_examples", examples)
+    monkeypatch.setattr("jblend.methods.load", lambda _: APE())  # stands for a file that the user trains
     assert len(read_sweep(path).methods) >= 4

@@ -40,7 +40,7 @@ def test_calibration_reads_the_references_kv_and_attention(engine, reference):
 
 def test_the_fit_recovers_an_error_that_is_linear_in_the_features_and_in_the_kv_of_each_place(engine):
     random = np.random.default_rng(0)
-    down, up = random.normal(0, 0.1, (2, 3, 2, 2, 2, 2, 16))  # of rank 2, as the tiny model gets
+    down, up = random.normal(0, 0.1, (2, 3, 2, 2, 2, 2, 16))  # of rank 2, which the fit has room for
     by_feature = random.normal(0, 0.2, (3, 18, 2, 2, 16))
 
     def error(features, kv, by_feature, down, up):

@@ -9,6 +9,7 @@ from jax.stages import Lowered
 
 from jblend import Engine, Prompt, Sampling
 from jblend.evaluation.metrics import kl
+from jblend.profiles import earlier_shipped_profile, load_profile
 from jblend.selectors import FullPrefill, QCFuse
 from jblend.text import sample
 
@@ -75,6 +76,13 @@ def test_the_default_blend_follows_the_question_to_its_document_and_answers_from
     within = lambda done, document: len(set(done.blend.recomputed) & set(range(*done.blend.chunks[document])))
     wildlife, ferry = 4, 1
     assert within(done, wildlife) > within(other, wildlife) and within(done, ferry) < within(other, ferry)
+
+
+def test_the_profile_that_03cfd6c_shipped_is_found_by_its_fingerprint(smol):
+    earlier = load_profile(
+        earlier_shipped_profile("1d9f19c0024248bc"), smol.input_processor.config, smol.info.weights_hash
+    )
+    assert earlier.fingerprint == "1d9f19c0024248bc" != smol.input_processor.profile.fingerprint
 
 
 def test_the_shipped_profile_brings_the_default_closer_to_full_prefill(smol):
