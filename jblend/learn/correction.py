@@ -13,7 +13,8 @@ from jblend.selectors.features import FEATURE_COUNT, PLACE_COUNT, place_weights
 # Both are in tokens: what few tokens have shown corrects little.
 FEATURE_RIDGE = 2.0
 MAP_RIDGE = 600.0
-# The map has a rank for so many numbers of a token's KV in one layer. More gains little, and each placement pays for it.
+# The map has a rank for so many numbers of a token's KV in one layer.
+# More gains little, and each placement pays for it.
 NUMBERS_PER_RANK = 96
 MIN_MAP_RANK = 4
 
