@@ -109,7 +109,8 @@ def test_the_example_by_hand_selects_what_the_reference_does(folder, reference):
 
 def commands(page):
     """Those of its shell blocks, without the word jblend."""
-    lines = "\n".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)).replace("&&", "\n").splitlines()
+    script = "\n".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.S))
+    lines = script.replace("\\\n", "").replace("&&", "\n").splitlines()
     return [words[1:] for line in lines if (words := shlex.split(line, comments=True))[:1] == ["jblend"]]
 
 
