@@ -109,7 +109,8 @@ def time_kernel(kernels: Kernels, workload: Workload, arrays: Arrays) -> float:
             layout = kernels.lay_out(positions, sequences, tables, keys, workload.heads, picked=LAYERS)
             return kernels.importance(queries, keys, jnp.arange(LAYERS), layout, weights=jnp.ones(len(positions)))
         layout = kernels.lay_out(positions, sequences, tables, keys, workload.heads)
-        return [kernels.attend(queries[layer], keys, values, layer, layout) for layer in range(LAYERS)]
+        attend = jax.jit(kernels.attend)  # so that the kernels are lowered once
+        return [attend(queries[layer], keys, values, layer, layout) for layer in range(LAYERS)]
 
     return _time_jitted(run, *arrays) / (1 if workload.op == "importance" else LAYERS)
 
@@ -150,7 +151,7 @@ def measure_roofline(size: int) -> tuple[float, float]:
 def _time_jitted(function: Callable[..., Any], *arguments: Any) -> float:
     """Return the median seconds of a call. Calls go in bursts that keep the device busy, so dispatch is not counted."""
     jitted = jax.jit(function)
-    bursts, calls = (1, 1) if jax.default_backend() == "cpu" else (5, 10)
+    bursts, calls = (1, 1) if jax.default_backend() == "cpu" else (5, 40)
     seconds = []
     for _ in range(1 + bursts):  # the first is a warm-up
         started = perf_counter()

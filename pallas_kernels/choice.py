@@ -36,7 +36,8 @@ def choose(name: str, dtype: str, head_dim: int, group: int, page_size: int) -> 
     if capability is None:
         return _native_or_xla() if jax.default_backend() == "cpu" else Kernels()
     # A fault in a Mosaic kernel can hang the card, which no check here would survive. So it must have passed before.
-    candidates = ("mosaic", "triton") if tuning.has_passed(card, "mosaic") else ("triton",)
+    tries_mosaic = tuning.has_passed(card, "mosaic") and not misfit("mosaic", dtype, head_dim, page_size)
+    candidates = ("mosaic", "triton") if tries_mosaic else ("triton",)
     for candidate in candidates:
         try:
             return _tested_kernels(candidate, case, card, capability)

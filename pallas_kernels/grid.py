@@ -20,6 +20,8 @@ TARGET_PROGRAMS = 1024  # enough to fill a large card several times over
 MAX_SHORT_ROWS = 16  # of a run that gets the narrow tiling
 MIN_SHORT_SPLITS = 4  # a large batch may hold a single decode beside a prefill, so short runs are always split
 WIDE_TILE_WEIGHT = 8  # how many programs a wide tile counts as, towards TARGET_PROGRAMS
+# Under this many wide programs, each is split at least in two. Otherwise an H100's 132 SMs wait for the longest few.
+FEW_WIDE_PROGRAMS = 192
 MAX_TILE_ROWS = 128
 PLANE_ALIGNMENT = 16  # rows
 
@@ -33,10 +35,12 @@ def choose_tilings(tuning: Tuning, rows: int, group: int, planes: int, sequences
         splits = TARGET_PROGRAMS // (tiles * planes)
         return replace(tiling, splits=min(max(splits, min_splits), max_splits))
 
+    wide_tiles = math.ceil(rows / tuning.wide.rows)
+    min_wide_splits = 2 if wide_tiles * planes < FEW_WIDE_PROGRAMS else 1
     return BatchTilings(
         max_short_rows=max(MAX_SHORT_ROWS, group),
         narrow=split_keys(tuning.narrow, min(sequences, rows // group), MIN_SHORT_SPLITS),
-        wide=split_keys(tuning.wide, WIDE_TILE_WEIGHT * math.ceil(rows / tuning.wide.rows), min_splits=1),
+        wide=split_keys(tuning.wide, WIDE_TILE_WEIGHT * wide_tiles, min_wide_splits),
     )
 
 
@@ -225,6 +229,8 @@ def merge_splits(outputs: dict[str, Array], queries: Array, tiles: Tiles) -> Arr
     """Merge the splits of `attention_outputs` by their log-sum-exp, and put the rows back in the batch's order.
 
     Tiles that do not exist hold anything, and are never read. Rows that are in no tile get zeros.
+    The barriers keep each reduction in a kernel of its own. Fused into a gather, it would be repeated for every
+    element, and XLA would copy one number at a time.
     """
     picked, kv_heads, rows, _ = queries.shape
 
@@ -233,7 +239,8 @@ def merge_splits(outputs: dict[str, Array], queries: Array, tiles: Tiles) -> Arr
             return jax.nn.logsumexp(lse, 0, keepdims=True)
         if len(output) == 1:
             return output
-        return (jax.nn.softmax(lse, 0) * output).sum(0, keepdims=True).astype(queries.dtype)
+        shares = lax.optimization_barrier(jax.nn.softmax(lax.optimization_barrier(lse), 0))
+        return lax.optimization_barrier((shares * output).sum(0, keepdims=True).astype(queries.dtype))
 
     def untile(tiled: Array) -> Array:
         splits, planes, _, tile_rows, columns = tiled.shape

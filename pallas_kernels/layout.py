@@ -109,4 +109,5 @@ def lay_out(
     if wide is not None and rows > max_short_rows:
         max_long_runs = min(max_runs, rows // (max_short_rows + 1))
         tiles.append(cut_into_tiles(is_real & ~is_short, wide, rows, rows // wide.rows + max_long_runs))
-    return Layout(positions, sequences, tables, tuple(tiles), group)
+    # Without the barrier, XLA repeats the cumulative sums in every layer, for each number of attention's output.
+    return Layout(positions, sequences, tables, lax.optimization_barrier(tuple(tiles)), group)

@@ -14,6 +14,7 @@ from pallas_kernels.folders import user_cache
 from pallas_kernels.layout import Tiling
 
 SHIPPED_TABLE = Path(__file__).with_name("tilings.json")
+SHIPPED_JAX = "0.11.2"  # with which the cards in that table passed the GPU check
 VERSION = 1
 ANY_CARD = "any"  # the entry with untuned sizes that fit every card
 
@@ -34,10 +35,11 @@ def load_tuning(card: str, backend: str, dtype: Any, head_dim: int) -> Tuning:
 
 
 def has_passed(card: str, backend: str) -> bool:
-    """Return whether the back end has passed the GPU check on this card. Only then does it get an entry in a table."""
+    """Return whether the back end has passed the GPU check on this card and this jax, and so is in a table."""
     if card == ANY_CARD:
         return False
-    return any(key[:2] == (card, backend) for key in _read_table(SHIPPED_TABLE) | _read_table(user_table()))
+    shipped = _read_table(SHIPPED_TABLE) if jax.__version__ == SHIPPED_JAX else {}
+    return any(key[:2] == (card, backend) for key in shipped | _read_table(user_table()))
 
 
 def save(card: str, backend: str, dtype: Any, head_dim: int, tuning: Tuning) -> None:

@@ -14,6 +14,7 @@ from jblend.messages.plan import Compute, Probe
 
 MAX_PROBES_PER_CALL = 8  # each returns a score for every position of the context
 BLOCKS_AT_ONCE = 16  # of cached KV, in one call of `place`
+GPU_BLOCKS_AT_ONCE = 32  # a GPU places 16 in less time than the host takes to launch the call
 # A GPU's executables are slow to compile, so it has few buckets. Between the large ones, see `split_step`.
 GPU_STEP_BUCKETS = (64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896)  # and every multiple of 1,024
 GPU_ENCODE_BUCKETS = (64, 128, 192, 256, 384)  # and `Limits.max_encode_tokens`
@@ -53,7 +54,7 @@ class Bucketing:
         self._model_context = limits.model_context
         self._whole_chunks = Buckets.graded(64, limits.model_context, rungs=2)
         self.probes_per_call = min(MAX_PROBES_PER_CALL, limits.max_sequences)
-        self.blocks_at_once = min(BLOCKS_AT_ONCE, max_blocks)
+        self.blocks_at_once = min(BLOCKS_AT_ONCE if limits.cpu else GPU_BLOCKS_AT_ONCE, max_blocks)
         self.counts: Counter[str] = Counter()
 
     def pad(self, buckets: Buckets, rows: int, min_bucket: int = 0) -> int:

@@ -1,6 +1,7 @@
 """Read a sequence's KV and attention out of the pool, for inspection. This compiles, and waits for the device."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -89,6 +90,7 @@ def _dense_attention(
     query_positions = jnp.asarray(batch.positions)[:, None]
     key_positions = jnp.arange(pages.shape[1] * pool.page_size)[None]
     layers, tokens, heads, head_dim = queries.shape
+    einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)  # a GPU would round float32 to 10 bits
 
     def one_layer(layer: Array) -> Array:
         group, index_in_group = pool.locate_layers(layer)
@@ -97,8 +99,8 @@ def _dense_attention(
         keys = keys.reshape(len(keys), -1, head_dim)
         grouped_queries = queries[layer].astype(jnp.float32).reshape(tokens, len(keys), -1, head_dim)
         # t: tokens, g: KV heads, r: the query heads of one, d: head_dim, k: keys, c: sums
-        scores = jnp.einsum("tgrd,gkd->grtk", grouped_queries, keys) * head_dim**-0.5
+        scores = einsum("tgrd,gkd->grtk", grouped_queries, keys) * head_dim**-0.5
         probabilities = jax.nn.softmax(jnp.where(mask[None, None], scores, MASKED))
-        return jnp.einsum("ct,grtk->cgrk", weights, probabilities).reshape(len(weights), heads, -1)
+        return einsum("ct,grtk->cgrk", weights, probabilities).reshape(len(weights), heads, -1)
 
     return lax.map(one_layer, jnp.arange(layers)).swapaxes(0, 1)

@@ -1,6 +1,7 @@
 """Hold the model and the KV pool, and launch the programs on them, with work padded to buckets."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -53,6 +54,8 @@ class Runner:
         self.limits = limits
         self.executables = executables
         self.pool = pool or new_pool(bank.model, limits.pages + limits.scratch_pages, limits.page_size)
+        # For placing and sampling, which run no layer: a call takes time for each array that it is given.
+        self.model_without_layers = replace(bank.model, layers=())
         self.bucketing = Bucketing(limits)
         self.hooks = HookRunner(bank.model, self.bucketing)
         self.table_width = self._table_width_for(limits.context)
@@ -134,7 +137,8 @@ class Runner:
         padded_blocks = [*blocks, *[blocks[0]] * (block_count - len(blocks))]
         from_host = (batch, pad_rows(rows.in_digest, bucket).T, details)
         dtype = blocks[0]["keys"].dtype
-        self._launch(programs.place, bucket, from_host, padded_blocks, transforms, dtype=dtype, kinds=kinds)
+        on_device = (self.model_without_layers, self.pool, padded_blocks, transforms)
+        self._keep_pool(self.executables.get(programs.place, bucket, on_device, from_host, dtype=dtype, kinds=kinds))
 
     def probe(
         self,
@@ -171,9 +175,12 @@ class Runner:
         batch = self._make_batch(runs, adapters, self.bucketing.passes, min_bucket, self.table_width)
         return self._launch(programs.drift, len(batch.ids), batch)
 
-    def _launch(self, program: Callable[..., Any], bucket: int, from_host: Any, *on_device: Any, **static: Any) -> Any:
-        """Call a program that takes the model and the pool, keep the pool that it returns, and return the rest."""
-        call = self.executables.get(program, bucket, (self.model, self.pool, *on_device), from_host, **static)
+    def _launch(self, program: Callable[..., Any], bucket: int, from_host: Any, **static: Any) -> Any:
+        """Call a program that takes the model and the pool."""
+        return self._keep_pool(self.executables.get(program, bucket, (self.model, self.pool), from_host, **static))
+
+    def _keep_pool(self, call: Callable[[], tuple[Any, Pool]]) -> Any:
+        """Make the call, keep the pool that it returns, and return the rest."""
         with uninterrupted():  # the call consumes the old pool
             result, self.pool = call()
         return result

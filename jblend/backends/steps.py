@@ -37,7 +37,6 @@ class StepRunner:
         model = runner.model
         max_running = runner.bucketing.decodes.sizes[-1]
         self.sequences = SequenceSlots(max_running, runner.table_width, model.config.vocabulary, model.parallel)
-        self._model_without_layers = replace(model, layers=())  # for sampling: a call takes time for each array
         # A step with no grammar uploads no masks. It passes these, which allow all, to the same executables.
         self._open_masks = {bucket: self._upload_masks([], bucket) for bucket in self._bucketing.outputs.sizes}
 
@@ -83,7 +82,7 @@ class StepRunner:
     def warmup_calls(self, tokens: int, wanted: StepOptions) -> list[Callable[[], object]]:
         """Return a call on padding alone for each executable that steps of up to `tokens` tokens can need."""
         bucketing = self._bucketing
-        model = self._model_without_layers
+        model = self._runner.model_without_layers
         calls: list[Callable[[], object]] = [self._upload_changes]
         for options in product(*(sorted({False, is_wanted}) for is_wanted in wanted)):
             run_step = partial(self._run_model, Decodes(), [], False, StepOptions(*options))
@@ -193,14 +192,14 @@ class StepRunner:
         return records.view(np.int32).reshape(len(slot_of_row), -1), slot_of_row
 
     def _upload_masks(self, rows: Sequence[OutputRow], bucket: int) -> jax.Array:
-        model = self._model_without_layers
+        model = self._runner.model_without_layers
         return model.parallel.device_put(stack_token_masks(rows, bucket, model.config.vocabulary), jax.P())
 
     def _sample(
         self, hidden: jax.Array, masks: jax.Array, inputs: SamplingInputs, random: bool, truncates: bool
     ) -> tuple[jax.Array, jax.Array]:
         """Launch `programs.sample`, and return the sampled tokens and the logits."""
-        on_device = (self._model_without_layers, hidden, self.sequences.device_tables.token_counts, masks)
+        on_device = (self._runner.model_without_layers, hidden, self.sequences.device_tables.token_counts, masks)
         bucket = len(inputs[0])
         return self._executables.get(programs.sample, bucket, on_device, inputs, random=random, truncates=truncates)()
 

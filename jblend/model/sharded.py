@@ -60,8 +60,10 @@ def sharded(returns: Any, **argument_specs: Any) -> Callable[[Op], Op]:
 def model_specs(model: Model) -> Model:
     """Return the model with a partition spec in place of each array."""
     specs = assemble(model.config, lambda weight: weight.partition_spec)
-    bank = {projection: lora_specs(projection, len(lora.up)) for projection, lora in model.layers[0].bank.items()}
-    layers = tuple(replace(layer, bank=bank) for layer in specs.layers)
+    layers = tuple(
+        replace(layer_specs, bank={name: lora_specs(name, len(lora.up)) for name, lora in layer.bank.items()})
+        for layer_specs, layer in zip(specs.layers, model.layers, strict=False)  # placing passes no layers
+    )
     lm_head = None if model.lm_head is None else specs.embedding  # a checkpoint may have one against its config
     return replace(model, embedding=specs.embedding, layers=layers, norm=specs.norm, lm_head=lm_head)
 

@@ -75,6 +75,19 @@ def test_auto_picks_mosaic_only_once_it_has_passed_on_the_card_and_then_with_the
         choose("mosaic", "bfloat16", 64, 2, 24)
 
 
+def test_a_shipped_card_has_passed_only_with_the_jax_that_it_ran_and_keeps_its_tiles_with_any(h100, monkeypatch):
+    card = "NVIDIA H100 80GB HBM3"
+    for version, has_passed in (("0.11.2", True), ("0.12.1", False)):
+        monkeypatch.setattr(jax, "__version__", version)
+        assert tuning.has_passed(card, "mosaic") == has_passed
+        assert tuning.load_tuning(card, "triton", "bfloat16", 128).wide.keys == 128
+
+
+def test_auto_passes_over_mosaic_without_a_warning_for_a_shape_that_only_triton_takes(h100, monkeypatch):
+    monkeypatch.setattr(tuning, "has_passed", lambda card, backend: True)
+    assert choose("auto", "float16", 16, 1, 64).name == "triton"
+
+
 @pytest.mark.parametrize(
     ("group", "spoil", "cause"),
     [(5, lambda out: 1.2 * out, "differs from XLA's"), (6, lambda out: 1 / 0, "ZeroDivisionError")],

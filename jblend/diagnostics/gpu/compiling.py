@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jblend.backends import programs
-from jblend.backends.calls import BLOCKS_AT_ONCE
+from jblend.backends.calls import GPU_BLOCKS_AT_ONCE
 from jblend.backends.executables import GPU_OPTIONS, jitted, upload
 from jblend.backends.runner import COPIED_AT_ONCE
 from jblend.backends.sequences import CHANGES_AT_ONCE
@@ -128,7 +128,7 @@ def check_programs(card: Card, backend: str, config_file: Path, layers: int | No
         faults += [f"it copies the pool or a weight: {copy}" for copy in find_copies(compiled.hlo, large_sizes)[:3]]
         # A buffer the size of the KV would mean that rotation and scatter were not fused.
         temporary_bytes = compiled.memory.temp_size_in_bytes
-        if name == "place" and temporary_bytes > BLOCKS_AT_ONCE * kv_block.size // 4:
+        if name == "place" and temporary_bytes > GPU_BLOCKS_AT_ONCE * kv_block.size // 4:
             faults.append("the rotated keys pass through memory")
         launches = len(compiled.launches.splitlines()) - 1
         yield Finding(f"{report}\n    {launches} launches, {temporary_bytes / 2**20:.0f} MiB of temporaries", faults)
@@ -151,8 +151,8 @@ def _main_calls(model: Model, pool: Pool, kv_block: Any) -> dict[str, Call]:
     drift_batch = pad_batch([], tokens=1024, sequences=1, width=width // 2, outputs=0)
     encode_batch = pad_batch([], tokens=512, sequences=1, width=width, outputs=0)
 
-    blocks = [{"keys": kv_block, "values": kv_block}] * BLOCKS_AT_ONCE
-    placed_tokens = BLOCK_TOKENS * BLOCKS_AT_ONCE
+    blocks = [{"keys": kv_block, "values": kv_block}] * GPU_BLOCKS_AT_ONCE
+    placed_tokens = BLOCK_TOKENS * GPU_BLOCKS_AT_ONCE
     place_batch = pad_batch([], tokens=placed_tokens, sequences=1, width=width, outputs=0)
     digest = np.ones((config.layers, placed_tokens), bool)
     features = np.zeros((placed_tokens, FEATURE_COUNT), np.float32)
