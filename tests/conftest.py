@@ -29,6 +29,7 @@ from jblend import Engine
 from jblend.backends import executables
 from jblend.backends.executables import jitted
 from jblend.cli.main import main
+from jblend.model import loading
 from jblend.model.checkpoint import Checkpoint
 from jblend.profiles import Profile, save_profile
 from pallas_kernels.cpu import library
@@ -56,6 +57,14 @@ def pytest_collection_finish():
     """Spare the garbage collector the millions of objects that the libraries and the tests' modules have made."""
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def float32_by_default():
+    """On a card too, where docs/gpu_checks.md runs some of the tests. Their tolerances are float32's."""
+    if os.environ["JAX_PLATFORMS"] != "cpu":
+        choose_dtype = loading._choose_dtype
+        loading._choose_dtype = lambda asked, config, cpu: choose_dtype(asked or "float32", config, cpu)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jblend import JblendError, ops, selectors
+from jblend.diagnostics.speed import cache_keyword
 from jblend.model import dense
 from pallas_kernels import dense as dense_attention
 from tests import tiny
@@ -156,8 +157,9 @@ def test_transformers_goes_on_from_a_blended_cache(model, folder):
 
     hidden, kv = ops.blend(model, IDS, cached(model), POSITIONS)
     cache = ops.to_transformers(model, jax.tree.map(lambda array: array[:, :-1], kv))
+    peer = AutoModelForCausalLM.from_pretrained(folder)
     with torch.no_grad():
-        logits = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor(IDS[None, -1:]), cache=cache).logits
+        logits = peer(torch.tensor(IDS[None, -1:]), **{cache_keyword(peer): cache}).logits
     np.testing.assert_allclose(logits[0], ops.logits(model, hidden[-1:]), atol=1e-3)
 
 

@@ -14,6 +14,7 @@ from rich.table import Table
 
 from jblend import errors
 from jblend.engine import Engine
+from jblend.messages.completion import Completion
 from jblend.messages.request import Sampling
 from jblend.selectors import FullPrefill, Selector
 from jblend.selectors.named import selector_by_name
@@ -99,8 +100,8 @@ def engine_cases(
             started = perf_counter()
             completion = engine.generate(prompt, Sampling(1 + decode_tokens, ignore_eos=True), selector)
             seconds = perf_counter() - started
-            if cached and completion.usage.encoded:
-                raise errors.JblendError("the chunks do not fit in the chunk cache, so they cannot be timed as cached")
+            if cached:
+                _require_cached([completion])
             assert completion.ttft is not None
             assert not completion.usage.prefix_hit, "time an engine without a prefix cache"
             timing = completion.blend.times | {"first_token": completion.ttft}
@@ -135,8 +136,11 @@ def throughput_cases(engine: Engine, workload: Workload, requests: int) -> dict[
         def run() -> Timing:
             batch = list(islice(prompts, requests))
             started = perf_counter()
-            prefix_hit = mean(completion.usage.prefix_hit for completion in engine.generate(batch, sampling, selector))
-            return {"rate": requests / (perf_counter() - started), "prefix_hit": prefix_hit}
+            completions = engine.generate(batch, sampling, selector)
+            seconds = perf_counter() - started
+            _require_cached(completions)
+            prefix_hit = mean(completion.usage.prefix_hit for completion in completions)
+            return {"rate": requests / seconds, "prefix_hit": prefix_hit}
 
         return run
 
@@ -148,13 +152,12 @@ def transformers_case(model: Any, engine: Engine, workload: Workload, compiled: 
     import torch
 
     prompts = workload.prompts(engine)
-    # The keyword depends on the version of transformers.
-    cache_keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+    keyword = cache_keyword(model)
     forward = torch.compile(model) if compiled else model
 
     def next_token(ids: Sequence[int], cache: object) -> tuple[int, object]:
-        output = forward(torch.tensor([ids], device=model.device), logits_to_keep=1, **{cache_keyword: cache})
-        return int(output.logits[0, -1].argmax()), getattr(output, cache_keyword)  # int() waits for the device
+        output = forward(torch.tensor([ids], device=model.device), logits_to_keep=1, **{keyword: cache})
+        return int(output.logits[0, -1].argmax()), getattr(output, keyword)  # int() waits for the device
 
     @torch.inference_mode()
     def run() -> Timing:
@@ -167,6 +170,11 @@ def transformers_case(model: Any, engine: Engine, workload: Workload, compiled: 
         return {"first_token": prefilled - started, "decode": (perf_counter() - prefilled) / workload.decode_tokens}
 
     return run
+
+
+def cache_keyword(model: Any) -> str:
+    """Return the name under which a transformers model takes its cache, which depends on the version."""
+    return "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
 
 
 def time_in_turns(cases: Mapping[str, Case], repeats: int) -> dict[str, Timing]:
@@ -194,6 +202,11 @@ def phase_table(timings: Mapping[str, Timing]) -> Table:
     decode_rates = [f"{1 / timing['decode']:,.1f}" if "decode" in timing else "" for timing in columns]
     table.add_row("decode, tokens/s", *decode_rates)
     return table
+
+
+def _require_cached(completions: Sequence[Completion]) -> None:
+    if any(completion.usage.encoded for completion in completions):
+        raise errors.JblendError("the chunks do not fit in the chunk cache, so they cannot be timed as cached")
 
 
 def _medians(rounds: Sequence[Timing]) -> Timing:

@@ -124,6 +124,8 @@ def to_transformers(model: Model, kv: KV) -> Any:
 
     Returns:
         A `DynamicCache` for a batch of one, on the CPU and in the model's dtype, with the keys rotated.
+        Pass it as `cache=`, or as `past_key_values=` if the model's `forward` has that name: transformers 5.17
+        ignores `cache=` without a word.
     """
     try:
         import torch

@@ -15,17 +15,18 @@ from jblend.host.files import read_json
 Row = dict[str, Any]  # one line of results. The check fails if a row's "ok" is false.
 
 # The parts in the order that they run, and the time that each may take. What fails the first four is not timed.
+# The limits are about twice what an H100's host takes with nothing compiled.
 PART_SECONDS = {
     "conformance-triton": 65,
-    "conformance-mosaic": 65,
-    "engine-triton": 80,
-    "engine-mosaic": 80,
+    "conformance-mosaic": 110,
+    "engine-triton": 170,
+    "engine-mosaic": 240,
     "products": 60,
     "sweep-triton": 65,
-    "sweep-mosaic": 55,
-    "kernels": 70,
-    "end-to-end": 190,
-    "throughput": 150,
+    "sweep-mosaic": 65,
+    "kernels": 80,
+    "end-to-end": 200,
+    "throughput": 240,
 }
 CORRECTNESS_CHECKS = ("conformance", "engine")  # each back end has both, as the parts "CHECK-BACKEND"
 TINY_TIME_FACTOR = 5  # interpreted kernels are slow
@@ -57,8 +58,6 @@ def run(parts: Sequence[str], config_file: Path, tiny: bool, patience: float, ou
     The JSON file `output` is rewritten after every row, and keeps an earlier run's rows for the other parts.
     `patience` multiplies the time limits.
     """
-    # JAX would take three quarters of the card, and transformers needs its share.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.55")
     earlier = read_json(output, optional=True) if output.is_file() and output.stat().st_size else {}
     rows: list[Row] = earlier.get("rows", []) if earlier.get("tiny") == tiny else []
     to_run = with_prerequisites(parts, done={row["part"] for row in rows})
@@ -138,6 +137,8 @@ def _send_rows(sender: Connection, make_rows: Callable[..., Iterator[Row]], argu
 def _run_part(part: str, config_file: Path, tiny: bool, seconds: float, passed: dict[str, bool]) -> Iterator[Row]:
     """In the child process, yield a row about the device and then the rows of one part."""
     deadline = perf_counter() + seconds
+    if part == "end-to-end":  # JAX would take three quarters of the card, and transformers needs its share
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.55")
     import jax  # only here, so that the parent never holds the card
 
     from jblend.diagnostics.gpu import engine_parts, parts, products

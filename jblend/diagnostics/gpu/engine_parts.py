@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from time import perf_counter
 from typing import Any
 
 from jblend.config.settings import Settings
@@ -11,6 +12,8 @@ from jblend.diagnostics import checking, speed
 from jblend.diagnostics.gpu.parts import Row, Setup, reason_of
 from jblend.engine import Engine
 from jblend.host.files import read_json
+from jblend.selectors import FullPrefill
+from jblend.selectors.named import DEFAULT_SELECTOR
 
 CHECKED_LAYERS = 4  # more would run the same code, and take longer to compile
 GPU_PAGE_SIZE = 64
@@ -41,7 +44,11 @@ def throughput(setup: Setup) -> Iterator[Row]:
     if _kernels_failed(engine, setup):
         yield {"skipped": "its kernels failed their checks"}
         return
-    timings = speed.time_in_turns(speed.throughput_cases(engine, workload, requests), repeats=1 if setup.tiny else 2)
+    if not setup.tiny:  # each round meets other buckets, so a first one does not compile them all
+        started = perf_counter()
+        engine.warmup([DEFAULT_SELECTOR, FullPrefill()])
+        yield {"warm_up_s": perf_counter() - started, "executables": engine.stats.compiles}
+    timings = speed.time_in_turns(speed.throughput_cases(engine, workload, requests), repeats=1 if setup.tiny else 3)
     baseline = timings[speed.FULL_PREFILL]["rate"]
     for name, timing in timings.items():
         yield {"case": name, "requests_per_s": timing["rate"], "times_as_many": timing["rate"] / baseline}
