@@ -121,7 +121,8 @@ def _recording_phases(engine: Engine, machine: Machine) -> Iterator[list[TimedPh
     def record(plan: Plan, result: PlanResult) -> None:
         nonlocal earlier_compiles
         compiles = engine.stats.compiles
-        if compiles == earlier_compiles:
+        # On a busy host, the thread that notes a phase's end may wake so late that the next phase gets no time.
+        if compiles == earlier_compiles and all(result.seconds.values()):
             for phase, costs in cost_counter.costs_by_phase(plan).items():
                 phases.append(TimedPhase(costs, result.seconds[phase]))
         earlier_compiles = compiles

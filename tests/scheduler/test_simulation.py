@@ -25,8 +25,14 @@ from tests.scheduler.world import MACHINE, answer, simulated
 SHIPPED = Path(__file__).parents[2] / "configs/simulate-8b-h100.toml"
 
 
-def test_an_8b_model_decodes_at_the_speed_of_its_bytes_and_prefills_at_that_of_its_arithmetic():
+def on_an_ideal_card():
+    """The shipped simulation, where a call takes just the longer of its arithmetic and its bytes."""
     given = read_simulation(SHIPPED)
+    return SimpleNamespace(model=given.model, machine=replace(given.machine, call_seconds=1e-9, sharpness=64))
+
+
+def test_an_8b_model_decodes_at_the_speed_of_its_bytes_and_prefills_at_that_of_its_arithmetic():
+    given = on_an_ideal_card()
     engine = simulated_engine(given.model, given.machine, Settings())
     done = engine.generate(tiny.prompt(0, (), 0, 1000), answer(11))
     assert done.blend.times["decode"] / 10 == pytest.approx(2 * 7.5e9 / given.machine.bandwidth, rel=0.1)
@@ -39,8 +45,8 @@ def test_padding_costs_as_much_as_tokens_and_slow_storage_slows_placement():
     given, times = read_simulation(SHIPPED), []
     for bandwidth in (1e9, 2e9):
         engine = simulated_engine(given.model, replace(given.machine, storage_bandwidth=bandwidth), Settings())
-        times.append(engine.generate(tiny.prompt(0, (1024,)), answer(1)).blend.times["place"])
-    assert times[0] - times[1] == pytest.approx(1024 * 2**17 / 2e9)
+        times.append(engine.generate(tiny.prompt(0, (2048,)), answer(1)).blend.times["place"])
+    assert times[0] - times[1] == pytest.approx(2048 * 2**17 / 2e9)
 
 
 def test_the_fit_finds_a_known_machine_through_noise():
@@ -119,7 +125,7 @@ def test_quantized_weights_take_the_memory_that_the_engine_gives_them(table, wei
 
 
 def test_int8_decodes_at_the_speed_of_its_fewer_bytes():
-    given = read_simulation(SHIPPED)
+    given = on_an_ideal_card()
     engine = simulated_engine(given.model, given.machine, Settings(weight_dtype="int8"))
     step_seconds = engine.generate(tiny.prompt(0, (), 0, 8), answer(11)).blend.times["decode"] / 10
     assert step_seconds == pytest.approx(7.5e9 * (1 + 4 / 64) / given.machine.bandwidth, rel=0.15)
