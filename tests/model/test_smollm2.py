@@ -1,5 +1,6 @@
 """The real thing: SmolLM2-135M-Instruct from the hub, against transformers."""
 
+import json
 import os
 from dataclasses import replace
 
@@ -8,10 +9,12 @@ import pytest
 from jax.stages import Lowered
 
 from jblend import Engine, Prompt, Sampling
+from jblend.config.model import ModelConfig
 from jblend.evaluation.metrics import kl
 from jblend.profiles import earlier_shipped_profile, load_profile
 from jblend.selectors import FullPrefill, QCFuse
 from jblend.text import sample
+from tests import tiny
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = Prompt(system=sample.SYSTEM, documents=sample.documents()[:6], question=sample.QUESTIONS[0])
@@ -83,6 +86,14 @@ def test_the_profile_that_03cfd6c_shipped_is_found_by_its_fingerprint(smol):
         earlier_shipped_profile("1d9f19c0024248bc"), smol.input_processor.config, smol.info.weights_hash
     )
     assert earlier.fingerprint == "1d9f19c0024248bc" != smol.input_processor.profile.fingerprint
+
+
+def test_the_360m_profile_that_03cfd6c_shipped_is_found_too():
+    path = earlier_shipped_profile("bc666ec9b1140b1d")
+    sizes = {"hidden_size": 960, "intermediate_size": 2560, "num_attention_heads": 15, "num_key_value_heads": 5}
+    sizes |= {"num_hidden_layers": 32, "head_dim": 64, "vocab_size": 49152, "rope_theta": 100000.0}
+    weights = bytes.fromhex(json.loads(path.read_text())["learned"]["weights"])
+    assert load_profile(path, ModelConfig.parse(tiny.CONFIG | sizes), weights).fingerprint == path.stem
 
 
 def test_the_shipped_profile_brings_the_default_closer_to_full_prefill(smol):
