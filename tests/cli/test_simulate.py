@@ -16,7 +16,7 @@ def shipped(tmp_path, monkeypatch):
     """The shipped configuration with less traffic, here as sim.toml, after replacing some text."""
     monkeypatch.chdir(tmp_path)
     shutil.copy(CONFIGS / "llama-3.1-8b.json", tmp_path)
-    text = (CONFIGS / "simulate-8b-h100.toml").read_text().replace("requests = 300", "requests = 12")
+    text = (CONFIGS / "simulate-8b-h100.toml").read_text().replace("requests = 300", "requests = 30")
     text = text.replace("[1, 2, 4, 6, 8, 12, 16, 24, 32, 40]", "[1, 40]")
     return lambda old="", new="", encoding="utf-8": Path("sim.toml").write_text(text.replace(old, new), encoding)
 
@@ -29,8 +29,7 @@ def test_blending_answers_sooner_and_carries_more_load(jblend, shipped):
         rows[method, 1]["first_token_p50"] for method in ("full prefill", "prefix caching", "blending")
     )
     assert status == 0 and full > prefix > 3 * blend and Path("sim.png").read_bytes().startswith(b"\x89PNG")
-    # With so few requests, the last answers' decoding is much of the time.
-    assert rows["blending", 40]["requests_per_second"] > 1.5 * rows["prefix caching", 40]["requests_per_second"]
+    assert rows["blending", 40]["requests_per_second"] > 2 * rows["prefix caching", 40]["requests_per_second"]
     assert (rows["full prefill", 1]["prefix_hit_share"], rows["blending", 1]["encoded_share"]) == (0, 0)
 
 
@@ -44,7 +43,7 @@ def test_blending_answers_sooner_and_carries_more_load(jblend, shipped):
         ("flops = 676e12", "flops = 0", "flops must be above 0"),
         ("76e9", "1e9", "over the machine's memory"),
         ("corpus = 400", "corpus = 4", "documents must be at most 4"),
-        ("requests = 12", "requests = 10_000_000", "requests must be less than or equal to 1000000, not 10000000"),
+        ("requests = 30", "requests = 10_000_000", "requests must be less than or equal to 1000000, not 10000000"),
         ("[300, 500]", "[500, 300]", "document_tokens must be"),
         ("rates = [1, 40]", "", "needs `rates`"),
         ("rates = [1, 40]", "rates = [1, true]", "sim.toml: rates[1] must be a finite number, not True"),
