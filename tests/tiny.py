@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from jblend import Prompt
-from jblend.profiles import KVMap, Learned, preamble_hash
+from jblend.profiles import EncodingAdapter, KVMap, Learned, preamble_hash
 from jblend.selectors.features import FEATURE_COUNT
 
 CONFIG = {
@@ -84,6 +84,17 @@ def learned():
     kv_map = KVMap(*random.normal(0, 0.1, (2, 3, 2, 3, 2, 2, 16)).astype(np.float16))
     scores = heads.astype(np.float32), staleness.astype(np.float32)
     return Learned(preamble_hash(PREAMBLE), (1, 2), *scores, correction, kv_map)
+
+
+def encoding_adapter(seed=0):
+    """Of rank 2, and large enough to change every answer."""
+    random, matrices = np.random.default_rng(seed), {}
+    for name, weight in weights().items():
+        projection = name.split(".")[-2]
+        if projection in ("q_proj", "k_proj", "v_proj", "o_proj", "down_proj"):
+            shapes = (3, 2, weight.shape[1]), (3, len(weight), 2)
+            matrices[projection] = tuple(random.normal(0, 0.15, shape).astype(np.float16) for shape in shapes)
+    return EncodingAdapter(preamble_hash(PREAMBLE), matrices)
 
 
 def prompt(seed, chunks=(23, 40, 9), prefix=5, question=7, **options):

@@ -2,7 +2,7 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import jax
@@ -17,6 +17,7 @@ from jblend.model.loading import require_memory
 from jblend.model.parallel import WeightSpec
 from jblend.model.sharded import lora_specs
 from jblend.model.weights import COLUMN_PARALLEL, LowRank, Model
+from jblend.profiles.adapter import ADAPTED_PROJECTIONS, EncodingAdapter
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,9 @@ class AdapterBank:
             nbytes = config.layers * slots * rank * weights_per_rank * model.dtype.itemsize
             what = f"a bank of {slots:,} adapters of rank {rank:,}"
             require_memory(nbytes, what, "a lower max_adapters or max_adapter_rank", model.parallel)
-            layers = tuple(replace(layer, bank=self._upload_bank(slots)) for layer in model.layers)
+            layers = tuple(
+                replace(layer, bank=_upload_bank(model, config.projections, slots, rank, {})) for layer in model.layers
+            )
             self.model = replace(model, layers=layers)
 
     def ensure_loaded(self, adapters: Sequence[Adapter | None]) -> list[int]:
@@ -75,26 +78,47 @@ class AdapterBank:
 
     def _layer_bank_with(self, adapter: Adapter | None, layer: int, slot: int) -> dict[str, LowRank]:
         """Return a copy of one layer's bank that has the adapter in this slot."""
-        on_device = (self.model.layers[layer].bank, self._upload_bank(1, adapter, layer))
+        model = self.model
+        matrices = {name: pair for (at, name), pair in adapter.matrices.items() if at == layer} if adapter else {}
+        on_device = (model.layers[layer].bank, _upload_bank(model, model.config.projections, 1, self._rank, matrices))
         call = self._executables.get(programs.write_adapter, self._slot_count, on_device, np.array(slot, np.int32))
         return jax.block_until_ready(call())
 
-    def _upload_bank(self, slots: int, adapter: Adapter | None = None, layer: int = 0) -> dict[str, LowRank]:
-        """Make one layer's bank on the device. It is zeros, but for the adapter's matrices in the first slot."""
-        parallel = self.model.parallel
-        bank = {}
-        for projection, parts in self.model.config.projections.items():
-            _, inputs = next(iter(parts.values()))
-            down = np.zeros((len(parts), slots, self._rank, inputs), self.model.dtype)
-            ups = []
-            for part, (name, shape) in enumerate(parts.items()):
-                up = np.zeros((shape[0], slots, self._rank), self.model.dtype)
-                if adapter and (layer, name) in adapter.matrices:
-                    lora_a, lora_b = adapter.matrices[layer, name]
-                    down[part, 0, : len(lora_a)] = lora_a
-                    up[:, 0, : len(lora_a)] = lora_b
-                row_order = parallel.row_order(WeightSpec({name: shape}, 0 if projection in COLUMN_PARALLEL else None))
-                ups.append(up if row_order is None else up[row_order])
-            on_host = LowRank(down, tuple(ups))  # type: ignore[arg-type]
-            bank[projection] = jax.tree.map(parallel.device_put, on_host, lora_specs(projection, len(parts)))
-        return bank
+
+def with_encoding_adapter(model: Model, adapter: EncodingAdapter) -> Model:
+    """Return the model with a bank of one slot, which holds this adapter. The weights are shared."""
+    projections = {fused: model.config.projections.get(fused, {}) for fused in ADAPTED_PROJECTIONS}
+    projections = {fused: parts for fused, parts in projections.items() if parts}
+    names = {name.partition(".")[2]: name for parts in projections.values() for name in parts}
+    layers = []
+    for index, layer in enumerate(model.layers):
+        matrices = {names[name]: (a[index], b[index]) for name, (a, b) in adapter.matrices.items()}
+        layers.append(replace(layer, bank=_upload_bank(model, projections, 1, adapter.rank, matrices)))
+    return replace(model, layers=tuple(layers))
+
+
+def _upload_bank(
+    model: Model,
+    projections: Mapping[str, Mapping[str, tuple[int, int]]],
+    slots: int,
+    rank: int,
+    matrices: Mapping[str, tuple[np.ndarray, np.ndarray]],
+) -> dict[str, LowRank]:
+    """Make one layer's bank on the device. It is zeros, but for LoRA's A and B of `matrices` in the first slot."""
+    parallel = model.parallel
+    bank = {}
+    for projection, parts in projections.items():
+        _, inputs = next(iter(parts.values()))
+        down = np.zeros((len(parts), slots, rank, inputs), model.dtype)
+        ups = []
+        for part, (name, shape) in enumerate(parts.items()):
+            up = np.zeros((shape[0], slots, rank), model.dtype)
+            if name in matrices:
+                lora_a, lora_b = matrices[name]
+                down[part, 0, : len(lora_a)] = lora_a
+                up[:, 0, : len(lora_a)] = lora_b
+            row_order = parallel.row_order(WeightSpec({name: shape}, 0 if projection in COLUMN_PARALLEL else None))
+            ups.append(up if row_order is None else up[row_order])
+        on_host = LowRank(down, tuple(ups))  # type: ignore[arg-type]
+        bank[projection] = jax.tree.map(parallel.device_put, on_host, lora_specs(projection, len(parts)))
+    return bank

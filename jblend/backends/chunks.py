@@ -83,7 +83,7 @@ class ChunkRunner:
         for call in build.calls:
             rows = range(call.rows.start + context_size, call.rows.stop + context_size)
             run = _run_of(chunk.context + chunk.ids, rows, chunk.preamble_length, build.pages)
-            blocks = self._runner.encode([run], [chunk.adapter])
+            blocks = self._runner.encode([run], [chunk.adapter], encoding_adapter=chunk.encoding_adapter)
             blocks_by_call.append(blocks if call.rows.start >= 0 else [])  # the context's KV is not kept
         return blocks_by_call
 

@@ -122,7 +122,8 @@ class DeviceBackend:
         calls = self.steps.warmup_calls(tokens, wanted.step_options)
         calls += [runner.bank.warmup, partial(runner.copy_pages, [])]
         if wanted.blends:
-            calls += [partial(runner.encode, [], min_bucket=bucket) for bucket in bucketing.encodes.up_to(tokens)]
+            for adapter, bucket in product(wanted.encoding_adapters, bucketing.encodes.up_to(tokens)):
+                calls.append(partial(runner.encode, [], min_bucket=bucket, encoding_adapter=adapter))
             # The preamble is kept in the model's dtype, and no transform edits it.
             calls.append(partial(self._place_padding, None, ()))
             calls += [partial(self._place_padding, self.chunks.cache_dtype, edits) for edits in [(), *wanted.edits]]

@@ -110,7 +110,7 @@ def write_adapter(bank: dict[str, LowRank], adapter: dict[str, LowRank], slot: A
     return jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, slot, 1), bank, adapter)
 
 
-def encode(model: Model, pool: Pool, batch: Batch, block: int) -> tuple[list[KV], Pool]:
+def encode(model: Model, pool: Pool, batch: Batch, block: int, **executable_key: Any) -> tuple[list[KV], Pool]:
     """Return the batch's KV in arrays of `block` tokens, so that the cache can drop those that hold only padding."""
     kv, pool = ops.encode(model, pool, batch)
     # Without the barrier, XLA joins the layers and cuts the blocks in one kernel, which spills in a deep model.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jblend.backends import programs
-from jblend.backends.bank import AdapterBank
+from jblend.backends.bank import AdapterBank, with_encoding_adapter
 from jblend.backends.calls import Bucketing
 from jblend.backends.executables import Executables
 from jblend.backends.hooks import HookRunner
@@ -25,7 +26,7 @@ from jblend.model.weights import Model
 from jblend.ops.chunks import KV
 from jblend.ops.placing import RowDetails
 from jblend.ops.quantizing import PER_TOKEN_ARRAYS, StoredKV
-from jblend.profiles import even_heads
+from jblend.profiles import EncodingAdapter, even_heads
 from jblend.text.prompt import TokenIds
 
 COPIED_AT_ONCE = 4  # pages, in one call
@@ -56,6 +57,8 @@ class Runner:
         self.pool = pool or new_pool(bank.model, limits.pages + limits.scratch_pages, limits.page_size)
         # For placing and sampling, which run no layer: a call takes time for each array that it is given.
         self.model_without_layers = replace(bank.model, layers=())
+        without_adapters = replace(bank.model, layers=tuple(replace(layer, bank={}) for layer in bank.model.layers))
+        self._with_encoding_adapter = lru_cache(1)(partial(with_encoding_adapter, without_adapters))
         self.bucketing = Bucketing(limits)
         self.hooks = HookRunner(bank.model, self.bucketing)
         self.table_width = self._table_width_for(limits.context)
@@ -82,10 +85,23 @@ class Runner:
         padding = [(self.pool.pages, self.pool.pages)] * (COPIED_AT_ONCE - len(page_pairs))
         self._launch(programs.copy, COPIED_AT_ONCE, np.array([*page_pairs, *padding], np.int32))
 
-    def encode(self, runs: Sequence[Run], adapters: Adapters = (), min_bucket: int = 0) -> list[KV]:
+    def encode(
+        self,
+        runs: Sequence[Run],
+        adapters: Adapters = (),
+        min_bucket: int = 0,
+        encoding_adapter: EncodingAdapter | None = None,
+    ) -> list[KV]:
         """Return the runs' KV in blocks, without those that hold only padding."""
         batch = self._make_batch(runs, adapters, self.bucketing.encodes, min_bucket, self._chunk_table_width)
-        blocks = self._launch(programs.encode, len(batch.ids), batch, block=self.bucketing.block)
+        model = self.model
+        static = {"block": self.bucketing.block}
+        if encoding_adapter:
+            model = self._with_encoding_adapter(encoding_adapter)
+            batch = replace(batch, adapter_slots=np.zeros_like(batch.adapter_slots))
+            static["encoding_rank"] = encoding_adapter.rank
+        call = self.executables.get(programs.encode, len(batch.ids), (model, self.pool), batch, **static)
+        blocks = self._keep_pool(call)
         return blocks[: self.bucketing.blocks(_token_count(runs) or min_bucket)]
 
     def encode_by_hook(

@@ -132,6 +132,7 @@ class Settings:
     revision: Annotated[str | None, _revision] = None
     detect_documents: Annotated[bool, errors.require_bool] = False
     weight_dtype: Annotated[str | None, _one_of("int8")] = None
+    encoding_adapter: Annotated[bool, errors.require_bool] = True
 
     @staticmethod
     def parse(given: dict[str, Any]) -> "Settings":

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from jblend import errors
@@ -10,7 +11,9 @@ from jblend.config.sizing import ROOM_FOR_A_PREAMBLE
 from jblend.engine import hooked
 from jblend.engine.corpus import IndexedChunks
 from jblend.engine.tokenizing import PromptTokenizer
+from jblend.host.hashing import tagged_hash
 from jblend.messages.request import Request
+from jblend.profiles import EncodingAdapter, Profile
 from jblend.store.keys import chunk_key
 from jblend.text.document import checked_document
 from jblend.text.prompt import AnyPrompt, Source, TokenIds, TokenPrompt
@@ -29,6 +32,7 @@ class ChunkKeys(PromptTokenizer):
 
     model_key: bytes  # stands for the weights, the config, the dtypes and any adapter or encoder in chunk keys
     preamble: TokenIds  # each chunk is encoded behind these tokens
+    profile: Profile
     extra_tokens: hooked.ExtraTokens = (0, 0)
     follows_links: bool = True  # not under any encoder, which says itself what a chunk is encoded behind
     already_said: set[str] = field(default_factory=set)  # all variants share it
@@ -57,7 +61,14 @@ class ChunkKeys(PromptTokenizer):
     def chunk_key(self, ids: TokenIds, salt: str, context: TokenIds = ()) -> bytes:
         """Return the key of a chunk's KV. `context` is its document's earlier text, if it is linked to that."""
         preamble, context = self._encoded_behind(ids, context)
-        return chunk_key(self.model_key, preamble + context, ids, salt)
+        adapter = self.encoding_adapter
+        key = tagged_hash(model=self.model_key, encoding_adapter=adapter.key) if adapter else self.model_key
+        return chunk_key(key, preamble + context, ids, salt)
+
+    @cached_property
+    def encoding_adapter(self) -> EncodingAdapter | None:
+        """The profile's adapter, if it was trained behind this preamble."""
+        return self.profile.for_preamble(self.preamble).adapter
 
     def _encoded_behind(self, ids: TokenIds, context: TokenIds) -> tuple[TokenIds, TokenIds]:
         """Return as much of the preamble's start, and then of the context's end, as fits before a chunk."""

@@ -73,6 +73,7 @@ class Engine:
         max_model_len: int | None = None,
         preamble: Literal["neutral", "none", "bos"] | Sequence[int] | None = None,
         profile: NameOrPath | None = None,
+        encoding_adapter: bool = True,
         window: int | Sequence[int | None] | None = None,
         sinks: int | Sequence[int] | None = None,
         max_adapters: int = 0,
@@ -110,6 +111,7 @@ class Engine:
             max_model_len: The most tokens of a prompt and its answer.
             preamble: The text that each document is encoded behind, by name or as token ids.
             profile: The file that `jblend calibrate` wrote, in place of the one that ships for the model.
+            encoding_adapter: Encode documents with the profile's LoRA, or with the one that has filled the `store`.
             window: The sliding window, for all layers or for each, in place of the config's.
             sinks: How many first tokens a windowed layer always sees.
             max_adapters: How many LoRA adapters can be in one batch.
@@ -459,6 +461,10 @@ class Engine:
     def forget_chunks(self, keys: Iterable[bytes]) -> None:
         """Drop the KV that `registry.remove` names from device and host memory, without waiting for the next poll."""
         document_methods.forget(self._loop, keys)
+
+    def forget_all_chunks(self) -> None:
+        """Empty the device's chunk cache, to free its memory."""
+        self.forget_chunks(list(self._loop.state.cache.held()))
 
     def submit_request(self, request: Request, arrival: float) -> Handle:
         """Queue a request that the input processor has made."""

@@ -50,7 +50,6 @@ class InputProcessor(ChunkKeys):
     """
 
     instruction: TokenIds  # the digest pass puts these after a chunk
-    profile: Profile
     adapters: "Adapters | None" = None  # reads adapters by name
     seed_source: Random = field(default_factory=SystemRandom)  # for requests that have no seed
     adapter: Adapter | None = None
@@ -86,6 +85,7 @@ class InputProcessor(ChunkKeys):
     def with_encoder(self, encoder: Encoder | None, prefix: TokenIds | None = None) -> "InputProcessor":
         """Return the variant for an encoder. `prefix` is that of the prompt, if there is one.
 
+        It takes the place of the encoding adapter.
         An encoder with an `encode` of its own has other chunk keys, and uses nothing that was learned.
         """
         if encoder is None:
@@ -99,7 +99,8 @@ class InputProcessor(ChunkKeys):
             if prefix is None:
                 raise JblendError("this encoder goes by each prompt's prefix, so it cannot encode a document alone")
             preamble = prefix
-        variant = replace(self if preamble is None else self.with_preamble(preamble), follows_links=False)
+        variant = self if preamble is None else self.with_preamble(preamble)
+        variant = replace(variant, follows_links=False, profile=replace(self.profile, adapter=None))
         extra_tokens = hooked.extra_tokens_of(encoder)
         if not encoder._has_own_encode:
             return variant
@@ -234,6 +235,7 @@ class InputProcessor(ChunkKeys):
         probes = set()
         edits = []
         encoders = []
+        encoding_adapters = []
         sample = TokenPrompt(prefix=(), chunks=((0,),), question=(0,))
         for method in methods:
             variant = self.with_encoder(method.encoder, prefix=())
@@ -242,6 +244,7 @@ class InputProcessor(ChunkKeys):
                 encoders.append((variant.encoder, variant.preamble))
             # A request with an adapter uses nothing that was learned, and so may probe other layers.
             for each in [variant, variant._without_learned()] if self.adapters else [variant]:
+                encoding_adapters.append(each.encoding_adapter)
                 probes.add((each.probed_layers(method.selector), method.selector.needs().reduce == "max"))
                 edits.append(tuple(edit.of_rows(slice(0)) for edit in each._edits(method, sample)))
         return Warmup(
@@ -252,6 +255,7 @@ class InputProcessor(ChunkKeys):
             drifts=any(map(self.needs_drift, blending)),
             edits=[each for each in edits if each],
             encoders=encoders,
+            encoding_adapters=list(dict.fromkeys(encoding_adapters)),
             step_options=StepOptions(
                 by_layer=any(selector._selects_for_itself for selector in blending),
                 reweighs=any(hooked.attention_exponent_of(method) != 1 for method in methods),
@@ -302,7 +306,7 @@ class InputProcessor(ChunkKeys):
         return self._learned if selector.needs().calibrated else None
 
     def _without_learned(self) -> "InputProcessor":
-        return self.with_profile(replace(self.profile, learned=None))
+        return self.with_profile(Profile(self.profile.critical_layers))
 
     def _chunks(self, prompt: TokenPrompt, selector: Selector, digest_share: float) -> tuple[Chunk, ...]:
         """Describe the chunks whose cached KV the request will reuse."""
@@ -329,6 +333,7 @@ class InputProcessor(ChunkKeys):
                 digest_key=digest_key(self.model_key, self.instruction, ids, salt) if needs_ranking else None,
                 adapter=self.adapter,
                 encoder=self.encoder,
+                encoding_adapter=self.encoding_adapter,
                 index=index,
                 first_token=first_token,
                 context=context,

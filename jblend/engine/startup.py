@@ -17,7 +17,7 @@ from jblend.engine.corpus import Corpus
 from jblend.engine.input_processor import InputProcessor
 from jblend.errors import JblendError
 from jblend.host.clock import WallClock
-from jblend.profiles import Profile, load_profile, shipped_profile
+from jblend.profiles import EncodingAdapter, Profile, load_profile, shipped_profile
 from jblend.scheduler.loop import Loop
 from jblend.store.keys import model_key
 from jblend.text.preamble import REPEAT, preamble_ids
@@ -99,6 +99,7 @@ def start(
     runner = Runner(bank, limits, executables)
     backend = DeviceBackend(runner, preamble_tokens[0], instruction, cache_dtype)
     key = model_key(weights_hash, config, dtype.name, cache_dtype)
+    profile = replace(profile, adapter=_choose_encoding_adapter(settings, profile, folder, key, config))
 
     tiers = None
     loader = None
@@ -145,6 +146,28 @@ def _open_store(settings: Settings) -> "Folder | None":
     from jblend.store.folder import Folder  # an engine without a store needs none of its libraries
 
     return Folder.open(settings.store, settings.store_dtype, settings.store_bytes)
+
+
+def _choose_encoding_adapter(
+    settings: Settings, profile: Profile, folder: "Folder | None", model_key: bytes, config: ModelConfig
+) -> EncodingAdapter | None:
+    """Return the adapter that chunks are encoded with: the one that has filled the store, or else the profile's."""
+    wanted = profile.adapter if settings.encoding_adapter else None
+    if folder is None:
+        return wanted
+    from jblend.engine.store_adapter import adapter_for_store  # an engine without a store needs no fsspec
+
+    kept = adapter_for_store(folder, model_key, config, wanted)
+    if kept and not settings.encoding_adapter:
+        log.warning("encoding_adapter is off, so the chunks that one has encoded into the store %s all miss", folder)
+        return None
+    if kept is not wanted:
+        level = logging.WARNING if settings.profile else logging.INFO  # an upgrade alone calls for nothing
+        which = "another encoding adapter" if kept else "no encoding adapter"
+        log.log(
+            level, "the store %s was filled with %s, and keeps to that; a new store follows the profile", folder, which
+        )
+    return kept
 
 
 def _choose_profile(

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 # other ways: each method's preamble, and the fingerprints of the profile and of the weights.
 UNRECORDED_SETTINGS = (
     "chunk_cache_bytes", "host_cache_bytes", "store", "store_bytes", "store_deadline", "compilation_cache", "trace",
-    "detect_documents", "preamble", "profile", "revision",
+    "detect_documents", "preamble", "profile", "encoding_adapter", "revision",
 )  # fmt: skip
 
 

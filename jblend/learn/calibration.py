@@ -17,7 +17,7 @@ from jblend.learn.contexts import Context, ContextMaker
 from jblend.learn.correction import ErrorStatistics
 from jblend.messages.request import Sampling
 from jblend.profiles import Learned, Profile, even_heads, preamble_hash
-from jblend.selectors import Needs
+from jblend.selectors import Calibrated, Needs
 from jblend.selectors.features import FEATURE_COUNT
 from jblend.selectors.named import DEFAULT_SELECTOR
 
@@ -68,7 +68,7 @@ def calibrate(
     statistics = ErrorStatistics(processor.config)
     fitted = 0
     deadline = started + seconds * CORRECTION_ENDS_AT
-    for (prompt,) in _until(deadline, maker.varied(questions=1), context_count, "comparing cached KV with the true"):
+    for (prompt,) in until(deadline, maker.varied(questions=1), context_count, "comparing cached KV with the true"):
         statistics.add(processor.features(prompt), *inspecting.cached_and_true_kv(engine, prompt))
         fitted += 1
     log.info("fitting the correction")
@@ -85,7 +85,7 @@ def calibrate(
     # These are new contexts, since on those that it was fitted to the correction leaves too little.
     examples = []
     count = min(math.ceil(context_count / 2), MAX_SCORING_CONTEXTS)
-    for prompts in _until(started + seconds * SCORES_END_AT, maker.varied(), count, "probing the corrected KV"):
+    for prompts in until(started + seconds * SCORES_END_AT, maker.varied(), count, "probing the corrected KV"):
         examples += inspecting.make_training_examples(engine, prompts, learned)
     log.info("learning the scores")
     critical_layers = tuple(critical_layers or scoring.find_critical_layers(examples, DEFAULT_SELECTOR.ratio))
@@ -105,11 +105,11 @@ def calibrate(
     }
     count = min(math.ceil(context_count / 3), MAX_TRIAL_CONTEXTS)
     held_out = ContextMaker(engine, held_out_passages).varied()
-    trial = _run_trial(engine, _until(started + seconds, held_out, count, "trying on held-out passages"), candidates)
+    trial = run_trial(engine, until(started + seconds, held_out, count, "trying on held-out passages"), candidates)
     return Calibration(candidates[trial.kept], trial, fitted)
 
 
-def _until(deadline: float, contexts: Iterator[Context], count: int, activity: str) -> Iterator[Context]:
+def until(deadline: float, contexts: Iterator[Context], count: int, activity: str) -> Iterator[Context]:
     """Yield `count` contexts, or those that begin before the deadline, but always the first."""
     for number in range(1, count + 1):
         log.info("%s: %d of %s%d", activity, number, "" if deadline == math.inf else "at most ", count)
@@ -118,17 +118,23 @@ def _until(deadline: float, contexts: Iterator[Context], count: int, activity: s
             return
 
 
-def _run_trial(engine: Engine, contexts: Iterator[Context], candidates: dict[str, Profile]) -> Trial:
-    """Find the profile with which the default selector has the lowest KL to full prefill."""
+def run_trial(
+    engine: Engine,
+    contexts: Iterator[Context],
+    candidates: dict[str, Profile],
+    ratios: Sequence[float] = (DEFAULT_SELECTOR.ratio,),
+) -> Trial:
+    """Find the profile with which the default selector has the lowest KL to full prefill, over these ratios."""
     processors = [engine.input_processor.with_profile(profile) for profile in candidates.values()]
-    kls = []  # [questions, candidates]
+    kls = []  # [questions, ratios * candidates]
     for prompts in contexts:
         for prompt in prompts:
             (full,) = engine.run_requests([inspecting.full_prefill_request(engine, prompt, continuations=(None,))])
             raise_first_error([full])
             full_answer_ids = tuple(full.result().token_ids)
             requests = [
-                processor.make_request(prompt, Sampling(1), DEFAULT_SELECTOR, continuations=(full_answer_ids,))
+                processor.make_request(prompt, Sampling(1), Calibrated(ratio), continuations=(full_answer_ids,))
+                for ratio in ratios
                 for processor in processors
             ]
             blends = engine.run_requests(requests)
@@ -136,6 +142,6 @@ def _run_trial(engine: Engine, contexts: Iterator[Context], candidates: dict[str
             kls.append([kl(full.continuation_logprobs()[0], blend.continuation_logprobs()[0]) for blend in blends])
 
     # A few questions have most of the KL, so the geometric mean tells candidates apart with far fewer of them.
-    geometric_means = np.exp(np.log(np.array(kls) + 1e-6).mean(0))
+    geometric_means = np.exp(np.log(np.reshape(kls, (-1, len(candidates))) + 1e-6).mean(0))
     kl_by_name = dict(zip(candidates, geometric_means.round(6).tolist(), strict=True))
     return Trial(questions=len(kls), geometric_mean_kl=kl_by_name, kept=min(kl_by_name, key=kl_by_name.__getitem__))

@@ -77,10 +77,13 @@ class ContextMaker:
         for kind in cycle(KINDS):
             yield self._context(kind, Shape.PLAIN, PASSAGES_PER_CONTEXT, is_linked=False)
 
-    def varied(self, questions: int = QUESTIONS_PER_CONTEXT) -> Iterator[Context]:
-        """Yield contexts without end, of every shape and of several sizes. Some are linked, as an index links them."""
+    def varied(self, questions: int = QUESTIONS_PER_CONTEXT, passages: tuple[int, int] = (3, 8)) -> Iterator[Context]:
+        """Yield contexts without end, of every shape and with from so to so many passages.
+
+        Some are linked, as an index links them.
+        """
         for kind, shape in zip(cycle(KINDS), cycle(SHAPES)):
-            size = self._random.randint(PASSAGES_PER_CONTEXT - 3, PASSAGES_PER_CONTEXT + 2)
+            size = self._random.randint(*passages)
             yield self._context(kind, shape, size, self._random.random() < LINKED_SHARE, questions)
 
     def _context(

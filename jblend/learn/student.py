@@ -4,7 +4,6 @@ The gradient is taken in two stages: from the answers to the prompt's KV, and fr
 So only one chunk's activations exist at a time, and the executables go by buckets and not by a prompt's layout.
 """
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,18 +13,15 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jblend import ops
-from jblend.config.buckets import Buckets
 from jblend.errors import JblendError
 from jblend.hooks import Encoder
+from jblend.learn.rows import add, context_buckets, padded_ids, read_rows, row_buckets, write_rows
 from jblend.learn.teacher import Example, Target
 from jblend.messages.request import Chunk
 from jblend.model.traced_hook import TracedHook
 from jblend.model.weights import Model
 from jblend.ops.chunks import KV, run_encoder
 from jblend.text.prompt import TokenIds
-
-SMALLEST_BUCKET = 64
-SMALLEST_CONTEXT_BUCKET = 512
 
 # The encoder's floating arrays in float32, in the order of its pytree's leaves. None stands for any other array.
 Parameters = list[Array | None]
@@ -38,7 +34,7 @@ class Loss(NamedTuple):
     gradient: Parameters  # of the sum over all those tokens
 
 
-class _Question(NamedTuple):
+class Question(NamedTuple):
     """A question and its answer, padded."""
 
     ids: Int[np.ndarray, " context"]
@@ -46,6 +42,22 @@ class _Question(NamedTuple):
     answer_rows: Int[np.ndarray, " answer"]  # those of the computed rows that predict the answer
     answer_length: int
     teacher_logprobs: Float[np.ndarray, "answer vocabulary"]
+
+    @staticmethod
+    def of(target: Target, start: int, rows: int, context: int, answer_tokens: int) -> "Question":
+        """Lay out a question that stands at `start`. The rows that pad it come after it, so it does not see them."""
+        question = target.prompt.question
+        computed = question + target.answer[:-1]
+        ids = np.zeros(context, np.int32)
+        ids[start : start + len(computed)] = computed
+        offsets = np.arange(answer_tokens, dtype=np.int32)
+        return Question(
+            ids=ids,
+            positions=np.minimum(np.arange(start, start + rows, dtype=np.int32), context - 1),  # the last is unused
+            answer_rows=np.minimum(len(question) - 1 + offsets, len(computed) - 1),
+            answer_length=len(target.answer),
+            teacher_logprobs=np.pad(target.logprobs, ((0, answer_tokens - len(target.answer)), (0, 0))),
+        )
 
 
 class Student:
@@ -56,10 +68,8 @@ class Student:
         self._encoder = encoder
         self._answer_tokens = answer_tokens
         self._traced = jax.tree.map(jnp.asarray, TracedHook.of(encoder))
-        context = model.config.context
-        self._row_buckets = Buckets.graded(SMALLEST_BUCKET, context, rungs=2)  # an encoder gets the engine's buckets
-        doubling = Buckets.doubling(context).sizes
-        self._context_buckets = Buckets.listed((size for size in doubling if size >= SMALLEST_CONTEXT_BUCKET), context)
+        self._row_buckets = row_buckets(model.config.context)
+        self._context_buckets = context_buckets(model.config.context)
         self._exact_kv: dict[TokenIds, KV] = {}  # of the few prefixes and preambles
 
     def initial_parameters(self) -> Parameters:
@@ -95,13 +105,13 @@ class Student:
         gradient = jax.tree.map(jnp.zeros_like, parameters)
         for chunk in example.chunks:
             ids, length, past = self._encoder_input(chunk)
-            chunk_gradient = _read_rows(kv_gradient, chunk.start, length, len(ids))
+            chunk_gradient = read_rows(kv_gradient, chunk.start, length, len(ids))
             gradient = add(
                 gradient, _encoder_gradient(parameters, self._traced, self._model, ids, length, past, chunk_gradient)
             )
         return Loss(kls, gradient)
 
-    def _lay_out(self, parameters: Parameters, example: Example) -> tuple[KV, list[_Question]]:
+    def _lay_out(self, parameters: Parameters, example: Example) -> tuple[KV, list[Question]]:
         """Return the KV of the prefix and the encoded chunks, and the questions that read it, all padded."""
         config = self._model.config
         start = len(example.prefix) + sum(len(chunk.ids) for chunk in example.chunks)
@@ -112,26 +122,11 @@ class Student:
         zeros = jnp.zeros((config.layers, context, config.kv_heads, config.head_dim), self._model.dtype)
         kv = KV(zeros, zeros)
         if example.prefix:
-            kv = _write_rows(kv, self._prefill(example.prefix), 0, len(example.prefix))
+            kv = write_rows(kv, self._prefill(example.prefix), 0, len(example.prefix))
         for chunk in example.chunks:
             chunk_kv = _encode(parameters, self._traced, self._model, *self._encoder_input(chunk))
-            kv = _write_rows(kv, chunk_kv, chunk.start, len(chunk.ids))
-        return kv, [self._pad(target, start, rows, context) for target in example.targets]
-
-    def _pad(self, target: Target, start: int, rows: int, context: int) -> _Question:
-        """Lay out a question that stands at `start`. The rows that pad it come after it, so it does not see them."""
-        question = target.prompt.question
-        computed = question + target.answer[:-1]
-        ids = np.zeros(context, np.int32)
-        ids[start : start + len(computed)] = computed
-        offsets = np.arange(self._answer_tokens, dtype=np.int32)
-        return _Question(
-            ids=ids,
-            positions=np.minimum(np.arange(start, start + rows, dtype=np.int32), context - 1),  # the last is unused
-            answer_rows=np.minimum(len(question) - 1 + offsets, len(computed) - 1),
-            answer_length=len(target.answer),
-            teacher_logprobs=np.pad(target.logprobs, ((0, self._answer_tokens - len(target.answer)), (0, 0))),
-        )
+            kv = write_rows(kv, chunk_kv, chunk.start, len(chunk.ids))
+        return kv, [Question.of(target, start, rows, context, self._answer_tokens) for target in example.targets]
 
     def _encoder_input(self, chunk: Chunk) -> tuple[np.ndarray, np.int32, KV | None]:
         """Return the fields of a chunk's `EncoderInput`."""
@@ -141,23 +136,13 @@ class Student:
         past = None
         if preamble_length:
             past = jax.tree.map(lambda array: array[:, :preamble_length], self._prefill(chunk.preamble))
-        return _padded(chunk.ids, bucket), np.int32(length), past
+        return padded_ids(chunk.ids, bucket), np.int32(length), past
 
     def _prefill(self, ids: TokenIds) -> KV:
         """Return the exact KV of tokens that start at position 0, with padding after it."""
         if ids not in self._exact_kv:
-            _, self._exact_kv[ids] = ops.prefill(self._model, _padded(ids, self._row_buckets.fit(len(ids))))
+            _, self._exact_kv[ids] = ops.prefill(self._model, padded_ids(ids, self._row_buckets.fit(len(ids))))
         return self._exact_kv[ids]
-
-
-@jax.jit
-def add(first: Any, second: Any) -> Any:
-    """Add two pytrees of the same shapes."""
-    return jax.tree.map(jnp.add, first, second)
-
-
-def _padded(ids: TokenIds, size: int) -> np.ndarray:
-    return np.pad(np.array(ids, np.int32), (0, size - len(ids)))
 
 
 def _with_parameters(encoder: TracedHook, parameters: Parameters, dtype: Any) -> TracedHook:
@@ -181,28 +166,17 @@ def _encoder_gradient(
 
 
 @jax.jit
-def _summed_kl(kv: KV, model: Model, question: _Question) -> Array:
+def _summed_kl(kv: KV, model: Model, question: Question) -> Array:
     """Sum KL(full prefill || blend) over the answer's tokens."""
     hidden, _ = ops.blend(model, question.ids, kv, question.positions)
+    return summed_kl_of(hidden, model, question)
+
+
+def summed_kl_of(hidden: Array, model: Model, question: Question) -> Array:
+    """Do `_summed_kl`, from the final hidden states of the question's rows."""
     logprobs = jax.nn.log_softmax(ops.logits(model, hidden[question.answer_rows]))
     kls = (jnp.exp(question.teacher_logprobs) * (question.teacher_logprobs - logprobs)).sum(1)
     return jnp.where(jnp.arange(len(kls)) < question.answer_length, kls, 0).sum()
 
 
 _summed_kl_and_gradient = jax.jit(jax.value_and_grad(_summed_kl))
-
-
-@jax.jit
-def _write_rows(kv: KV, rows: KV, start: Array, length: Array) -> KV:
-    """Put the first `length` rows at `start`, and drop the padding after them."""
-    offsets = jnp.arange(rows.keys.shape[1])
-    positions = jnp.where(offsets < length, start + offsets, kv.keys.shape[1])
-    return jax.tree.map(lambda array, new: array.at[:, positions].set(new, mode="drop"), kv, rows)
-
-
-@partial(jax.jit, static_argnames="bucket")
-def _read_rows(kv: KV, start: Array, length: Array, bucket: int) -> KV:
-    """Return `length` rows from `start`, and then zeros up to the bucket."""
-    offsets = jnp.arange(bucket)
-    positions = jnp.where(offsets < length, start + offsets, kv.keys.shape[1])
-    return jax.tree.map(lambda array: array.at[:, positions].get(mode="fill", fill_value=0), kv)

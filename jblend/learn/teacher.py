@@ -50,11 +50,16 @@ def make_example(engine: Engine, encoder: Encoder, prompts: Context, answer_toke
     prompts = [replace(prompt, chunks=longest.chunks, cache_salt=salt) for prompt in prompts]
     if processor.limits.prefix_cache:
         engine.generate(prompts[0], Sampling(1), FullPrefill())  # the questions then share the documents' pages
-    sampling = Sampling(min(answer_tokens, room))
-    handles = engine.run_requests([processor.make_request(each, sampling, FullPrefill(), (None,)) for each in prompts])
+    return Example(longest.prefix, request.chunks, answer(engine, prompts, min(answer_tokens, room)))
+
+
+def answer(engine: Engine, prompts: Context, max_tokens: int) -> list[Target]:
+    """Return full prefill's greedy answers, with their log-probabilities."""
+    sampling = Sampling(max_tokens)
+    requests = [engine.input_processor.make_request(each, sampling, FullPrefill(), (None,)) for each in prompts]
+    handles = engine.run_requests(requests)
     raise_first_error(handles)
-    targets = [
+    return [
         Target(prompt, tuple(handle.result().token_ids), handle.continuation_logprobs()[0])
         for prompt, handle in zip(prompts, handles, strict=True)
     ]
-    return Example(longest.prefix, request.chunks, targets)

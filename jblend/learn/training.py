@@ -26,7 +26,8 @@ from jblend.host.hashing import tagged_hash
 from jblend.learn import corpus
 from jblend.learn.checkpoints import Checkpoint, TrainingState, require_new_output
 from jblend.learn.contexts import Context, ContextMaker
-from jblend.learn.student import Parameters, Student, add
+from jblend.learn.rows import add
+from jblend.learn.student import Parameters, Student
 from jblend.learn.teacher import Example, make_example
 from jblend.methods.files import checked_path
 from jblend.methods.parameters import tied_to_weights

@@ -15,6 +15,7 @@ from jblend.config.limits import BuildCall
 from jblend.hooks import Encoder
 from jblend.messages.completion import RowDetail
 from jblend.messages.request import Adapter, Chunk, Edit, Sampling
+from jblend.profiles import EncodingAdapter
 from jblend.store.memory import CacheEntry
 from jblend.text.grammar import TokenMask
 from jblend.text.prompt import TokenIds
@@ -273,6 +274,7 @@ class Warmup(NamedTuple):
     drifts: bool
     edits: list[tuple[Edit, ...]]  # those of each kind of placement, with no rows of features
     encoders: list[tuple[Encoder, TokenIds]]  # each with its preamble
+    encoding_adapters: list[EncodingAdapter | None]  # those that the engine's own encoding may run with
     step_options: StepOptions  # each that some request may need
 
 

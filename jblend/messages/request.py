@@ -13,6 +13,7 @@ from jblend import errors
 from jblend.config.limits import BuildCall, Limits
 from jblend.errors import JblendError
 from jblend.hooks import Encoder, Transform
+from jblend.profiles import EncodingAdapter
 from jblend.selectors import Selector
 from jblend.text.answer_options import checked_response_format, checked_tool_choice
 from jblend.text.grammar import Grammar
@@ -156,6 +157,7 @@ class Chunk:
     first_token: int = 0  # the number of its first token among all of the prompt's chunk tokens
     context: TokenIds = ()  # its document's earlier tokens, which are encoded between the preamble and it
     is_stored: bool = True  # if not, its KV is never written to the tiers below the device
+    encoding_adapter: EncodingAdapter | None = field(default=None, compare=False)  # it is in `key`
 
     @property
     def stop(self) -> int:

@@ -54,7 +54,8 @@ def dense_forward(
     adapter_mask = jnp.ones((len(positions), 1), bool) if banks else None
 
     def run_layer(hidden: Array, weights: Layer, layer: _LayerInputs) -> tuple[Array, tuple[LayerKV, LayerKV]]:
-        body = LayerBody(model, bind_weights(replace(weights, bank=layer.bank)), adapter_mask)
+        weights = replace(weights, bank=layer.bank)
+        body = LayerBody(replace(model, layers=(weights,)), bind_weights(weights), adapter_mask)
         new = body.project_qkv(hidden)
         keys = layer.keys.at[positions].set(new.keys)
         values = layer.values.at[positions].set(new.values)

@@ -96,7 +96,8 @@ class LayerBody:
         """Return activation(gate) * up. A native kernel fuses SiLU, unless a bias or an adapter comes before it."""
         config = self._model.config
         native = native_for(self._model.kernels, x)
-        if native and config.activation == "silu" and self._adapter_mask is None and not config.mlp_bias:
+        has_adapter = self._adapter_mask is not None and "gate_up" in self._model.layers[0].bank
+        if native and config.activation == "silu" and not has_adapter and not config.mlp_bias:
             return self._with_weights(lambda layer, x: gated_matmul(native, x, layer.gate_up.weight), x)
         gate, up = jnp.split(self._linear("gate_up", x), 2, 1)
         return ACTIVATIONS[config.activation](gate) * up

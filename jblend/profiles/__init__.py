@@ -1,5 +1,6 @@
 """A model's critical layers, and what `jblend calibrate` learned. The shipped profiles lie beside this file."""
 
+from jblend.profiles.adapter import EncodingAdapter as EncodingAdapter
 from jblend.profiles.files import earlier_shipped_profile as earlier_shipped_profile
 from jblend.profiles.files import load_profile as load_profile
 from jblend.profiles.files import save_profile as save_profile

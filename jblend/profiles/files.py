@@ -13,12 +13,13 @@ from jblend import errors
 from jblend.config.model import ModelConfig
 from jblend.errors import JblendError
 from jblend.host import files
+from jblend.profiles.adapter import EncodingAdapter
 from jblend.profiles.correction import MAX_MAP_RANK
 from jblend.profiles.profile import KVMap, Learned, Profile
 from jblend.selectors import Needs
 from jblend.selectors.features import FEATURE_COUNT, PLACE_COUNT
 
-VERSION = 2  # has a `KVMap`. A profile without one is written as version 1, which every release reads.
+VERSION = 2  # has a `KVMap` or an adapter. A profile with neither is written as version 1, which every release reads.
 # A profile's `matches` table holds these, to say which model it is for.
 MATCHED_FIELDS = ("layers", "hidden", "intermediate", "heads", "kv_heads", "vocabulary", "rope_theta", "rope_type")
 
@@ -58,12 +59,13 @@ def load_profile(path: Path, config: ModelConfig, weights: bytes) -> Profile:
 def save_profile(path: Path, profile: Profile, config: ModelConfig, weights: bytes, notes: dict[str, Any]) -> None:
     """Write a profile for this config and hash of `weights`. `notes` are further fields, for people to read."""
     learned = profile.learned
-    version = VERSION if learned and learned.kv_map else 1
+    version = VERSION if learned and (learned.kv_map or profile.adapter) else 1
     table = {"version": version, **notes}
     table |= {"matches": _matched_values(config), "critical_layers": profile.critical_layers}
     if learned:
         arrays = {"heads": learned.heads, "staleness": learned.staleness, "correction": learned.correction}
-        data = save(arrays | (learned.kv_map._asdict() if learned.kv_map else {}))
+        arrays |= learned.kv_map._asdict() if learned.kv_map else {}
+        data = save(arrays | (profile.adapter.arrays if profile.adapter else {}))
         arrays_path = path.with_suffix(".safetensors")
         with files.reporting_errors("write", arrays_path):
             arrays_path.write_bytes(data)
@@ -72,6 +74,12 @@ def save_profile(path: Path, profile: Profile, config: ModelConfig, weights: byt
     with files.writing(path) as file:
         lines = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in table.items())
         file.write("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def read_notes(path: Path) -> dict[str, Any]:
+    """Return the `notes` that a profile was saved with."""
+    table = files.read_config(path, VERSION)
+    return {name: table[name] for name in table if name not in ("version", "matches", "critical_layers", "learned")}
 
 
 def _matched_values(config: ModelConfig) -> dict[str, Any]:
@@ -93,21 +101,29 @@ def _parse_profile(path: Path, table: dict[str, Any], config: ModelConfig) -> Pr
     critical_layers = _checked_layers("critical_layers", table.get("critical_layers"), config)
     if not table.get("learned"):
         return Profile(critical_layers)
-    return Profile(critical_layers, _read_learned(path.with_suffix(".safetensors"), table["learned"], config))
+    arrays_path = path.with_suffix(".safetensors")
+    arrays = _read_arrays(arrays_path, table["learned"].get("arrays"))
+    learned = _parse_learned(arrays_path, arrays, table["learned"], config)
+    if not any(name.startswith("lora_") for name in arrays):
+        return Profile(critical_layers, learned)
+    with errors.prefixed(arrays_path.name):
+        return Profile(critical_layers, learned, EncodingAdapter.from_arrays(learned.preamble, arrays, config))
 
 
-def _read_learned(path: Path, table: dict[str, Any], config: ModelConfig) -> Learned:
-    """Read the arrays at `path`, and check them against the profile's `learned` table and the model."""
-    layers = _checked_layers("the learned layers", table.get("layers"), config)
+def _read_arrays(path: Path, expected_hash: object) -> dict[str, np.ndarray]:
     with files.reporting_errors("read", path):
         data = path.read_bytes()
-    if hashlib.sha256(data).hexdigest() != table.get("arrays"):
+    if hashlib.sha256(data).hexdigest() != expected_hash:
         raise JblendError(f"{path.name} is damaged, or belongs to another profile")
     try:
-        arrays = load(data)
+        return load(data)
     except SafetensorError as error:
         raise JblendError(f"cannot read {path.name}: {error}") from None
 
+
+def _parse_learned(path: Path, arrays: dict[str, np.ndarray], table: dict[str, Any], config: ModelConfig) -> Learned:
+    """Check the arrays of the file at `path` against the profile's `learned` table and the model."""
+    layers = _checked_layers("the learned layers", table.get("layers"), config)
     shapes = {
         "heads": (2, len(layers), config.heads),
         "staleness": (FEATURE_COUNT,),

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jblend.host.hashing import ids_to_bytes
+from jblend.profiles.adapter import EncodingAdapter
 from jblend.text.prompt import TokenIds
 
 ENDING_TOKENS = 2  # the prompt's last tokens look where the answer will, so their queries get weights of their own
@@ -38,15 +39,19 @@ class Learned:
 
 @dataclass(frozen=True)
 class Profile:
-    """What selectors know about a model."""
+    """What selectors know about a model, and how its chunks are best encoded."""
 
     critical_layers: tuple[int, ...]  # where the question's attention best shows what to recompute; best first
     learned: Learned | None = None
+    # What was learned holds with it and without, so an engine may replace it by that of its store.
+    adapter: EncodingAdapter | None = None
 
     def for_preamble(self, preamble: TokenIds) -> "Profile":
         """Return this profile, but without what it has learned if that was behind another preamble."""
-        fits = self.learned is not None and self.learned.preamble == preamble_hash(preamble)
-        return self if fits else replace(self, learned=None)
+        name = preamble_hash(preamble)
+        learned = self.learned if self.learned and self.learned.preamble == name else None
+        adapter = self.adapter if self.adapter and self.adapter.preamble == name else None
+        return replace(self, learned=learned, adapter=adapter)
 
     @property
     def fingerprint(self) -> str:
@@ -57,6 +62,8 @@ class Profile:
             arrays = np.array(learned.layers, "<u4"), learned.heads, learned.staleness, learned.correction
             for array in (*arrays, *(learned.kv_map or ())):
                 digest.update(array.tobytes())
+        if self.adapter:
+            digest.update(self.adapter.key)
         return digest.hexdigest()[:16]
 
 

@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -59,6 +59,7 @@ class Folder:
         self.file_system = file_system
         self.catalog = Catalog(file_system)
         self._initial_settings = settings
+        self._before_first_chunk: Mapping[str, bytes] = {}
         self.is_linked = False  # whether it may hold linked documents, as of the last time that its settings were read
 
     def __str__(self) -> str:
@@ -133,11 +134,17 @@ class Folder:
             return True  # it must never be replaced
         return is_whole and (digest_key is None or reader.metadata.get("digest") == digest_key.hex())
 
+    def write_before_first_chunk(self, data_by_name: Mapping[str, bytes]) -> None:
+        """Have the first `put` write these files in order, but for those that another writer has made by then."""
+        self._before_first_chunk = data_by_name
+
     def put(self, key: bytes, data: bytes, in_use: Container[str] = ()) -> int:
         """Write a chunk's file within the quota, and return how many files were evicted. Those `in_use` never are."""
         final_name = chunk_name(key)
         partial_name = new_partial_name(final_name)
         settings = self.create()
+        if self._before_first_chunk:
+            self._write_first_files()
         evicted = self.catalog.reserve(partial_name, len(data), settings.limit, in_use)
         try:
             if self.file_system.is_local:
@@ -175,6 +182,15 @@ class Folder:
             match = CHUNK_NAME.fullmatch(file.name)
             if match:
                 yield bytes.fromhex(match["key"]), file
+
+    def _write_first_files(self) -> None:
+        with self.catalog.locked():
+            for name, data in self._before_first_chunk.items():
+                try:
+                    self.file_system.size(name)
+                except FileNotFoundError:
+                    self.file_system.write_atomically(name, data)
+            self._before_first_chunk = {}
 
     def _read_settings_file(self) -> StoreSettings | None:
         try:

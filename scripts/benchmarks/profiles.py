@@ -1,4 +1,4 @@
-"""Compare a model's shipped profile with another, on the same questions: the KL, and the first token.
+"""Compare a model's shipped profile with another, on the same questions: the KL, the first token and encoding.
 
 python -m scripts.benchmarks.profiles data/xquad.en.json --chunks 6 --against mine.json
 """
@@ -7,12 +7,14 @@ import argparse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
+from time import perf_counter
+from uuid import uuid4
 
 import numpy as np
 
 from jblend import Engine, Sampling
 from jblend.cli.options import SMALL_MODEL
-from jblend.engine import raise_first_error
+from jblend.engine import InputProcessor, raise_first_error
 from jblend.evaluation.comparison import Bootstrap
 from jblend.evaluation.metrics import kl
 from jblend.evaluation.tasks.task import Task
@@ -30,6 +32,7 @@ def compare(model: str, against: Path, task: Task, ratios: Sequence[float], time
     processors = (shipped.with_profile(load_profile(against, shipped.config, engine.info.weights_hash)), shipped)
     kls = []  # [questions, ratios, profiles]
     seconds = []  # [timed questions, profiles]
+    encoding_seconds = []  # the same
     for index in range(len(task.chosen)):
         prompt = task.prompt(index, shipped)
         (full,) = engine.run_requests([shipped.make_request(prompt, ANSWER, FullPrefill(), continuations=(None,))])
@@ -43,6 +46,8 @@ def compare(model: str, against: Path, task: Task, ratios: Sequence[float], time
             requests = [each.make_request(prompt, Sampling(1), Calibrated(TIMED_RATIO)) for each in processors] * 4
             ttfts = [engine.run_requests([request])[0].result().ttft for request in requests]
             seconds.append(np.array(ttfts).reshape(-1, 2).min(0))
+            encodings = [_seconds_to_encode(engine, each, prompt.chunks) for each in processors * 3]
+            encoding_seconds.append(np.array(encodings).reshape(-1, 2).min(0))
 
     for ratio, (other, ours) in zip(ratios, np.reshape(kls, (len(kls), -1, 2)).transpose(1, 2, 0), strict=True):
         times = Bootstrap(len(kls)).quotient(ours, other)
@@ -51,6 +56,14 @@ def compare(model: str, against: Path, task: Task, ratios: Sequence[float], time
         yield f"ratio {ratio}, {len(kls)} questions: {means}; {multiple}"
     if seconds:
         yield f"first token at {TIMED_RATIO}: {median(ours / other for other, ours in seconds):.3f} times as long"
+        yield f"encoding: {median(ours / other for other, ours in encoding_seconds):.3f} times as long"
+
+
+def _seconds_to_encode(engine: Engine, processor: InputProcessor, chunks: Sequence[Sequence[int]]) -> float:
+    requests = processor.document_requests(chunks, None, salt=uuid4().hex)  # under a new salt, all miss
+    started = perf_counter()
+    raise_first_error(engine.run_requests(requests))
+    return perf_counter() - started
 
 
 if __name__ == "__main__":
@@ -62,7 +75,9 @@ if __name__ == "__main__":
     parser.add_argument("--questions", type=int, default=60)
     parser.add_argument("--chunks", type=int, help="passages in a prompt; by default those of the question's record")
     parser.add_argument("--ratios", type=float, nargs="+", default=(0.05, 0.15))
-    parser.add_argument("--timed", type=int, default=0, help="time the first token of so many questions")
+    parser.add_argument(
+        "--timed", type=int, default=0, help="time the first token and the encoding of so many questions"
+    )
     given = parser.parse_args()
     task = Task(file=given.file, part=given.part, examples=given.questions, chunks=given.chunks, question_span=False)
     print(*compare(given.model, given.against, task, given.ratios, given.timed), sep="\n")

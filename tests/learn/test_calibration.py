@@ -115,7 +115,7 @@ def test_training_finds_the_head_and_the_feature_that_the_harm_follows():
 def test_calibrate_writes_a_profile_that_the_engine_loads_and_keeps_only_a_winner(jblend, folder, tmp_path, new_engine):
     rows = [{"input": f"Is {text[:5]} here?", "context": [text]} for text in passages(12)]  # with no answers
     (task := tmp_path / "task.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    arguments = "calibrate", folder, task, "--prompts=6", "-o", tmp_path / "mine.json", *TINY
+    arguments = "calibrate", folder, task, "--prompts=6", "--quick", "-o", tmp_path / "mine.json", *TINY
     status, out, _ = jblend(*arguments)
     trial = json.loads((tmp_path / "mine.json").read_text())["held_out"]
     kls = trial["geometric_mean_kl"]
@@ -123,6 +123,32 @@ def test_calibrate_writes_a_profile_that_the_engine_loads_and_keeps_only_a_winne
     engine, prompt = new_engine(profile=tmp_path / "mine.json"), tiny.prompt(1)
     assert engine.generate(prompt, FOUR).logprobs != engine.generate(prompt, FOUR, QCFuse(digest=1.0)).logprobs
     assert "exists" in jblend(*arguments)[0]
+
+
+def test_from_adds_an_adapter_that_wins_and_leaves_the_first_layer_exact(jblend, folder, tmp_path, engine):
+    rows = [{"input": f"Is {text[:5]} here?", "context": [text]} for text in passages(12)]
+    (task := tmp_path / "task.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    calibrate = lambda *options: jblend("calibrate", folder, task, *options, *TINY)
+    quick, whole = tmp_path / "quick.json", tmp_path / "whole.json"
+    assert calibrate("--quick", "--prompts=4", "-o", quick)[0] == 0
+    assert calibrate("--from", quick, "--steps=12", "-o", whole)[0] == 0
+    before, after = (json.loads(path.read_text()) for path in (quick, whole))
+    assert "adapter" not in before and (after["held_out"], after["adapter"]["steps"]) == (before["held_out"], 12)
+    kls = after["adapter"]["geometric_mean_kl"]
+    assert after["adapter"]["kept"] == "adapter" and kls["adapter"] < kls["no adapter"]
+    plain, adapted = (load_profile(path, engine.info.model.config, engine.info.weights_hash) for path in (quick, whole))
+    assert replace(adapted, adapter=None).fingerprint == plain.fingerprint
+    for name in ("k_proj", "v_proj"):
+        assert adapted.adapter.matrices[name][1].any((1, 2)).tolist() == [False, True, True]
+
+    other = "-o", tmp_path / "other.json"
+    assert "neither --steps nor --from" in calibrate("--quick", "--from", quick, *other)[0]
+    assert "neither --prompts nor --layer" in calibrate("--from", quick, "--prompts=2", *other)[0]
+    assert "--steps must be" in calibrate("--steps=0", *other)[0]
+    assert (
+        "no correction for this preamble"
+        in jblend("calibrate", folder, "--from", quick, *other, *TINY, "--set=preamble=bos")[0]
+    )
 
 
 def test_plain_text_gets_the_models_own_questions_and_a_part_is_held_out(tmp_path, engine):

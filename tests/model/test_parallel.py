@@ -12,7 +12,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from jblend.model.checkpoint import Checkpoint
-from jblend.profiles import Profile, save_profile
+from jblend.profiles import EncodingAdapter, Profile, save_profile
+from jblend.profiles.adapter import matrix_shapes
 from tests import tiny
 from tests.model.parallel import answers
 
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.xdist_group("parallel")
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Four heads over two KV heads, which four devices must copy. It has biases, a profile and an adapter."""
+    """Four heads over two KV heads, which four devices must copy. It has biases, a profile and both adapters."""
     random, tensors, adapter = np.random.default_rng(0), tiny.weights(), {}
     draw = lambda *shape: random.normal(0, 0.2, shape).astype(np.float32)
     for name in [name for name in tensors if "_proj" in name]:
@@ -36,7 +37,11 @@ def model(tmp_path_factory):
     save_file(adapter, folder / "adapter/adapter_model.safetensors")
     (folder / "adapter/adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 2}')
     checkpoint, learned = Checkpoint.open(folder), tiny.learned()
-    profile = Profile((0, 1, 2), replace(learned, heads=learned.heads[..., :4].copy()))
+    shapes = matrix_shapes(checkpoint.config, rank=2)
+    encoding_adapter = EncodingAdapter(
+        learned.preamble, {name: (draw(*a), draw(*b)) for name, (a, b) in shapes.items()}
+    )
+    profile = Profile((0, 1, 2), replace(learned, heads=learned.heads[..., :4].copy()), encoding_adapter)
     save_profile(folder / "profile.json", profile, checkpoint.config, checkpoint.read_weights("float32")[1], {})
     return folder
 

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from jax.stages import Lowered
 
-from jblend import Engine, Prompt, Sampling
+from jblend import Engine, Method, Prompt, Sampling
 from jblend.config.model import ModelConfig
 from jblend.evaluation.metrics import kl
+from jblend.hooks import Preamble
 from jblend.profiles import earlier_shipped_profile, load_profile
 from jblend.selectors import FullPrefill, QCFuse
 from jblend.text import sample
@@ -101,5 +102,6 @@ def test_the_shipped_profile_brings_the_default_closer_to_full_prefill(smol):
     assert smol.input_processor.profile.learned and smol.input_processor.profile.critical_layers == (21, 22, 23)
     prompt = replace(PROMPT, documents=PROMPT.documents[2:5])
     answer = smol.generate(prompt, Sampling(12), FullPrefill()).token_ids
-    full, ours, plain = (smol.score(prompt, answer, each) for each in (FullPrefill(), None, QCFuse(0.15, 1.0)))
+    nothing_learned = Method(QCFuse(0.15, 1.0), encoder=Preamble("neutral"))  # without the encoding adapter too
+    full, ours, plain = (smol.score(prompt, answer, each) for each in (FullPrefill(), None, nothing_learned))
     assert kl(full, ours) < kl(full, plain)

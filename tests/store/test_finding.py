@@ -132,7 +132,8 @@ def test_an_unlinked_store_costs_text_no_io_and_starting_reads_no_index(index, n
     monkeypatch.setattr(FileSystem, "path", lambda self, name: names.append(name) or path(self, name))
     new_engine(store=store, detect_documents=True)
     engine = new_engine(store=store)
-    assert set(names) == {"jblend-store.json", "lock"}
+    key = engine.input_processor.model_key.hex()
+    assert set(names) == {"jblend-store.json", "lock", "encoders", f"encoders/{key[:2]}/{key}.json"}
     names.clear()
     engine.input_processor.make_request(Prompt(documents=[BOOK[:50]], question="?"))
     assert names == []
