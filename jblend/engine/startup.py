@@ -163,7 +163,7 @@ def _choose_encoding_adapter(
         return None
     if kept is not wanted:
         level = logging.WARNING if settings.profile else logging.INFO  # an upgrade alone calls for nothing
-        which = "another encoding adapter" if kept else "no encoding adapter"
+        which = "its own encoding adapter" if kept else "no encoding adapter"
         log.log(
             level, "the store %s was filled with %s, and keeps to that; a new store follows the profile", folder, which
         )

@@ -21,7 +21,7 @@ from jblend.config.training import CHECKPOINT_EVERY, TrainingSettings
 from jblend.engine import Engine
 from jblend.errors import JblendError
 from jblend.evaluation.metrics import kl
-from jblend.hooks import Encoder, Method, Transform
+from jblend.hooks import Encoder, Preamble, Transform
 from jblend.host.hashing import tagged_hash
 from jblend.learn import corpus
 from jblend.learn.checkpoints import Checkpoint, TrainingState, require_new_output
@@ -214,10 +214,11 @@ class Trainer:
         """Measure the untrained encoder, and plain reuse beside it."""
         kls = []
         plain_kls = []
+        plain_reuse = Preamble(self._engine.input_processor.preamble)  # which leaves out any encoding adapter
         for example in self._held_out_examples(state):
             kls += self._held_out_kls(state, example)
             prompts = [target.prompt for target in example.targets]
-            plain = self._engine.score(prompts, [target.answer for target in example.targets], Method())
+            plain = self._engine.score(prompts, [target.answer for target in example.targets], plain_reuse)
             plain_kls += [kl(target.logprobs, each) for target, each in zip(example.targets, plain, strict=True)]
         if not math.isfinite(fmean(kls)):
             raise JblendError(f"the encoder {type(self._encoder).__name__} gives a loss of NaN before any training")
