@@ -56,6 +56,8 @@ def _grouped_product(
     outputs = weight.shape[0] // experts // parts
     width = gcd(outputs, MAX_BLOCK_BYTES // x.dtype.itemsize)
     depth = gcd(_unbroken_inputs(weight), MAX_BLOCK_BYTES // x.dtype.itemsize)
+    is_int4 = isinstance(weight, Quantized) and weight.kind == "int4"
+    warps = 8 if is_int4 and height > MIN_BLOCK else 4  # with 4, unpacking for a tall tile spills registers
 
     def kernel(x_ref: Any, rows_ref: Any, experts_ref: Any, weight_ref: Any, out_ref: Any) -> None:
         first_output = pl.program_id(0) * width
@@ -86,7 +88,7 @@ def _grouped_product(
         jax.ShapeDtypeStruct((tiles * height, outputs), x.dtype),
         grid=(outputs // width, tiles),
         name=KERNEL_NAME,
-        compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=3),
+        compiler_params=pltriton.CompilerParams(num_warps=warps, num_stages=3),
         interpret=interpret,
     )
     return call(x, tile_rows, tile_experts, weight)

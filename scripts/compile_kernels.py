@@ -20,7 +20,7 @@ BRIEF_SHAPES = {
     "triton:sm_100": (1, 6),
     "triton:sm_120": (0, 5),
 }
-BRIEF_PRODUCTS = (1, 4, 9)  # indices into `PRODUCTS`: matrices of FP8 and of int4, and experts of FP8
+BRIEF_PRODUCTS = (1, 4, 9, 11)  # indices into `PRODUCTS`: a matrix and experts, each of FP8 and of int4
 TARGETS = tuple(BRIEF_SHAPES)
 BLACKWELL = ("sm_100", "sm_120")
 FEW_LAYERS = 4  # they run the same code as all 32, and compile sooner
