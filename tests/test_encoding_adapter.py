@@ -13,6 +13,8 @@ from jblend.hooks import Preamble
 from jblend.learn.adapter_loss import AdapterLoss
 from jblend.profiles import EncodingAdapter, Profile, load_profile, save_profile
 from jblend.selectors import Calibrated, FullPrefill, ProphetKV
+from jblend.store import upkeep
+from jblend.store.folder import Folder
 from jblend.text.prompt import Source
 from tests import tiny
 from tests.reference import Reference
@@ -179,6 +181,8 @@ def test_each_model_of_a_store_has_its_own_record(ask):
 @pytest.mark.parametrize("damage", ["record", "version", "name", "copy", "no copy"])
 def test_a_damaged_record_costs_hits_and_is_named(ask, calibrated, damage, tmp_path, caplog):
     ask(0)
+    store = Folder.open_existing(str(tmp_path / "store"))
+    assert not any(upkeep.verify(store))
     (record,), (copy,) = (list(tmp_path.glob(f"store/encoders/*/*.{suffix}")) for suffix in ("json", "safetensors"))
     changes = {"version": {"version": 2}, "name": {"adapter": "../x"}}.get(damage, {})
     record.write_text("{" if damage == "record" else json.dumps(json.loads(record.read_text()) | changes))
@@ -186,5 +190,7 @@ def test_a_damaged_record_costs_hits_and_is_named(ask, calibrated, damage, tmp_p
         copy.write_bytes(copy.read_bytes()[:-2] + b"\1\1")
     if damage == "no copy":
         copy.unlink()
+    (fault,) = filter(None, upkeep.verify(store))
+    assert fault.name.endswith(record.name) and not fault.damaged  # so --fix leaves it
     assert_same(ask(1), calibrated.generate(tiny.prompt(5), FOUR))
     assert "encoding with no adapter" in caplog.text

@@ -1,7 +1,7 @@
 """The hash behind every content key. Stored chunks are found by it, so it must never change."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -13,6 +13,12 @@ def tagged_hash(**fields: bytes) -> bytes:
         for part in (name.encode(), value):
             hasher.update(len(part).to_bytes(8, "little") + part)
     return hasher.digest()
+
+
+def adapter_hash(preamble: str, arrays: Mapping[str, np.ndarray]) -> bytes:
+    """Return the hash of an encoding adapter: its preamble's hash, and its arrays by name, whatever their dtype."""
+    fields = {name: array.astype("<f4").tobytes() for name, array in arrays.items()}
+    return tagged_hash(**(fields | {"preamble": preamble.encode()}))
 
 
 def ids_to_bytes(ids: Sequence[int]) -> bytes:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jblend.config.model import ModelConfig
 from jblend.errors import JblendError
-from jblend.host.hashing import tagged_hash
+from jblend.host.hashing import adapter_hash
 
 # The fused matrices that it adapts. Without `gate_up`, the MLP keeps its fused kernel.
 ADAPTED_PROJECTIONS = ("qkv", "out", "down")
@@ -32,9 +32,7 @@ class EncodingAdapter:
         matrices = {}
         for projection, shapes in matrix_shapes(config, rank=first.shape[1]).items():
             names = (f"lora_a.{projection}", f"lora_b.{projection}")
-            for name, shape in zip(names, shapes, strict=True):
-                if name not in arrays or arrays[name].shape != shape or not np.isfinite(arrays[name]).all():
-                    raise JblendError(f"it must hold {name} as finite numbers of shape {shape}")
+            require_shapes("it", arrays, dict(zip(names, shapes, strict=True)))
             matrices[projection] = (arrays[names[0]], arrays[names[1]])
         return cls(preamble, matrices)
 
@@ -54,8 +52,14 @@ class EncodingAdapter:
     @cached_property
     def key(self) -> bytes:
         """A hash of its contents. Stored chunks are found by it, so it never changes."""
-        arrays = {name: array.astype("<f4").tobytes() for name, array in sorted(self.arrays.items())}
-        return tagged_hash(preamble=self.preamble.encode(), **arrays)
+        return adapter_hash(self.preamble, self.arrays)
+
+
+def require_shapes(subject: str, arrays: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Refuse a file's arrays unless they hold finite numbers of these shapes, under these names."""
+    for name, shape in shapes.items():
+        if name not in arrays or arrays[name].shape != shape or not np.isfinite(arrays[name]).all():
+            raise JblendError(f"{subject} must hold {name} as finite numbers of shape {shape}")
 
 
 def matrix_shapes(config: ModelConfig, rank: int) -> dict[str, tuple[tuple[int, ...], tuple[int, ...]]]:

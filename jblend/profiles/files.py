@@ -13,7 +13,7 @@ from jblend import errors
 from jblend.config.model import ModelConfig
 from jblend.errors import JblendError
 from jblend.host import files
-from jblend.profiles.adapter import EncodingAdapter
+from jblend.profiles.adapter import EncodingAdapter, require_shapes
 from jblend.profiles.correction import MAX_MAP_RANK
 from jblend.profiles.profile import KVMap, Learned, Profile
 from jblend.selectors import Needs
@@ -133,9 +133,7 @@ def _parse_learned(path: Path, arrays: dict[str, np.ndarray], table: dict[str, A
     if has_map:
         rank = arrays["down"].shape[2] if "down" in arrays and arrays["down"].ndim > 2 else MAX_MAP_RANK
         shapes |= dict.fromkeys(KVMap._fields, (config.layers, PLACE_COUNT, rank, 2, config.kv_heads, config.head_dim))
-    for name, shape in shapes.items():
-        if name not in arrays or arrays[name].shape != shape or not np.isfinite(arrays[name]).all():
-            raise JblendError(f"{path.name} must hold {name} as finite numbers of shape {shape}")
+    require_shapes(path.name, arrays, shapes)
     if list(layers) != sorted(layers) or (arrays["heads"] < 0).any():
         raise JblendError("the learned layers must ascend, and no head's weight may be negative")
     preamble = errors.require_text("the learned preamble", table.get("preamble"))

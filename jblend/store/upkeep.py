@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from jblend.errors import JblendError, UnknownDocument
-from jblend.store import entry
+from jblend.store import encoders, entry
 from jblend.store.catalog import ABANDONED_SECONDS
 from jblend.store.documents import REGISTERED, DamagedRecord, Document, Documents, record_key, record_name
 from jblend.store.filesystem import PARTIAL_NAME
@@ -41,7 +41,7 @@ class Fault(NamedTuple):
 
     name: str
     cause: str
-    damaged: bool  # if not, a later release wrote it or it could not be read, and `--fix` leaves it
+    damaged: bool  # if so, `--fix` deletes it. It leaves a later release's file, an unreadable one, and an adapter's.
 
 
 def stats(folder: Folder) -> StoreStats:
@@ -114,6 +114,13 @@ def verify(folder: Folder) -> Iterator[Fault | None]:
         yield from [None] * len(segments)
         for name, cause in unusable.items():
             yield Fault(name, str(cause), damaged=isinstance(cause, entry.DamagedFile))
+    for name in encoders.record_names(folder):
+        try:
+            if adapter := encoders.read_record(folder, name):
+                encoders.read_arrays(folder, adapter)
+            yield None
+        except (JblendError, OSError) as error:
+            yield Fault(name, f"{error}; restore {encoders.ENCODERS}/, or index into a new store", damaged=False)
 
 
 def remove(folder: Folder, names: Sequence[str], salt: str = "") -> set[bytes]:
