@@ -57,6 +57,7 @@ class Runner:
         self.pool = pool or new_pool(bank.model, limits.pages + limits.scratch_pages, limits.page_size)
         # For placing and sampling, which run no layer: a call takes time for each array that it is given.
         self.model_without_layers = replace(bank.model, layers=())
+        # Without the LoRA bank, which this would keep in memory after an adapter's load has replaced it.
         without_adapters = replace(bank.model, layers=tuple(replace(layer, bank={}) for layer in bank.model.layers))
         self._with_encoding_adapter = lru_cache(1)(partial(with_encoding_adapter, without_adapters))
         self.bucketing = Bucketing(limits)

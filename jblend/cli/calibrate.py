@@ -101,7 +101,7 @@ def calibrate(
             show(f"Critical layers: {', '.join(map(str, profile.critical_layers))}")
             _show_trial(trial)
 
-        obstacle = None if quick else adapting.obstacle(engine, profile)
+        obstacle = None if quick else adapting.why_untrainable(engine, profile)
         if obstacle and base:
             raise JblendError(f"no encoding adapter can be trained, since {obstacle}")
         if obstacle:

@@ -21,6 +21,7 @@ from jblend.learn.contexts import Context
 from jblend.learn.student import Question, summed_kl_of
 from jblend.learn.teacher import answer
 from jblend.messages.request import Chunk, Sampling
+from jblend.model.batch import padded
 from jblend.model.weights import Model
 from jblend.ops.blending import Lora
 from jblend.ops.chunks import KV
@@ -110,7 +111,7 @@ class AdapterLoss:
         ids = chunk.context + chunk.ids
         bucket = min(self._row_buckets.fit(len(ids)), self._model.config.context - chunk.preamble_length)
         past = jax.tree.map(lambda array: array[:, : chunk.preamble_length], self._preamble_kv)
-        return rows.padded_ids(ids, bucket), past
+        return padded(ids, bucket, 0), past
 
 
 @jax.jit

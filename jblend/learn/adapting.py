@@ -1,5 +1,6 @@
 """Train an encoding adapter on top of a profile, and keep it if it wins on held-out text."""
 
+import logging
 import math
 from dataclasses import replace
 from time import monotonic
@@ -15,11 +16,13 @@ from jblend.engine import Engine
 from jblend.errors import JblendError
 from jblend.learn import corpus
 from jblend.learn.adapter_loss import AdapterLoss
-from jblend.learn.calibration import MAX_TRIAL_CONTEXTS, Trial, run_trial, until
+from jblend.learn.calibration import MAX_TRIAL_CONTEXTS, Trial, run_trial, take_in_time
 from jblend.learn.contexts import ContextMaker
 from jblend.ops.blending import Lora
 from jblend.profiles import EncodingAdapter, Profile
 from jblend.profiles.adapter import matrix_shapes
+
+log = logging.getLogger(__name__)
 
 RANK = 8
 LEARNING_RATE = 5e-4  # at the first step; it falls linearly to 0
@@ -40,7 +43,7 @@ class Adapted(NamedTuple):
     steps: int  # that the adapter was trained for
 
 
-def obstacle(engine: Engine, profile: Profile) -> str | None:
+def why_untrainable(engine: Engine, profile: Profile) -> str | None:
     """Say why no adapter can be trained for this profile, or return None."""
     if profile.for_preamble(engine.input_processor.preamble).learned is None:
         return "the profile has no correction for this preamble"
@@ -54,9 +57,8 @@ def obstacle(engine: Engine, profile: Profile) -> str | None:
 def add_adapter(
     engine: Engine, profile: Profile, passages: list[corpus.Passage], steps: int, seconds: float = math.inf
 ) -> Adapted:
-    """Train for up to `steps` steps, or for as many as `seconds` allow. There must be no `obstacle`."""
+    """Train for up to `steps` steps, or for as many as `seconds` allow. Ask `why_untrainable` first."""
     started = monotonic()
-    profile = replace(profile, adapter=None)
     training_passages, held_out_passages = corpus.split_held_out(passages)
     try:
         adapter, steps = train_adapter(engine, profile, training_passages, steps, seconds * TRAINING_ENDS_AT)
@@ -67,7 +69,8 @@ def add_adapter(
     candidates = {"no adapter": profile, "adapter": replace(profile, adapter=adapter)}
     held_out = ContextMaker(engine, held_out_passages).varied()
     count = min(math.ceil(steps / 3), 2 * MAX_TRIAL_CONTEXTS)  # it is a closer race than the correction's
-    trial = run_trial(engine, until(started + seconds, held_out, count, "trying the adapter"), candidates, TRIAL_RATIOS)
+    contexts = take_in_time(started + seconds, held_out, count, "trying the adapter")
+    trial = run_trial(engine, contexts, candidates, TRIAL_RATIOS)
     return Adapted(candidates[trial.kept], trial, steps)
 
 
@@ -83,9 +86,10 @@ def train_adapter(
     adam_state = ADAM.init(adapter)
     contexts = ContextMaker(engine, passages, SEED).varied(QUESTIONS_PER_STEP, PASSAGES_PER_STEP)
     done = 0
-    for prompts in until(started + seconds, contexts, steps, "training the encoding adapter"):
+    for prompts in take_in_time(started + seconds, contexts, steps, "training the encoding adapter"):
         progress = max(done / steps, (monotonic() - started) / seconds) if done else 0
-        value, gradient, _ = loss(adapter, list(dict.fromkeys(prompts)))
+        value, gradient, kl = loss(adapter, list(dict.fromkeys(prompts)))
+        log.info("KL at ratio 0 on this context: %.3f", kl)
         done += 1
         if not math.isfinite(value + float(optax.tree.norm(gradient))):
             raise JblendError(f"the adapter's gradient at step {done} is not finite; try the dtype bfloat16 or float32")

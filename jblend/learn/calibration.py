@@ -68,7 +68,8 @@ def calibrate(
     statistics = ErrorStatistics(processor.config)
     fitted = 0
     deadline = started + seconds * CORRECTION_ENDS_AT
-    for (prompt,) in until(deadline, maker.varied(questions=1), context_count, "comparing cached KV with the true"):
+    contexts = maker.varied(questions=1)
+    for (prompt,) in take_in_time(deadline, contexts, context_count, "comparing cached KV with the true"):
         statistics.add(processor.features(prompt), *inspecting.cached_and_true_kv(engine, prompt))
         fitted += 1
     log.info("fitting the correction")
@@ -85,7 +86,7 @@ def calibrate(
     # These are new contexts, since on those that it was fitted to the correction leaves too little.
     examples = []
     count = min(math.ceil(context_count / 2), MAX_SCORING_CONTEXTS)
-    for prompts in until(started + seconds * SCORES_END_AT, maker.varied(), count, "probing the corrected KV"):
+    for prompts in take_in_time(started + seconds * SCORES_END_AT, maker.varied(), count, "probing the corrected KV"):
         examples += inspecting.make_training_examples(engine, prompts, learned)
     log.info("learning the scores")
     critical_layers = tuple(critical_layers or scoring.find_critical_layers(examples, DEFAULT_SELECTOR.ratio))
@@ -105,11 +106,12 @@ def calibrate(
     }
     count = min(math.ceil(context_count / 3), MAX_TRIAL_CONTEXTS)
     held_out = ContextMaker(engine, held_out_passages).varied()
-    trial = run_trial(engine, until(started + seconds, held_out, count, "trying on held-out passages"), candidates)
+    contexts = take_in_time(started + seconds, held_out, count, "trying on held-out passages")
+    trial = run_trial(engine, contexts, candidates)
     return Calibration(candidates[trial.kept], trial, fitted)
 
 
-def until(deadline: float, contexts: Iterator[Context], count: int, activity: str) -> Iterator[Context]:
+def take_in_time(deadline: float, contexts: Iterator[Context], count: int, activity: str) -> Iterator[Context]:
     """Yield `count` contexts, or those that begin before the deadline, but always the first."""
     for number in range(1, count + 1):
         log.info("%s: %d of %s%d", activity, number, "" if deadline == math.inf else "at most ", count)

@@ -78,9 +78,9 @@ class ContextMaker:
             yield self._context(kind, Shape.PLAIN, PASSAGES_PER_CONTEXT, is_linked=False)
 
     def varied(self, questions: int = QUESTIONS_PER_CONTEXT, passages: tuple[int, int] = (3, 8)) -> Iterator[Context]:
-        """Yield contexts without end, of every shape and with from so to so many passages.
+        """Yield contexts of every shape, without end. Some are linked, as an index links them.
 
-        Some are linked, as an index links them.
+        `passages` is the fewest and the most that a context has.
         """
         for kind, shape in zip(cycle(KINDS), cycle(SHAPES)):
             size = self._random.randint(*passages)

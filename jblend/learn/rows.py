@@ -5,12 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jblend.config.buckets import Buckets
 from jblend.ops.chunks import KV
-from jblend.text.prompt import TokenIds
 
 SMALLEST_BUCKET = 64
 SMALLEST_CONTEXT_BUCKET = 512
@@ -26,10 +24,6 @@ def context_buckets(context: int) -> Buckets:
     return Buckets.listed(
         (size for size in Buckets.doubling(context).sizes if size >= SMALLEST_CONTEXT_BUCKET), context
     )
-
-
-def padded_ids(ids: TokenIds, size: int) -> np.ndarray:
-    return np.pad(np.array(ids, np.int32), (0, size - len(ids)))
 
 
 @jax.jit

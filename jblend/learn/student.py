@@ -15,9 +15,10 @@ from jaxtyping import Float, Int
 from jblend import ops
 from jblend.errors import JblendError
 from jblend.hooks import Encoder
-from jblend.learn.rows import add, context_buckets, padded_ids, read_rows, row_buckets, write_rows
+from jblend.learn.rows import add, context_buckets, read_rows, row_buckets, write_rows
 from jblend.learn.teacher import Example, Target
 from jblend.messages.request import Chunk
+from jblend.model.batch import padded
 from jblend.model.traced_hook import TracedHook
 from jblend.model.weights import Model
 from jblend.ops.chunks import KV, run_encoder
@@ -136,12 +137,12 @@ class Student:
         past = None
         if preamble_length:
             past = jax.tree.map(lambda array: array[:, :preamble_length], self._prefill(chunk.preamble))
-        return padded_ids(chunk.ids, bucket), np.int32(length), past
+        return padded(chunk.ids, bucket, 0), np.int32(length), past
 
     def _prefill(self, ids: TokenIds) -> KV:
         """Return the exact KV of tokens that start at position 0, with padding after it."""
         if ids not in self._exact_kv:
-            _, self._exact_kv[ids] = ops.prefill(self._model, padded_ids(ids, self._row_buckets.fit(len(ids))))
+            _, self._exact_kv[ids] = ops.prefill(self._model, padded(ids, self._row_buckets.fit(len(ids)), 0))
         return self._exact_kv[ids]
 
 
