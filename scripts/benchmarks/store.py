@@ -208,7 +208,7 @@ def _drop_from_memory(engine: Engine, selector: Selector | None, prompt: TokenPr
 
 
 def _chunk_files(folder: Path) -> Iterator[Path]:
-    return folder.rglob("*.safetensors")
+    return folder.rglob("chunks/*/*.safetensors")
 
 
 def _stored_bytes(folder: Path) -> int:
